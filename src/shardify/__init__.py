@@ -1,0 +1,1 @@
+"""Class-partitioned WebDataset shards, loaded fast at exact class ratios, with exact resume."""

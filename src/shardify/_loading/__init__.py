@@ -1,0 +1,1 @@
+"""The loader: read-ahead, ranks and workers."""

@@ -1,0 +1,1 @@
+"""Decisions: labels, ontologies, vocabulary, positions, filters and splits."""

@@ -1,0 +1,95 @@
+"""What the resolver hands to the writer, and the one thing that the writer hands back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardify._schema.classes import ClassName
+from shardify._schema.schema import Schema
+
+GENE, MITOCHONDRIAL = 1, 2
+"""Bits of `ColumnMap.flags`."""
+
+
+@dataclass(frozen=True)
+class ColumnMap:
+    """Where the columns of one source's sparse field go.
+
+    Attributes:
+        targets: int32 column in the vocabulary, or -1 to drop. Columns that meet are summed.
+        flags: uint8. Only columns with `GENE` count towards a cell's total and number of genes,
+            whether they are dropped or not.
+    """
+
+    targets: np.ndarray
+    flags: np.ndarray
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What reading the matrix showed about each input row. Zeros for rows that were not read.
+
+    Attributes:
+        total: float64 sum over the genes, before any selection.
+        genes: int32 number of genes that are not zero, likewise.
+        mito: float64 part of `total`.
+        digest: uint64 hash of the stored sample, or 0 where it is empty.
+        values: For each source, `counts` or `other`, now that every value has been seen.
+    """
+
+    total: np.ndarray
+    genes: np.ndarray
+    mito: np.ndarray
+    digest: np.ndarray
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The samples that are kept, and the class and split of each.
+
+    Attributes:
+        rows: int64 input rows, ascending, counted through all sources in order.
+        labels: int32 position in `classes` for each of `rows`, or -1.
+        splits: int8 position in `SPLITS` for each of `rows`.
+        keys: uint64 for each of `rows`. A class is stored in the order of its keys.
+        classes: All classes of the shard set, those that it already had first.
+        dropped: How many samples each filter dropped, by the option's name.
+    """
+
+    rows: np.ndarray
+    labels: np.ndarray
+    splits: np.ndarray
+    keys: np.ndarray
+    classes: tuple[ClassName, ...]
+    dropped: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Everything that a part records besides its samples.
+
+    Attributes:
+        obs: A row for each of `assignment.rows`, our own columns included.
+        schema: Of the whole shard set, once this part is in it.
+        panels: bool, distinct sets of measured genes by genes. No rows where there are no genes.
+        source_panels: For each source, its row of `panels`.
+        findings: JSON-able facts for the manifest, such as summed genes and ontology releases.
+    """
+
+    assignment: Assignment
+    obs: pd.DataFrame
+    schema: Schema
+    panels: np.ndarray
+    source_panels: tuple[int, ...]
+    findings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Existing:
+    """The shard set that a conversion appends to."""
+
+    schema: Schema
+    obs: pd.DataFrame

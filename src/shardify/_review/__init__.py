@@ -1,0 +1,1 @@
+"""Looking at a shard set: inspect, verify, export and report."""

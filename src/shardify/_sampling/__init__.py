@@ -1,0 +1,1 @@
+"""Which samples make which batch. Arithmetic on counts: no files and no torch."""

@@ -1,0 +1,1 @@
+"""What both halves mean: fields, classes, hierarchies, genes and filter expressions."""

@@ -1,0 +1,69 @@
+"""How we speak to users: errors, warnings and notes."""
+
+import difflib
+import importlib
+import logging
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+log = logging.getLogger("shardify")
+
+
+class ShardifyError(Exception):
+    """Base of our errors. The message names the file, the cause and the remedy."""
+
+
+class InputError(ShardifyError, ValueError):
+    """An input file, an option or an argument cannot be used as it is."""
+
+
+class DamageError(ShardifyError):
+    """A file of a shard set is missing, short or altered."""
+
+
+class MissingExtraError(ShardifyError, ImportError):
+    """An optional dependency is needed and not installed."""
+
+
+class ShardifyWarning(UserWarning):
+    """The work goes on, but the result may not be what was meant."""
+
+
+def note(message: str) -> None:
+    """Say what was chosen or found."""
+    log.info("%s", message)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ShardifyWarning, stacklevel=2)
+
+
+def listing(values: Iterable[object], most: int = 8) -> str:
+    """`'a', 'b' and 3 more`."""
+    items = list(values)
+    shown = ", ".join(repr(str(v) if isinstance(v, str) else v) for v in items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def suggest(name: object, names: Iterable[object]) -> str:
+    """A sentence to follow "there is no such name": the nearest names, or else some of them."""
+    known = {str(candidate): candidate for candidate in names}
+    folded: dict[str, list[object]] = {}
+    for text, candidate in known.items():
+        folded.setdefault(text.casefold(), []).append(candidate)
+    close = difflib.get_close_matches(str(name).casefold(), folded, n=3)
+    if close:
+        return f"Did you mean {' or '.join(listing(folded[text]) for text in close)}?"
+    return f"There are: {listing(known.values())}." if known else "There are none."
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs the extra shardify[{extra}] ({error}). "
+            f"In shardify's checkout, run: pip install '.[{extra}]'"
+        ) from error

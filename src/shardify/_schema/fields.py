@@ -1,0 +1,129 @@
+"""A sample is a record of fields."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from shardify._schema.errors import InputError
+
+MATRIX = "x"
+"""The name of a cell's own sparse field."""
+
+RESERVED = ("label", "index", "obs")
+"""Keys of every batch, which no field may take."""
+
+_EXTENSION = re.compile(r"[^/\\\x00-\x1f]{1,64}")
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named part of a sample.
+
+    Attributes:
+        name: Its key in a batch.
+        kind: A `sparse` row over the genes, an `array` of fixed shape, a `ragged` array, or `bytes`.
+        dtype: NumPy's name for the values' type in the input. Empty for bytes.
+        shape: Of one sample's array, with None on each axis where samples differ.
+        extensions: Those under which bytes may be stored, such as `("jpg", "png")`.
+        optional: Some samples lack it.
+        on_request: The loader returns it only when `fields=` names it.
+        stem: Its name inside the tars. `merge_fields` gives it one.
+    """
+
+    name: str
+    kind: Literal["sparse", "array", "ragged", "bytes"]
+    dtype: str = ""
+    shape: tuple[int | None, ...] = ()
+    extensions: tuple[str, ...] = ()
+    optional: bool = False
+    on_request: bool = False
+    stem: str = ""
+
+
+def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field, ...]:
+    """The fields that hold the samples of all `(source name, fields)` without loss."""
+    merged: dict[str, Field] = {}
+    origin: dict[str, str] = {}
+    for position, (source, fields) in enumerate(sources):
+        for name in merged.keys() - {field.name for field in fields}:
+            merged[name] = replace(merged[name], optional=True)
+        for field in fields:
+            _check(field, source)
+            if field.name in merged:
+                merged[field.name] = _widen(merged[field.name], field, origin[field.name], source)
+            else:
+                merged[field.name] = replace(field, optional=field.optional or position > 0)
+                origin[field.name] = source
+    return _with_stems(merged.values())
+
+
+def _check(field: Field, source: str) -> None:
+    if field.name in RESERVED:
+        raise InputError(
+            f"{source} has a field named {field.name!r}, a key that every batch already has. "
+            "Rename it."
+        )
+    if field.kind != "bytes" and np.dtype(field.dtype).kind not in "biufc":
+        raise InputError(
+            f"{source}: field {field.name!r} holds {field.dtype}, not numbers. "
+            "Store it as bytes or as an obs column."
+        )
+    for extension in field.extensions:
+        if not _EXTENSION.fullmatch(extension) or len(extension.encode()) > 64:
+            raise InputError(
+                f"{source}: {extension!r} cannot be a tar member's extension. "
+                "Use at most 64 bytes and no slash."
+            )
+
+
+def _widen(old: Field, new: Field, first: str, source: str) -> Field:
+    def family(field: Field) -> tuple[str, int]:
+        return ("array" if field.kind == "ragged" else field.kind), len(field.shape)
+
+    if family(old) != family(new):
+        raise InputError(
+            f"Field {old.name!r} is {old.kind} with {len(old.shape)} axes in {first}, but "
+            f"{new.kind} with {len(new.shape)} in {source}. Convert them separately."
+        )
+    shape = tuple(a if a == b else None for a, b in zip(old.shape, new.shape, strict=True))
+    dtype = old.dtype and np.result_type(old.dtype, new.dtype).name
+    rounds = dtype and np.dtype(dtype).kind in "fc" and {old.dtype, new.dtype} & {"int64", "uint64"}
+    if rounds and old.kind != "sparse":
+        raise InputError(
+            f"Field {old.name!r} is {old.dtype} in {first}, but {new.dtype} in {source}, and no "
+            "type holds both exactly. Save them with one type."
+        )
+    return replace(
+        old,
+        kind="ragged" if None in shape else old.kind,
+        dtype=dtype,
+        shape=shape,
+        extensions=tuple(dict.fromkeys(old.extensions + new.extensions)),
+        optional=old.optional or new.optional,
+    )
+
+
+def _with_stems(fields: Iterable[Field]) -> tuple[Field, ...]:
+    """Give each field a member name that survives webdataset, which lowers its case."""
+    fields = list(fields)
+    taken = {field.stem for field in fields}
+    taken |= {extension.lower().removesuffix(".npy") for f in fields for extension in f.extensions}
+    if any(field.kind == "sparse" for field in fields):
+        taken |= {"genes", "counts"}
+    named = []
+    for field in fields:
+        if not field.stem and field.kind != "bytes":
+            base = stem = re.sub(r"[^a-z0-9_-]", "_", field.name.lower())[:48] or "field"
+            copy = 1
+            while stem in taken or (
+                stem == MATRIX and field.kind == "sparse" and field.name != stem
+            ):
+                copy += 1
+                stem = f"{base}_{copy}"
+            taken.add(stem)
+            field = replace(field, stem=stem)
+        named.append(field)
+    return tuple(named)

@@ -1,0 +1,1 @@
+"""The format: manifest, index, tars, encodings, and local and remote bytes."""

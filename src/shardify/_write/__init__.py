@@ -1,0 +1,1 @@
+"""Conversion as lists of independent tasks, and the executors that run them."""
