@@ -24,7 +24,7 @@ class Field:
 
     Attributes:
         name: Its key in a batch.
-        kind: A `sparse` row over the genes, an `array` of fixed shape, a `ragged` array, or `bytes`.
+        kind: A `sparse` row over the genes, a fixed `array`, a `ragged` array, or `bytes`.
         dtype: NumPy's name for the values' type in the input. Empty for bytes.
         shape: Of one sample's array, with None on each axis where samples differ.
         extensions: Those under which bytes may be stored, such as `("jpg", "png")`.
