@@ -1,0 +1,202 @@
+"""Where a run stands in its epochs, and how that is saved and restored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from shardify._schema.errors import InputError
+
+if TYPE_CHECKING:
+    from shardify._sampling.plan import Plan
+
+STATE_VERSION = 1
+"""Goes up whenever the same arguments come to give another order."""
+
+MAX_EPOCH = 10_000_000
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An epoch, and the `(world size, steps taken)` of each stretch of it so far."""
+
+    epoch: int = 0
+    stints: tuple[tuple[int, int], ...] = ()
+
+    def advance(self, world_size: int, steps: int = 1) -> "Progress":
+        if not steps:
+            return self
+        stints = self.stints
+        if stints and stints[-1][0] == world_size:
+            stints, steps = stints[:-1], stints[-1][1] + steps
+        return Progress(self.epoch, (*stints, (world_size, steps)))
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Progress through the plan of a shard set's first `parts` parts."""
+
+    parts: int
+    progress: Progress
+
+
+class Cursor:
+    """Decides where each iteration starts, and remembers how far it got.
+
+    An iterator calls `begin` when its first batch is asked for, and `reach` as it hands each over::
+
+        start = cursor.begin(world_size)
+        for window in cursor.plan(start).windows(start.progress, rank, world_size):
+            for batch in ...:
+                steps += 1
+                cursor.reach(start, world_size, steps)
+                yield batch
+    """
+
+    def __init__(self, parts: Sequence[str], plan_for: Callable[[int], "Plan"]) -> None:
+        self._parts = list(parts)
+        self._plan_for = plan_for
+        self._plans: dict[int, Plan] = {}
+        self._at = self._start_of(0)
+        # Where the next iteration starts. None stands for the epoch after `_at`'s.
+        self._next: Bookmark | None = self._at
+        # A loaded state, until a batch is delivered, and whether `set_epoch` has asked for it.
+        self._loaded: Bookmark | None = None
+        self._pinned = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, or last set."""
+        return self._at.progress.epoch
+
+    def plan(self, bookmark: Bookmark | None = None) -> "Plan":
+        """The plan that `bookmark` is a place in; by default, that of all parts."""
+        parts = bookmark.parts if bookmark else len(self._parts)
+        if parts not in self._plans:
+            self._plans[parts] = self._plan_for(parts)
+        return self._plans[parts]
+
+    def upcoming(self, world_size: int) -> Bookmark:
+        """Where `begin` would start. Changes nothing."""
+        start = self._next
+        if start is None or (not self._pinned and self._is_over(start, world_size)):
+            return self._start_of((start or self._at).progress.epoch + 1)
+        return start
+
+    def length(self, world_size: int) -> int:
+        """The steps of the whole epoch that is in progress, or else of the next."""
+        running = self._next is None and not self._is_over(self._at, world_size)
+        bookmark = self._at if running else self.upcoming(world_size)
+        return self.plan(bookmark).steps(bookmark.progress.epoch, world_size)
+
+    def begin(self, world_size: int) -> Bookmark:
+        """Start an iteration. Until it delivers a batch, another would start at the same place."""
+        self._at = self._next = self.upcoming(world_size)
+        self._pinned = False
+        return self._at
+
+    def reach(self, start: Bookmark, world_size: int, steps: int) -> None:
+        """Record that the iteration which began at `start` has delivered `steps` steps in all."""
+        self._at = Bookmark(start.parts, start.progress.advance(world_size, steps))
+        self._loaded = None
+        if self._next is start:
+            self._next = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration that epoch, from its start or from a loaded state's place in it.
+
+        If the loaded state had finished the epoch, that iteration is empty: a loop that resumes
+        with `range(saved_epoch, ...)` then neither replays an epoch nor runs one ahead.
+        """
+        if not _is_count(epoch) or epoch > MAX_EPOCH:
+            raise InputError(f"An epoch is a whole number from 0 to {MAX_EPOCH:,}, not {epoch!r}.")
+        if self._loaded and self._loaded.progress.epoch == epoch:
+            self._at, self._pinned = self._loaded, True
+        else:
+            self._at, self._pinned = self._start_of(int(epoch)), False
+        self._next = self._at
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = self._at.progress
+        return {
+            "version": STATE_VERSION,
+            "epoch": progress.epoch,
+            "stints": [list(stint) for stint in progress.stints],
+            "parts": self._parts[: self._at.parts],
+            "plan": self.plan(self._at).identity(progress.epoch),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        progress, parts, identity = _parse(state)
+        if parts != self._parts[: len(parts)]:
+            raise InputError(
+                "This state was saved from other shards, or from before they were converted again "
+                f"(its parts are {parts}, and these are {self._parts}). {_START_AFRESH}"
+            )
+        bookmark = Bookmark(len(parts), progress)
+        plan = self.plan(bookmark)
+        _compare(identity, plan.identity(progress.epoch))
+        plan.check(progress)
+        if not progress.stints:
+            bookmark = self._start_of(progress.epoch)
+        self._at = self._next = self._loaded = bookmark
+        self._pinned = False
+
+    def _start_of(self, epoch: int) -> Bookmark:
+        return Bookmark(len(self._parts), Progress(epoch))
+
+    def _is_over(self, bookmark: Bookmark, world_size: int) -> bool:
+        progress = bookmark.progress
+        return bool(progress.stints) and not self.plan(bookmark).remaining(progress, world_size)
+
+
+_START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
+
+
+def _is_count(value: Any, least: int = 0) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_stint(value: object) -> bool:
+    return isinstance(value, list | tuple) and [_is_count(v, 1) for v in value] == [True, True]
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, Any]]:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise InputError(f"This is not a state that state_dict() returned: {state!r:.200}")
+    if state["version"] != STATE_VERSION:
+        raise InputError(
+            f"This state has version {state['version']!r}, and this release of shardify resumes "
+            f"only version {STATE_VERSION}. {_START_AFRESH}"
+        )
+    checks: dict[str, Callable[[Any], bool]] = {
+        "epoch": lambda v: _is_count(v) and v <= MAX_EPOCH,
+        "stints": lambda v: isinstance(v, list | tuple) and all(map(_is_stint, v)),
+        "parts": lambda v: isinstance(v, list | tuple) and {type(part) for part in v} == {str},
+        "plan": lambda v: isinstance(v, Mapping),
+    }
+    for key, is_valid in checks.items():
+        if not is_valid(state.get(key)):
+            found = f"{state[key]!r:.200}" if key in state else "missing"
+            raise InputError(f"This state is damaged: its {key!r} is {found}. {_START_AFRESH}")
+    progress = Progress(int(state["epoch"]))
+    for world_size, steps in state["stints"]:
+        progress = progress.advance(int(world_size), int(steps))
+    return progress, list(state["parts"]), state["plan"]
+
+
+def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Name the first difference: an identity lists causes before what follows from them."""
+    for key, value in ours.items():
+        if key in saved and saved[key] == value:
+            continue
+        if key == "samples":
+            cause = "over other samples (another split, filter or set of labels)"
+        elif key == "ratios":
+            cause = "with other ratios"
+        else:
+            cause = f"with {key}={saved.get(key)!r}, not {key}={value!r}"
+        raise InputError(
+            f"This state was saved {cause}, so it has no place in this order of batches. "
+            f"Use the arguments that it was saved with. {_START_AFRESH}"
+        )
