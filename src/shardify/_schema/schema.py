@@ -1,0 +1,286 @@
+"""What a shard set's numbers mean: its fields, classes, genes, encoders and hierarchies."""
+
+import io
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardify._schema.classes import UNKNOWN, ClassName, display
+from shardify._schema.encoders import Encoder
+from shardify._schema.errors import DamageError, InputError, listing, suggest
+from shardify._schema.fields import Field
+from shardify._schema.frames import read_frame, write_frame
+from shardify._schema.genes import strip_version
+from shardify._schema.hierarchy import Hierarchy, reach
+
+_VERSION = 1
+_DOCUMENT = "schema.json"
+_TABLES = ("var", "statistics")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Schema:
+    """All that a model needs to know about a shard set, small enough to go with a checkpoint.
+
+    Attributes:
+        fields: What a sample is made of.
+        label: The obs columns that give the class.
+        classes: A class's code is its position here.
+        values: `counts` or `other`, or None where samples are not cells.
+        var: A row for each gene, indexed by id.
+        encoders: By obs column.
+        hierarchies: By obs column.
+        statistics: A row for each gene, from the training split.
+    """
+
+    fields: tuple[Field, ...]
+    label: tuple[str, ...]
+    classes: tuple[ClassName, ...]
+    values: str | None
+    var: pd.DataFrame | None
+    encoders: dict[str, Encoder]
+    hierarchies: dict[str, Hierarchy]
+    statistics: pd.DataFrame | None = None
+
+    def __repr__(self) -> str:
+        by = f" of {' | '.join(self.label)}" if self.label else ""
+        lines = {
+            "fields": ", ".join(f"{field.name} ({field.kind})" for field in self.fields),
+            "classes": f"{len(self.classes):,}{by}: {listing(map(display, self.classes), 4)}",
+            "genes": "" if self.var is None else f"{len(self.var):,}, holding {self.values}",
+            "encoders": listing(self.encoders),
+            "hierarchies": listing(self.hierarchies),
+            "statistics": "" if self.statistics is None else listing(self.statistics.columns),
+        }
+        return "\n".join(["Schema", *(f"  {key:<12} {v}" for key, v in lines.items() if v)])
+
+    def gene_columns(self, genes: Iterable[str]) -> np.ndarray:
+        """The int64 column of each gene, given by id or by symbol."""
+        if isinstance(genes, str):
+            raise InputError(f"genes is a list of ids or symbols. Write [{genes!r}].")
+        wanted = [str(gene) for gene in genes]
+        known = self._gene_spellings
+        found = [known.get(gene) or known.get(strip_version(gene), []) for gene in wanted]
+        unknown = [gene for gene, columns in zip(wanted, found, strict=True) if not columns]
+        if unknown:
+            raise InputError(
+                f"There is no gene {listing(unknown)}. {suggest(unknown[0], known)} "
+                "Genes go by the ids and symbols in var."
+            )
+        for gene, columns in zip(wanted, found, strict=True):
+            if len(columns) > 1:
+                ids = listing(self._genes.index[columns])
+                raise InputError(f"{gene!r} is the symbol of several genes: {ids}. Give the id.")
+        times = Counter(columns[0] for columns in found)
+        repeated = [g for g, columns in zip(wanted, found, strict=True) if times[columns[0]] > 1]
+        if repeated:
+            raise InputError(f"genes names a gene more than once: {listing(repeated)}. Keep one.")
+        return np.array([columns[0] for columns in found], np.int64)
+
+    def gene_embeddings(self, genes: Iterable[str] | None = None) -> np.ndarray:
+        """float32 rows of the table that `--genes` was given, for all genes or for these."""
+        names: list[str] = []
+        while (name := f"_embedding_{len(names)}") in self._genes.columns:
+            names.append(name)
+        if not names:
+            raise InputError("There are no gene embeddings. Convert with --genes TABLE.parquet.")
+        rows = slice(None) if genes is None else self.gene_columns(genes)
+        return np.array(self._genes[names].iloc[rows], np.float32, order="C")
+
+    @property
+    def _genes(self) -> pd.DataFrame:
+        if self.var is None:
+            raise InputError("These samples are not cells, and have no genes.")
+        return self.var
+
+    @cached_property
+    def _gene_spellings(self) -> dict[str, list[int]]:
+        """An id wins over a symbol that is spelled like it."""
+        known: dict[str, list[int]] = {}
+        for column, symbol in enumerate(self._genes.get("symbol", ())):
+            if isinstance(symbol, str):
+                known.setdefault(symbol, []).append(column)
+        return known | {str(gene): [column] for column, gene in enumerate(self._genes.index)}
+
+    def class_hierarchy(self, column: str | None = None) -> Hierarchy:
+        """The label's hierarchy with the classes as its values, so that it codes `batch["label"]`.
+
+        Args:
+            column: Which part of a joint label, where several have a hierarchy.
+        """
+        known = self._class_hierarchies
+        if column is None and len(known) > 1:
+            raise InputError(f"The label has several hierarchies. Name one of {listing(known)}.")
+        if column is not None and column not in known:
+            raise InputError(f"The label has no hierarchy {column!r}. {suggest(column, known)}")
+        return known[column or next(iter(known))]
+
+    def subtree(self, term: str) -> tuple[int, ...]:
+        """The codes of the classes at or under a term."""
+        known = self._class_hierarchies
+        columns = [column for column, hierarchy in known.items() if hierarchy.matches(term)]
+        if len(columns) > 1:
+            raise InputError(f"{term!r} is a term of each of {listing(columns)}. Name classes.")
+        hierarchy = known[(columns or list(known))[0]]
+        under = reach(hierarchy.children, [hierarchy.find(term)])
+        return tuple(code for code, own in enumerate(hierarchy.value_terms) if own in under)
+
+    def aliases(self) -> dict[str, tuple[int, ...]]:
+        """The classes that go by each other spelling: ids for names, and names for ids."""
+        if not self.label:
+            return {}
+        names, ids = zip(*map(self._spellings, range(len(self.label))), strict=True)
+        aliases: dict[str, list[int]] = {}
+        for code, name in enumerate(self.classes):
+            spellings = {display(tuple(part[code] for part in parts)) for parts in (names, ids)}
+            for spelling in sorted(spellings - {display(name)}):
+                aliases.setdefault(spelling, []).append(code)
+        return {spelling: tuple(codes) for spelling, codes in aliases.items()}
+
+    def _parts(self, position: int) -> list[str]:
+        return [name if isinstance(name, str) else name[position] for name in self.classes]
+
+    def _spellings(self, position: int) -> tuple[list[str], list[str]]:
+        """The name and the id of each class in one label column, or its own text for either."""
+        encoder = self.encoders.get(self.label[position], Encoder(()))
+        hierarchy = self.hierarchies.get(self.label[position], Hierarchy((), {}))
+        names, ids = [], []
+        for part in self._parts(position):
+            name = identifier = part
+            if (code := encoder.code(part)) != UNKNOWN and encoder.ids[code]:
+                name, identifier = encoder.names[code], encoder.ids[code] or part
+            elif len(terms := hierarchy.matches(part)) == 1:
+                name, identifier = hierarchy.name(terms[0]), terms[0]
+            names.append(name)
+            ids.append(identifier)
+        return names, ids
+
+    @cached_property
+    def _class_hierarchies(self) -> dict[str, Hierarchy]:
+        known = {
+            column: self.hierarchies[column].over(self._parts(position))
+            for position, column in enumerate(self.label)
+            if column in self.hierarchies
+        }
+        if not known:
+            raise InputError(
+                "The label has no hierarchy. Convert with --hierarchy COL=FILE, or with "
+                "shardify[ontology] installed if the label has ontology ids."
+            )
+        return known
+
+    def annotations(self) -> dict[str, Any]:
+        """The encoders and hierarchies, fit for JSON."""
+        return {
+            "encoders": {column: e.to_json() for column, e in self.encoders.items()},
+            "hierarchies": {column: h.to_json() for column, h in self.hierarchies.items()},
+        }
+
+    @classmethod
+    def from_annotations(cls, annotations: Mapping[str, Any], **others: Any) -> "Schema":
+        return cls(
+            encoders={column: Encoder(**e) for column, e in annotations["encoders"].items()},
+            hierarchies={c: Hierarchy.from_json(h) for c, h in annotations["hierarchies"].items()},
+            **others,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which appears whole or not at all: a zip of JSON and parquet."""
+        tables = [name for name in _TABLES if getattr(self, name) is not None]
+        document = {
+            "shardify_schema": _VERSION,
+            "fields": [asdict(field) for field in self.fields],
+            "label": self.label,
+            "classes": self.classes,
+            "values": self.values,
+            "tables": tables,
+            **self.annotations(),
+        }
+        members = {_DOCUMENT: json.dumps(document).encode()}
+        for name in tables:
+            write_frame(getattr(self, name), buffer := io.BytesIO())
+            members[f"{name}.parquet"] = buffer.getvalue()
+        _write_zip(Path(path), members)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Schema":
+        """Read what `save` wrote."""
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read the schema {path}: {error.strerror}.") from error
+        if not content.startswith(b"PK") or _DOCUMENT.encode() not in content:
+            raise InputError(f"{path} is not a saved schema. Write one with shards.schema.save().")
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                return cls._from_zip(archive, path)
+        except InputError:
+            raise
+        except _DAMAGE as error:
+            raise DamageError(f"{path} is damaged ({error}). Save the schema again.") from error
+
+    @classmethod
+    def _from_zip(cls, archive: zipfile.ZipFile, path: object) -> "Schema":
+        document = json.loads(archive.read(_DOCUMENT))
+        if document["shardify_schema"] != _VERSION:
+            raise InputError(
+                f"{path} is a schema of version {document['shardify_schema']}, and this shardify "
+                f"reads version {_VERSION}. Upgrade shardify."
+            )
+        tables: dict[str, pd.DataFrame | None] = dict.fromkeys(_TABLES)
+        for name in document["tables"]:
+            tables[name] = read_frame(io.BytesIO(archive.read(f"{name}.parquet")))
+        return cls.from_annotations(
+            document,
+            fields=tuple(Field(**_with_tuples(field)) for field in document["fields"]),
+            label=tuple(document["label"]),
+            classes=tuple(c if isinstance(c, str) else tuple(c) for c in document["classes"]),
+            values=document["values"],
+            **tables,
+        )
+
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+
+
+def _write_zip(path: Path, members: Mapping[str, bytes]) -> None:
+    # Every rank of a training run may save to the same path at once.
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with partial.open("wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, content in members.items():
+                    member = zipfile.ZipInfo(name)
+                    member.create_system, member.external_attr = 3, 0o644 << 16
+                    archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write the schema to {path}: {error.strerror}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
