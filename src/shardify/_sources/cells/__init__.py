@@ -1,0 +1,1 @@
+"""Cells: one source over AnnData and 10x files of every layout."""

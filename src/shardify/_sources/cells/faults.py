@@ -1,0 +1,29 @@
+"""Whatever goes wrong while an input is read becomes one error that names it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardify._schema.errors import InputError, ShardifyError
+
+
+class Unusable(Exception):
+    """The rest of a sentence that starts with the input's name: the cause, then the remedy."""
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """HDF5, zarr, their codecs and pandas raise nearly every type of exception on damage."""
+    try:
+        yield
+    except ShardifyError:
+        raise
+    except Unusable as error:
+        raise InputError(f"{name} {error}") from None
+    except PermissionError as error:
+        raise InputError(f"{name} cannot be read: permission denied.") from error
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"{name} cannot be read ({type(error).__name__}: {cause}). It may be damaged or "
+            "incomplete: copy or write it again."
+        ) from error

@@ -1,0 +1,133 @@
+"""From what the user typed to the paths that it means, and short names for them."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from shardify._schema.errors import InputError, suggest
+
+MAX_PATHS = 1_000_000
+"""Of one pattern. A mistyped range could otherwise fill the memory."""
+
+
+def expand(text: str) -> list[Path]:
+    """The absolute paths of a name, a pattern or an `@list`: at least one, and all exist."""
+    if not text.startswith("@") or os.path.lexists(text):
+        return _matches(text)
+    from shardify._sources.text import read_lines
+
+    listed = _absolute(text[1:])
+    if not listed.exists():
+        raise _missing(listed)
+    paths = []
+    for line in map(str.strip, read_lines(listed)):
+        if line and not line.startswith("#"):
+            quoted = len(line) > 1 and line[0] == line[-1] and line[0] in "'\""
+            paths += _listed(line[1:-1] if quoted else line, listed)
+    if not paths:
+        raise InputError(f"{listed} lists no paths. Give one path or pattern a line.")
+    return paths
+
+
+def short_names(paths: Sequence[Sequence[str]]) -> list[str]:
+    """For each path, given as its parts, the fewest last parts that tell it from the others."""
+    depths = [1] * len(paths)
+    while True:
+        names = ["/".join(parts[-depth:]) for parts, depth in zip(paths, depths, strict=True)]
+        counts = Counter(names)
+        longer = [
+            i for i, name in enumerate(names) if counts[name] > 1 and depths[i] < len(paths[i])
+        ]
+        if not longer:
+            return names
+        for i in longer:
+            depths[i] += 1
+
+
+def _listed(text: str, listed: Path) -> list[Path]:
+    """Lists are made with `ls` or `find`, from their own folder or from the working one."""
+    found, failure = [], None
+    for folder in dict.fromkeys((listed.parent, Path.cwd())):
+        try:
+            found.append(_matches(text, folder))
+        except InputError as error:
+            failure = failure or error
+    if not found:
+        raise InputError(f"{failure} It is listed in {listed}.")
+    if len({tuple(path.resolve() for path in paths) for paths in found}) > 1:
+        raise InputError(
+            f"{listed} lists {text!r}, which is both beside the list and in the working "
+            "directory. Give the whole path."
+        )
+    return found[0]
+
+
+def _matches(text: str, folder: Path | None = None) -> list[Path]:
+    if not text.strip() or "\0" in text:
+        raise InputError(f"{text!r} is not a path.")
+    if os.path.lexists(path := _absolute(text, folder)):
+        return [_followed(path)]
+    if re.match(r"[a-z][a-z0-9+]+://", text):
+        raise InputError(f"{text} is a URL, and inputs must be local. Download or mount it first.")
+    paths = []
+    for name in _alternatives(text):
+        if os.path.lexists(path := _absolute(name, folder)):
+            paths.append(path)
+        elif glob.escape(name) == name:
+            raise _missing(path)
+        else:
+            matches = glob.glob(os.path.expanduser(name), root_dir=folder, recursive=True)  # noqa: PTH111, PTH207
+            if not matches:
+                raise InputError(f"No file matches {path}.")
+            paths += sorted(_absolute(match, folder) for match in matches)
+    return [_followed(path) for path in paths]
+
+
+def _alternatives(text: str) -> list[str]:
+    if "{" not in text:
+        return [text]
+    try:
+        # braceexpand builds every part in full before it yields the first name.
+        for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", text):
+            if abs(int(last) - int(first)) >= MAX_PATHS:
+                raise OverflowError
+        names = list(islice(braceexpand(text, escape=False), MAX_PATHS + 1))
+        if len(names) > MAX_PATHS:
+            raise OverflowError
+    except UnbalancedBracesError:
+        return [text]
+    except OverflowError:
+        raise InputError(f"{text} stands for more than {MAX_PATHS:,} paths. Narrow it.") from None
+    return names
+
+
+def _absolute(text: str, folder: Path | None = None) -> Path:
+    """Links are kept, since their names are the user's, unless `..` makes that unsafe."""
+    path = (folder or Path.cwd()) / text
+    if text.startswith("~") and not os.path.lexists(path):
+        path = (folder or Path.cwd()) / os.path.expanduser(text)  # noqa: PTH111
+    if ".." not in path.parts or "\0" in text:
+        return path
+    last = len(path.parts) - path.parts[::-1].index("..")
+    return Path(os.path.realpath(Path(*path.parts[:last])), *path.parts[last:])
+
+
+def _followed(path: Path) -> Path:
+    if not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{path} is a link to {path.readlink()}, which cannot be reached.")
+    return path
+
+
+def _missing(path: Path) -> InputError:
+    try:
+        nearest = suggest(path.name, sorted(p.name for p in islice(path.parent.iterdir(), 10_000)))
+    except (OSError, ValueError):
+        nearest = ""
+    hint = f" {nearest}" if nearest.startswith("Did") else ""
+    return InputError(f"{path} does not exist.{hint}")
