@@ -90,10 +90,14 @@ def sniff(
         fitting = sum(len(row.cells) == width for row in body) / max(len(body), 1)
         split = sum(len(row.cells) > 1 for row in body) / max(len(body), 1)
         named = max((known(row) for row in sample if len(row.cells) > 1), default=0)
-        # Spaces are common inside values, so they need stronger evidence.
-        if (mark == SPACES and not scores and (named > 1 or (width > 1 and fitting > 0.9))) or (
-            mark != SPACES and (named > 1 or split >= 0.5)
-        ):
+        if mark == SPACES:
+            # Spaces are common inside values, so they need stronger evidence.
+            rest = {len(row.cells) for row in body[1:]}
+            even = fitting == 1 or (width > 2 and len(body[0].cells) > 1 and rest == {width})
+            plausible = not scores and (named > 1 or (width > 1 and even))
+        else:
+            plausible = named > 1 or split >= 0.5
+        if plausible:
             scores[mark] = (named, split, fitting)
     if not scores:
         if failures and (len(failures) > 1 or "\t" not in samples):

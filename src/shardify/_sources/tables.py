@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 from shardify._schema.errors import InputError, listing, note, suggest
 from shardify._sources import delimited
 from shardify._sources.delimited import Row
-from shardify._sources.text import read_bytes, read_lines, read_text
+from shardify._sources.text import read_bytes, read_lines, read_text, tidy
 
 __all__ = ["find_column", "read_lines", "read_table", "read_text"]
 
@@ -36,7 +37,9 @@ def read_table(
     """
     if next(read_bytes(path), b"").startswith(b"PAR1\x15"):
         return _read_parquet(path)
-    text, separator = read_text(path), None
+    text, separator = tidy(read_text(path)), None
+    if text.startswith("```"):
+        text = re.sub(r"(?m)^```\w*$", "", text)
     if declared := _DECLARED.match(text):
         text, separator = "\n" * declared[0].count("\n") + text[declared.end() :], declared[1]
     expected = {_fold(name) for name in expect} - {""} if header is not False else set()
@@ -94,7 +97,10 @@ def _header_row(sample: list[Row], known: Callable[[Row], int]) -> int | None:
     """The row with most expected names, unless it is a row of data that happens to hold one."""
     first = max(range(min(len(sample), 50)), key=lambda position: known(sample[position]))
     names = known(sample[first])
-    return first if names > 1 or (names and first <= _first_row(sample, True)) else None
+    set_apart = first == 1 and sample[1].line > sample[0].line + 1 and sample[0].filled == 1
+    if names > 1 or (names and (set_apart or first <= _first_row(sample, True))):
+        return first
+    return None
 
 
 def _first_row(sample: list[Row], has_header: bool) -> int:
@@ -102,7 +108,7 @@ def _first_row(sample: list[Row], has_header: bool) -> int:
     width = delimited.usual_width(sample)
     full = max(row.filled for row in sample[len(sample) // 2 :])
     first = 0
-    for position, (row, following) in enumerate(zip(sample[:20], sample[1:], strict=False)):
+    for position, (row, following) in enumerate(pairwise(sample[:50])):
         alone = row.filled == 1 and bool(row.cells[0]) and full > 1
         set_apart = following.line > row.line + 1
         comment = row.cells[0].startswith("#") and (alone or len(row.cells) != width or width == 1)
@@ -119,10 +125,10 @@ def _first_row(sample: list[Row], has_header: bool) -> int:
 
 def _names(header: Row, body: list[Row], path: object) -> list[str]:
     names = header.cells
-    if body and all(len(row.cells) == len(names) + 1 and row.cells[0] for row in body):
-        if any(row.cells[-1] for row in body) and names[0]:
-            note(f"{path}: the header is one name short, so the first column is the rows' names.")
-            names = ["", *names]
+    longer = all(len(row.cells) == len(names) + 1 and row.cells[0] for row in body)
+    if longer and names[0] and any(row.cells[-1] for row in body):
+        note(f"{path}: the header is one name short, so the first column is the rows' names.")
+        names = ["", *names]
     repeated = [name for name, count in Counter(names).items() if name and count > 1]
     if repeated:
         raise InputError(

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from itertools import chain
@@ -45,6 +46,11 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
             raise InputError(f"{path} has a line of over 64 MB. Is it the right file?")
     if rest:
         yield rest
+
+
+def tidy(text: str) -> str:
+    """One spelling for what looks the same: composed accents, and plain spaces."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\xa0", " "))
 
 
 def read_bytes(path: str | os.PathLike[str]) -> Iterator[bytes]:

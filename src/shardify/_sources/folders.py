@@ -1,0 +1,129 @@
+"""Finding input files under a folder, and what their place says about them."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from shardify._schema.errors import InputError, listing
+
+T = TypeVar("T")
+
+Bad = Callable[[Path, InputError], None]
+"""Told of an unreadable file. It raises the error, or records it and returns."""
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+class Place(NamedTuple):
+    split: str | None
+    label: str | None
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `2` before `10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if k % 2 else part for k, part in enumerate(parts)], name
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Files that are not hidden, in an order that no file system changes. Links are followed."""
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: natural(entry.name))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+            continue
+        if entry.is_dir():
+            yield from walk(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
+
+
+def find(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The path itself if it is a file, else the files under it that end in one of these."""
+    if not path.is_dir():
+        return [path]
+    found = [file for file in walk(path) if file.name.lower().endswith(suffixes)]
+    if not found:
+        raise InputError(f"{path} holds no {' or '.join(suffixes)} file. Check the path.")
+    return found
+
+
+def mostly(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """Whether this is such a file, or a folder of them rather than one with a stray."""
+    files = list(islice(walk(path), 1000)) if path.is_dir() else [path]
+    return sum(file.name.lower().endswith(suffixes) for file in files) * 5 > len(files)
+
+
+def open_each(files: Iterable[Path], open_one: Callable[[Path], T], bad: Bad) -> list[T]:
+    """Open files on threads, since that may mean inflating them, and report bad ones in order."""
+    opened = []
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        for file, future in [(file, pool.submit(open_one, file)) for file in files]:
+            try:
+                opened.append(future.result())
+            except InputError as error:
+                bad(file, error)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return opened
+
+
+def split_in_name(file: Path) -> str | None:
+    """The split that `val-0001.tar`, `amazon_test.txt` or `train/0.tar` stands for."""
+    named = {_SPLITS[word] for word in re.findall("[a-z]+", file.name.lower()) if word in _SPLITS}
+    if named:
+        return named.pop() if len(named) == 1 else None
+    return _SPLITS.get(file.absolute().parent.name.lower())
+
+
+def places(root: Path, files: Sequence[Path]) -> list[Place]:
+    """Each file's split and class, from folders such as `train/cat/`, `cat/train/` or `cat/`."""
+    depth = len(root.parts)
+    folders = [file.parts[depth:-1] for file in files]
+    distinct = set(folders)
+    level = _split_level(root, distinct)
+    own = Path(os.path.normpath(root.absolute()))
+
+    def place(parts: tuple[str, ...]) -> Place:
+        if level is not None:
+            split = _SPLITS[parts[level].lower()] if len(parts) > level else None
+            return Place(split, next(iter(parts[:level] + parts[level + 1 :]), None))
+        split = _SPLITS.get(own.name.lower())
+        if split or any(distinct):
+            return Place(split, next(iter(parts), None))
+        # The input is itself one class's folder.
+        return Place(_SPLITS.get(own.parent.name.lower()), own.name)
+
+    known = {parts: place(parts) for parts in distinct}
+    return [known[parts] for parts in folders]
+
+
+def _split_level(root: Path, folders: set[tuple[str, ...]]) -> int | None:
+    for level in (0, 1):
+        names = {parts[level] for parts in folders if len(parts) > level}
+        others = sorted(name for name in names if name.lower() not in _SPLITS)
+        splits = {_SPLITS[name.lower()] for name in names.difference(others)}
+        if names and not others:
+            return level
+        # One such name may be a class, as "train" is among vehicles.
+        if level == 0 and len(splits) > 1:
+            raise InputError(
+                f"{root} has folders named for splits beside others: {listing(others)}. "
+                "Move those away, or give the splits' folders as the inputs."
+            )
+    return None

@@ -1,0 +1,175 @@
+"""Existing WebDataset tars. Every member is kept, and none is extracted."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from shardify._schema.errors import InputError, listing, note, warn
+from shardify._schema.fields import RESERVED, Field
+from shardify._schema.options import ReadOptions
+from shardify._sources import folders, records
+from shardify._sources.base import Block, Source, Workspace
+from shardify._sources.records import ObsBuilder, Scalar, field_name
+from shardify._sources.tar_samples import Sample, samples
+
+_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_DESCRIBING = ("cls", "json")
+
+
+@dataclass(frozen=True, eq=False)
+class TarSource(Source):
+    """One tar.
+
+    Attributes:
+        members: How many samples have each extension.
+        strays: How many files belong to no sample, and the first one's name.
+    """
+
+    path: str
+    title: str
+    rows: int
+    size: int
+    members: Mapping[str, int]
+    strays: tuple[int, str]
+    label: str | None
+    split: str | None
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def fields(self) -> list[Field]:
+        return [
+            Field(field_name(extension), "bytes", extensions=(extension,), optional=n < self.rows)
+            for extension, n in self.members.items()
+        ]
+
+    def obs(self) -> pd.DataFrame:
+        builder = ObsBuilder(self.title)
+        for sample in samples(self.path, _DESCRIBING.__contains__, []):
+            builder.add(sample.key, _row(sample, self.title))
+        frame = builder.frame()
+        if "cls" in self.members:
+            frame["cls"] = records.numbers_if_exact(frame["cls"])
+        if self.split:
+            frame["split"] = records.constant(self.split, len(frame))
+        return frame
+
+    def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
+        chosen = islice(samples(self.path, lambda extension: True, []), start, stop)
+        renamed = ({field_name(k): data for k, data in s.data.items()} for s in chosen)
+        return records.blocks(renamed, workspace)
+
+    def default_label(self) -> tuple[str, ...]:
+        return (self.label,) if self.label else ()
+
+    def default_split(self) -> str | None:
+        return self.split and "split"
+
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
+
+    def nbytes(self) -> int:
+        return self.size
+
+    def seekable(self) -> bool:
+        return False
+
+
+SOURCES = (TarSource,)
+
+# Kept from opening until `review`, to spare a pass over every tar, and out of descriptions.
+_key_hashes: WeakKeyDictionary[TarSource, np.ndarray] = WeakKeyDictionary()
+
+
+def recognises(path: Path) -> bool:
+    return folders.mostly(path, _SUFFIXES)
+
+
+def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+    return folders.open_each(folders.find(path, _SUFFIXES), _open, bad)
+
+
+def review(sources: Sequence[Source]) -> None:
+    """Say once what holds for all tars, and look for keys that several of them use."""
+    own = [source for source in sources if isinstance(source, TarSource)]
+    if strays := [source for source in own if source.strays[0]]:
+        note(
+            f"{sum(source.strays[0] for source in strays):,} files in the tars are hidden or not "
+            f"named KEY.EXTENSION, and are left out, such as {strays[0].strays[1]!r} in "
+            f"{strays[0].name}."
+        )
+    for name in sorted({name for source in own for name in source.members if name in RESERVED}):
+        note(f"The .{name} members are the field {field_name(name)!r}: a batch has its own {name}.")
+    hashes = {source: _key_hashes.pop(source) for source in own if source in _key_hashes}
+    if len(hashes) < 2:
+        return
+    ordered = np.sort(np.concatenate(list(hashes.values())))
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(repeated):
+        holders = [source for source, keys in hashes.items() if repeated[0] in keys]
+        row = int(np.argmax(hashes[holders[0]] == repeated[0]))
+        warn(
+            f"{len(repeated):,} samples have a key that another tar also uses, such as "
+            f"{holders[0].obs().index[row]!r} in {listing((s.name for s in holders), 3)}. "
+            "All are kept: if they are copies, leave those tars out."
+        )
+
+
+def _open(file: Path) -> Source:
+    keys: dict[str, None] = {}
+    members: Counter[str] = Counter()
+    columns: set[str] = set()
+    strays: list[str] = []
+    size = 0
+    for sample in samples(str(file), _DESCRIBING.__contains__, strays):
+        if sample.key in keys:
+            raise InputError(
+                f"{file} repeats the key {sample.key!r}. A sample's members must be adjacent "
+                "(tar --sort=name), and each sample needs its own key."
+            )
+        keys[sample.key] = None
+        members.update(sample.sizes.keys())
+        columns |= _row(sample, str(file)).keys() & {"cls", "label", "split"}
+        size += sum(sample.sizes.values())
+        if len(members) > records.MOST_FIELDS:
+            raise InputError(
+                f"{file} has over {records.MOST_FIELDS} extensions, such as "
+                f"{listing(sample.sizes)}. A key ends at a name's first dot: rename the members."
+            )
+    source = TarSource(
+        path=str(file.absolute()),
+        title=file.as_posix(),
+        rows=len(keys),
+        size=size,
+        members=dict(members),
+        strays=(len(strays), next(iter(strays), "")),
+        label=next((name for name in ("cls", "label") if name in columns), None),
+        split=None if "split" in columns else folders.split_in_name(file),
+    )
+    _key_hashes[source] = pd.util.hash_array(np.array(list(keys), dtype=object))
+    return source
+
+
+def _row(sample: Sample, tar: str) -> dict[str, Scalar]:
+    row = {}
+    try:
+        if "json" in sample.data and isinstance(found := json.loads(sample.data["json"]), dict):
+            row = {key: value for key, value in found.items() if isinstance(value, Scalar)}
+        if "cls" in sample.data:
+            if "cls" in row:
+                row["json_cls"] = row["cls"]
+            row["cls"] = sample.data["cls"].decode("utf-8-sig").strip()
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{tar}: the json or cls member of {sample.key!r} cannot be read ({error}). "
+            "Write it again, or pass --skip-bad."
+        ) from None
+    return row
