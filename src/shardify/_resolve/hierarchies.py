@@ -1,0 +1,246 @@
+"""The encoders and hierarchies of a shard set's obs columns."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from shardify._resolve.obo import read_hierarchy
+from shardify._resolve.ontology import GuideOntology, Ontology, ontologies_of, open_guide
+from shardify._resolve.placing import Placer
+from shardify._resolve.twins import Twins, id_columns, pair
+from shardify._schema.encoders import Encoder
+from shardify._schema.errors import InputError, listing, note, suggest, warn
+from shardify._schema.hierarchy import Hierarchy, canonical_id
+from shardify._schema.options import LabelOptions, pairs
+from shardify._schema.schema import Schema
+
+_OURS = ("_source", "_split")
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """Encoders and hierarchies by column, and JSON-able findings for the manifest."""
+
+    encoders: dict[str, Encoder]
+    hierarchies: dict[str, Hierarchy]
+    findings: dict[str, Any]
+
+
+def resolve_hierarchies(
+    obs: pd.DataFrame,
+    options: LabelOptions,
+    label: tuple[str, ...],
+    previous: Schema | None,
+    *,
+    frozen: bool = False,
+    renames: Mapping[str, str] | None = None,
+) -> Annotations:
+    """Encode the categorical and label columns, and place their values in hierarchies.
+
+    Args:
+        previous: Its codes and terms stay. If `frozen`, its columns get no new ones.
+        renames: Old and new labels. The new ones get a place in the label's hierarchy.
+    """
+    files = pairs(options.hierarchy)
+    for column in files.keys() - set(obs.columns):
+        raise InputError(f"--hierarchy: obs has no column {column!r}. {suggest(column, obs)}")
+    twins = id_columns(obs.columns)
+    encoders = _encode(obs, {*label, *files, *twins, *twins.values()}, previous, frozen)
+    kept = dict(previous.hierarchies) if previous else {}
+    if frozen:
+        if files or options.add_term:
+            warn("--like brings its own hierarchies, so --hierarchy and --add-term are not used.")
+        return Annotations(encoders, kept, {})
+
+    paired = {names: pair(obs[names], obs[ids]) for names, ids in twins.items()}
+    wanted = {} if options.no_ontology else _wanted(encoders, twins, files)
+    with open_guide() if wanted else nullcontext() as guide:
+        if wanted and guide is None:
+            note(f"For hierarchies of {listing(wanted, 3)}, install shardify[ontology].")
+        sources: dict[str, Ontology | None] = dict.fromkeys(kept)
+        sources |= {c: GuideOntology(guide, names) for c, names in wanted.items() if guide}
+        sources |= {column: read_hierarchy(path) for column, path in files.items()}
+        placers = {}
+        for column in (column for column in encoders if column in sources):
+            # A file that is given again may have been edited, so its column starts afresh.
+            placer = Placer(sources[column], None if column in files else kept.get(column))
+            ids = _known_ids(encoders[column]) | (paired[column].ids if column in paired else {})
+            for value in encoders[column].values:
+                placer.place(value, ids.get(value))
+            if column in files:
+                _check_fit(placer, encoders[column], column, files[column])
+                _carry_over(placer, column, previous)
+            if column in label:
+                _rename(placer, encoders[column], renames or {})
+            placers[column] = placer
+        _add_terms(placers, options.add_term, label)
+
+    hierarchies = {c: placer.hierarchy(encoders[c].values) for c, placer in placers.items()}
+    for names, twin in paired.items():
+        wrong = placers[names].contradicted if names in placers else []
+        ids = {name: term for name, term in twin.ids.items() if name not in wrong}
+        paired[names] = Twins(ids, (*twin.unpaired, *wrong))
+    encoders = _with_spellings(encoders, hierarchies, twins, paired)
+    return Annotations(encoders, hierarchies, _report(placers, twins, paired))
+
+
+def _encode(
+    obs: pd.DataFrame, asked: set[str], previous: Schema | None, frozen: bool
+) -> dict[str, Encoder]:
+    encoders = dict(previous.encoders) if previous else {}
+    for column, values in obs.items():
+        wanted = column in asked or column in encoders or str(column).endswith("_ontology_term_id")
+        if isinstance(column, str) and (wanted or isinstance(values.dtype, pd.CategoricalDtype)):
+            closed = frozen and column not in _OURS
+            encoders[column] = Encoder.of(values, encoders.get(column), frozen=closed)
+    return encoders
+
+
+def _wanted(
+    encoders: Mapping[str, Encoder], twins: Mapping[str, str], files: Mapping[str, str]
+) -> dict[str, tuple[str, ...]]:
+    """The guide's ontologies for each column that holds ids, or whose twin does."""
+    own = {c: ontologies_of(c, e.values) for c, e in encoders.items() if e and c not in _OURS}
+    wanted = {column: own.get(twins.get(column, column)) or own[column] for column in own}
+    return {column: names for column, names in wanted.items() if names and column not in files}
+
+
+def _known_ids(encoder: Encoder) -> dict[str, str]:
+    ids = zip(encoder.values, encoder.ids, strict=True)
+    return {value: term for value, term in ids if term and term != value}
+
+
+def _check_fit(placer: Placer, encoder: Encoder, column: str, path: str) -> None:
+    if encoder and not placer.releases:
+        raise InputError(
+            f"{path} has none of the values of {column!r}, such as {listing(encoder.values, 3)}. "
+            "Check the file and the column."
+        )
+    if encoder and not any(placer.parents.values()):
+        warn(f"{path} puts no value of {column!r} under another. Is the child column the first?")
+
+
+def _carry_over(placer: Placer, column: str, previous: Schema | None) -> None:
+    """Keep the added terms, and the classes that no value spells, of a rebuilt hierarchy."""
+    if previous is None or column not in previous.hierarchies:
+        return
+    for added in previous.hierarchies[column].added:
+        placer.place(added)
+        placer.added[placer.term_of(added)] = None
+    if column in previous.label:
+        for name in previous.class_hierarchy(column).values:
+            if name not in placer.spellings and (term := placer.find(name)):
+                placer.spell(name, term)
+
+
+def _rename(placer: Placer, encoder: Encoder, renames: Mapping[str, str]) -> None:
+    olds: dict[str, list[str]] = {}
+    for value in encoder.values:
+        if renames.get(value):
+            olds.setdefault(renames[value], []).append(value)
+    for new, values in olds.items():
+        placer.rename(new, values)
+
+
+def _add_terms(placers: dict[str, Placer], terms: tuple[str, ...], label: tuple[str, ...]) -> None:
+    """A term goes wherever it is above a value, or else to a hierarchy whose ontology has it."""
+    for text in terms:
+        known = {column: placer.hierarchy(()) for column, placer in placers.items()}
+        homes = {column: h.find(text) for column, h in known.items() if h.matches(text)}
+        for column in [] if homes else sorted(placers, key=lambda column: column not in label):
+            if _belongs(text, known[column]) and (term := placers[column].find(text)):
+                homes[column] = term
+                break
+        if not homes:
+            names = [h.name(term) for h in known.values() for term in h.parents]
+            advice = suggest(text, names) if names else "Give --hierarchy COL=FILE."
+            raise InputError(f"--add-term: no column's hierarchy has {text!r}. {advice}")
+        for column, term in homes.items():
+            placers[column].added[term] = None
+
+
+def _belongs(text: str, hierarchy: Hierarchy) -> bool:
+    """An id of the guide's belongs only to a column that draws on its ontology."""
+    own = ontologies_of("", hierarchy.parents)
+    return all(ontology in own for ontology in ontologies_of("", [text])) or not own
+
+
+def _with_spellings(
+    encoders: Mapping[str, Encoder],
+    hierarchies: Mapping[str, Hierarchy],
+    twins: Mapping[str, str],
+    paired: Mapping[str, Twins],
+) -> dict[str, Encoder]:
+    """Names beside ids and ids beside names: the twin column's, or else the hierarchy's."""
+    ids = {names: twin.ids for names, twin in paired.items()}
+    names = {
+        twins[c]: {term: name for name, term in twin.ids.items()} for c, twin in paired.items()
+    }
+    spelled = dict(encoders)
+    for column in ids.keys() | names.keys() | hierarchies.keys():
+        encoder, hierarchy = encoders[column], hierarchies.get(column)
+        own_names, own_ids = [], []
+        for value, name, term in zip(encoder.values, encoder.names, encoder.ids, strict=True):
+            placed = hierarchy.find(value) if hierarchy else value
+            is_id = column in names or _starts_with_id(value)
+            if is_id and name == value:
+                name = names.get(column, {}).get(value, value)
+                name = hierarchy.names.get(placed, name) if hierarchy and name == value else name
+            twin = value if _starts_with_id(value) else ids.get(column, {}).get(value, placed)
+            own_names.append(name)
+            own_ids.append(
+                term or ((canonical_id(twin) or twin) if _starts_with_id(twin) else None)
+            )
+        spelled[column] = replace(encoder, names=tuple(own_names), ids=tuple(own_ids))
+    return spelled
+
+
+def _starts_with_id(text: str) -> bool:
+    return bool(canonical_id(text.replace(",", " ").replace("|", " ").strip().partition(" ")[0]))
+
+
+def _report(
+    placers: Mapping[str, Placer], twins: Mapping[str, str], paired: Mapping[str, Twins]
+) -> dict[str, Any]:
+    """Say what was found, once for a pair of twins."""
+    for names, twin in paired.items():
+        if twin.unpaired:
+            warn(
+                f"{names!r} and {twins[names]!r} disagree on {listing(twin.unpaired, 3)}. "
+                "The names are trusted, and those ids are not used for them."
+            )
+    findings: dict[str, Any] = {}
+    for column, placer in placers.items():
+        found = {
+            "releases": placer.releases,
+            "replaced": placer.replaced,
+            "obsolete": placer.obsolete,
+            "unplaced": placer.unplaced,
+        }
+        findings[column] = {key: value for key, value in found.items() if value}
+    silent = {ids for names, ids in twins.items() if names in placers}
+    for column, placer in placers.items():
+        if column in silent:
+            continue
+        if placer.replaced:
+            moves = listing((f"{old} -> {new}" for old, new in placer.replaced.items()), 4)
+            note(f"{column}: obsolete terms follow their replacements: {moves}.")
+        if placer.obsolete:
+            warn(f"{column}: obsolete terms have no replacement: {listing(placer.obsolete, 4)}.")
+        if placer.unplaced:
+            origin = _origin(placer.releases) or "its hierarchy"
+            warn(
+                f"{column}: not found in {origin}, and so under no term: "
+                f"{listing(placer.unplaced, 4)}. --hierarchy {column}=FILE can place them."
+            )
+    if placers:
+        shown = (f"{c} ({_origin(p.releases)})" for c, p in placers.items() if c not in silent)
+        note(f"Hierarchies: {', '.join(shown).replace(' ()', '')}.")
+    return {"hierarchies": findings} if findings else {}
+
+
+def _origin(releases: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {release}" for name, release in sorted(releases.items()))
