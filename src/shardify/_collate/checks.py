@@ -1,0 +1,31 @@
+"""Checks on a collator's arguments, made when it is built."""
+
+from collections.abc import Collection, Iterable
+from numbers import Integral
+
+from shardify._collate.base import Context
+from shardify._schema.errors import InputError, listing
+
+
+def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+
+
+def check_keys(keys: Iterable[str], context: Context) -> None:
+    """Refuse to write `keys` into a batch where a field already has one of those names."""
+    if taken := sorted({field.name for field in context.fields}.intersection(keys)):
+        raise InputError(
+            f"The collator puts {listing(taken)} in each batch, but a field has that name too. "
+            "Leave the field out with fields=, or convert it under another name."
+        )

@@ -1,0 +1,25 @@
+"""From the loader's `collate` argument to a collator."""
+
+from collections.abc import Iterable
+
+from shardify._collate.base import Collator
+from shardify._collate.matrices import Dense, Sparse
+from shardify._collate.pad import Pad
+from shardify._schema.errors import InputError
+from shardify._schema.fields import Field
+
+
+def as_collator(collate: str | Collator | None, fields: Iterable[Field]) -> Collator:
+    """The collator that `collate` stands for, given the fields that are being loaded."""
+    if isinstance(collate, Collator):
+        return collate
+    if collate is None or collate == "dense":
+        return Dense() if any(field.kind == "sparse" for field in fields) else Pad()
+    if collate == "sparse":
+        return Sparse()
+    if isinstance(collate, type) and issubclass(collate, Collator):
+        raise InputError(f"collate takes an object, not a class: write {collate.__name__}().")
+    raise InputError(
+        "collate must be 'dense', 'sparse' or a collator such as Dense(...), Sparse(...), "
+        f"Tokens(...) or Pad(...), not {collate!r}."
+    )

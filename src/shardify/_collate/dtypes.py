@@ -1,0 +1,65 @@
+"""The types in which cells' values can be delivered."""
+
+from typing import Any
+
+import numpy as np
+
+from shardify._schema.errors import InputError
+from shardify._schema.kernels import kernel
+
+# Casts for kernels, where they are plain integers and not the NumPy scalars that mypy would see.
+# An unsigned index spares numba's check for a negative one. Unsigned plus signed gives signed.
+i64: Any = np.int64
+u64: Any = np.uint64
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+"""NumPy has no bfloat16. An array of this type holds its bits, for the loader to hand to torch."""
+
+DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "float64": np.dtype(np.float64),
+    "float16": np.dtype(np.float16),
+    "bfloat16": BFLOAT16,
+}
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a type given as text, or as NumPy's or torch's object."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def overflow() -> InputError:
+    return InputError(
+        "A value in this batch is beyond 65,504, the largest float16. "
+        "Use dtype='bfloat16' or 'float32', or log1p=True."
+    )
+
+
+@kernel
+def narrow(values: np.ndarray, out: np.ndarray, brain: bool) -> bool:
+    """Round float32 to the nearest float16, or bfloat16 if `brain`, as uint16 bits.
+
+    Returns whether a finite value was too large for float16. Numba has no 16-bit floats.
+    """
+    words = values.view(np.uint32)
+    if brain:
+        for j in range(len(words)):
+            bits = i64(words[j])
+            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            out[j] = 0x7FC0 if bits & 0x7FFFFFFF > 0x7F800000 else rounded
+        return False
+    overflowed = False
+    for j in range(len(words)):
+        bits = i64(words[j])
+        size = bits & 0x7FFFFFFF
+        if size >= 0x477FF000:
+            overflowed |= size < 0x7F800000
+            half = 0x7E00 if size > 0x7F800000 else 0x7C00
+        elif size < 0x38800000:
+            # Adding 0.5 makes the processor round to the spacing of float16's subnormals.
+            shifted = np.float32(abs(values[j]) + np.float32(0.5))
+            half = i64(shifted.view(np.uint32)) - 0x3F000000
+        else:
+            half = (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13
+        out[j] = half | bits >> 16 & 0x8000
+    return overflowed
