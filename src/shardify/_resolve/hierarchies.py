@@ -77,6 +77,8 @@ def resolve_hierarchies(
                 _rename(placer, encoders[column], renames or {})
             placers[column] = placer
         _add_terms(placers, options.add_term, label)
+    # Names that no ontology has, beside ids that disagree with them, make no hierarchy.
+    placers = {c: p for c, p in placers.items() if p.releases or c in files or c in kept}
 
     hierarchies = {c: placer.hierarchy(encoders[c].values) for c, placer in placers.items()}
     for names, twin in paired.items():

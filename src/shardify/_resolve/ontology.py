@@ -45,7 +45,9 @@ class Names:
 
     def find(self, label: str) -> list[str]:
         found = self._exact.get(label) or self._folded.get(_fold(label))
-        return found or self._synonyms.get(label, [])
+        found = found or self._synonyms.get(label)
+        # Ontologies rename a term in this way when they retire it.
+        return found or self._folded.get(f"obsolete {_fold(label)}", [])
 
 
 def _fold(name: str) -> str:

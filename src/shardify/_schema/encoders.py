@@ -117,19 +117,21 @@ class Encoder:
         return texts[codes.astype(np.int64)]
 
     def code(self, spelling: str) -> int:
-        """The code of one value, name or ontology id, or -1."""
-        code = self._codes.get(spelling)
-        return self._codes.get(canonical_id(spelling), UNKNOWN) if code is None else code
+        """The code of a value, a name or an ontology id. -1 if none has it, or several do."""
+        codes = self.matches(spelling)
+        return codes[0] if len(codes) == 1 else UNKNOWN
+
+    def matches(self, spelling: str) -> tuple[int, ...]:
+        """The code of this value, or else of every value with this name or id."""
+        return self._codes.get(spelling) or self._codes.get(canonical_id(spelling), ())
 
     @cached_property
-    def _codes(self) -> dict[str | None, int]:
-        codes: dict[str | None, int] = {}
-        for spellings in (self.names, self.ids):
-            for code, spelling in enumerate(spellings):
-                if spelling is not None:
-                    # A spelling that two values share stands for neither.
-                    codes[spelling] = code if codes.get(spelling, code) == code else UNKNOWN
-        return codes | {value: code for code, value in enumerate(self.values)}
+    def _codes(self) -> dict[str | None, tuple[int, ...]]:
+        codes: dict[str | None, tuple[int, ...]] = {}
+        for code, spellings in enumerate(zip(self.names, self.ids, strict=True)):
+            for spelling in set(spellings) - {None}:
+                codes[spelling] = (*codes.get(spelling, ()), code)
+        return codes | {value: (code,) for code, value in enumerate(self.values)}
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shardify._schema.classes import UNKNOWN, is_placeholder
+from shardify._schema.classes import is_placeholder
 from shardify._schema.encoders import Encoder, distinct, text
 from shardify._schema.errors import InputError, listing, suggest, warn
 from shardify._schema.schema import Schema
@@ -130,7 +130,7 @@ class _Column:
             self.check(literal)
         if self.kind not in ("booleans", "numbers"):
             present = set(self.values)
-            wanted: set[Any] = {self.spelled(text(literal), present) for literal in literals}
+            wanted: set[Any] = {v for x in literals for v in self.spelled(text(x), present)}
         else:
             if self.codes is not None:
                 self.typos |= {text(x): None for x in literals if not (self.values == x).any()}
@@ -139,13 +139,13 @@ class _Column:
             wanted = set(literals)
         return self.rows(np.array([value in wanted for value in self.values], bool))
 
-    def spelled(self, literal: str, present: set[str]) -> str:
-        """The literal as the column spells it."""
+    def spelled(self, literal: str, present: set[str]) -> list[str]:
+        """The column's own spellings of a literal."""
         if literal not in present:
-            if self.encoder and (code := self.encoder.code(literal)) != UNKNOWN:
-                return self.encoder.values[code]
+            if self.encoder and (codes := self.encoder.matches(literal)):
+                return [self.encoder.values[code] for code in codes]
             self.typos[literal] = None
-        return literal
+        return [literal]
 
     def order(self, sign: str, literal: Literal) -> np.ndarray:
         self.check(literal)
@@ -156,7 +156,7 @@ class _Column:
         if not getattr(self.series.dtype, "ordered", False):
             raise self.unordered(sign)
         places = {value: place for place, value in enumerate(self.values)}
-        value = self.spelled(text(literal), set(places))
+        value = self.spelled(text(literal), set(places))[0]
         if value not in places:
             raise InputError(f"{self.name!r} has no category {value!r}. {suggest(value, places)}")
         return self.rows(_OPERATORS[sign](np.arange(len(places)), places[value]))

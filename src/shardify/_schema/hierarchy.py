@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 Graph = Mapping[str, Iterable[str]]
 
-_ID = re.compile(r"([A-Za-z]{2,16})[:_]([0-9]{1,12}|(?<=CVCL[:_])[0-9A-Z]{4})")
+# After an underscore it takes an ontology's seven digits, or `donor_12` would be an id.
+_ID = re.compile(
+    r"([A-Za-z]{2,16})[:_]((?<=:)[0-9]+|[0-9]{7,}|(?<=Taxon_)[0-9]+|(?<=CVCL.)[0-9A-Z]{4})"
+)
 
 
 def canonical_id(text: str) -> str | None:

@@ -21,7 +21,7 @@ from shardify._schema.encoders import Encoder
 from shardify._schema.errors import DamageError, InputError, listing, suggest
 from shardify._schema.fields import Field
 from shardify._schema.frames import read_frame, write_frame
-from shardify._schema.genes import strip_version
+from shardify._schema.genes import EMBEDDING, strip_version
 from shardify._schema.hierarchy import Hierarchy, reach
 
 _VERSION = 1
@@ -71,7 +71,8 @@ class Schema:
             raise InputError(f"genes is a list of ids or symbols. Write [{genes!r}].")
         wanted = [str(gene) for gene in genes]
         known = self._gene_spellings
-        found = [known.get(gene) or known.get(strip_version(gene), []) for gene in wanted]
+        spellings = zip(wanted, strip_version(wanted), strict=True)
+        found = [known.get(gene) or known.get(bare, []) for gene, bare in spellings]
         unknown = [gene for gene, columns in zip(wanted, found, strict=True) if not columns]
         if unknown:
             raise InputError(
@@ -91,7 +92,7 @@ class Schema:
     def gene_embeddings(self, genes: Iterable[str] | None = None) -> np.ndarray:
         """float32 rows of the table that `--genes` was given, for all genes or for these."""
         names: list[str] = []
-        while (name := f"_embedding_{len(names)}") in self._genes.columns:
+        while (name := f"{EMBEDDING}{len(names)}") in self._genes.columns:
             names.append(name)
         if not names:
             raise InputError("There are no gene embeddings. Convert with --genes TABLE.parquet.")
