@@ -1,0 +1,124 @@
+"""Each input row's label, from the options that bear on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from shardify._resolve.label_choice import choose_label
+from shardify._resolve.label_tables import join_labels, read_renames, report_renames
+from shardify._resolve.labels import Labels, RollUp, labels_of, renamed
+from shardify._resolve.obs import Samples
+from shardify._resolve.remarks import Problems, Remarks
+from shardify._resolve.rules import columns_named
+from shardify._schema.classes import UNKNOWN
+from shardify._schema.encoders import text_of
+from shardify._schema.errors import InputError, listing
+from shardify._schema.hierarchy import Hierarchy
+from shardify._schema.options import Options
+from shardify._schema.schema import Schema
+from shardify._sources.base import Source
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """In a dry run, a label that has a problem is reported and leaves every sample at -1.
+
+    Attributes:
+        previous: The schema of the appended-to shard set, or of `--like`.
+        frozen: The classes are those of `previous`, and the inputs need not have a label.
+    """
+
+    options: Options
+    previous: Schema | None
+    frozen: bool
+    problems: Problems
+    remarks: Remarks
+
+    def choose(
+        self, samples: Samples, sources: Sequence[Source], *, appending: bool
+    ) -> tuple[Samples, tuple[str, ...]]:
+        """The samples with `--labels` joined, and the label's columns."""
+        options, previous = self.options.labels, self.previous
+        label = options.label or (previous.label if previous and not options.no_label else ())
+        others, joined = columns_named(self.options), list[str]()
+        if options.labels:
+            with self.problems.tolerated():
+                named = [*label, *others]
+                samples, joined = join_labels(samples, options.labels, named, label, self.remarks)
+        with self.problems.tolerated():
+            spare = [column for column in joined if column not in others]
+            label = choose_label(samples, sources, options, previous, spare)
+        if previous is not None:
+            self._require_same(label, previous.label, appending=appending)
+        return samples, label
+
+    def _require_same(
+        self, label: tuple[str, ...], old: tuple[str, ...], *, appending: bool
+    ) -> None:
+        if label == old or (self.frozen and len(label) == len(old)):
+            return
+        if appending or label:
+            owner = "shard set" if appending else "--like schema"
+            theirs = f"the label {listing(old)}" if old else "no label"
+            raise InputError(
+                f"The {owner} has {theirs}, so these inputs cannot have "
+                f"{listing(label) or 'none'}. Leave out {'--label' if label else '--no-label'}."
+            )
+
+    def labels(self, samples: Samples, label: tuple[str, ...]) -> Labels:
+        """Renamed, but not yet rolled up."""
+        count = len(samples.obs)
+        unlabelled = Labels(np.full(count, UNKNOWN, np.int32), [])
+        if self.frozen and not self.options.labels.label:
+            for column in label:
+                if lacking := [samples.names[source] for source in samples.lacking(column)]:
+                    self.remarks.notes.append(
+                        f"There is no obs column {column!r} in {listing(lacking, 3)}, so the "
+                        "label there is -1."
+                    )
+        else:
+            samples.require(label, "the label", self.problems)
+        if not set(label) <= set(samples.obs.columns):
+            return unlabelled
+        with self.problems.tolerated():
+            labels = labels_of(self._columns(samples, label), count)
+            if count and not labels.names and not self.frozen:
+                raise InputError(
+                    f"The label {listing(label)} is missing or unknown for every sample of "
+                    f"{listing(samples.names, 3)}. Choose another with --label, or give --no-label."
+                )
+            return labels
+        return unlabelled
+
+    def _columns(self, samples: Samples, label: tuple[str, ...]) -> dict[str, pd.Categorical]:
+        columns = {column: text_of(samples.obs[column]) for column in label}
+        if not self.renames:
+            return columns
+        texts = {text for column in columns.values() for text in column.categories}
+        report_renames(self.renames, texts, str(self.options.labels.rename_labels), self.remarks)
+        return {name: renamed(text, self.renames, name) for name, text in columns.items()}
+
+    @cached_property
+    def renames(self) -> dict[str, str]:
+        if path := self.options.labels.rename_labels:
+            with self.problems.tolerated():
+                return read_renames(path)
+        return {}
+
+    def roll_up(self, label: tuple[str, ...], hierarchies: dict[str, Hierarchy]) -> RollUp | None:
+        """Of a joint label, the first column that has a hierarchy is rolled up."""
+        targets = self.options.labels.roll_up
+        for axis, column in enumerate(label):
+            if targets and column in hierarchies:
+                return RollUp(hierarchies[column], axis, targets)
+        if targets:
+            self.problems.report(
+                InputError(
+                    f"--roll-up needs a hierarchy, and the label {listing(label)} has none. Give "
+                    "--hierarchy COL=FILE, or install shardify[ontology] if it has ontology ids."
+                )
+            )
+        return None
