@@ -1,0 +1,236 @@
+"""The results as one Markdown table: each figure, and each goal with its verdict."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from benchmark import contenders as c
+from benchmark.environments import REQUIREMENTS
+from benchmark.loaders import BATCH_SIZE, BUFFER
+from benchmark.results import Figure, Results
+
+OURS = PACKED, PLAIN = c.PACKED.name, c.PLAIN.name
+BALANCED_PEERS = tuple(
+    who.name for who in (c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED, c.RANDOM_MIX, c.PER_CELL)
+)
+NATURAL_PEERS = c.ANNBATCH_RANDOM.name, c.SCDATASET_BLOCKS.name
+FORMATS: dict[str, Callable[[float], str]] = {
+    "rate": lambda value: f"{float(f'{value:.3g}'):,.0f}",
+    "bytes_a_cell": "{:,.0f}".format,
+    "seconds": lambda value: f"{value:.{2 if value < 10 else 1}f}",
+    "class_error": "{:.2f}".format,
+    "memory": lambda value: f"{value / 1e6:,.0f}",
+    "bytes_a_second": lambda value: f"{value / 1e6:,.0f}",
+    **dict.fromkeys(("entropy", "missed", "waiting", "share"), "{:.1%}".format),
+    "times": "{:.2f}×".format,
+}
+COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class _Input:
+    """Lays out the lines of the table for one input, each a label and a text."""
+
+    results: Results
+    name: str
+
+    def get(self, row: str, who: str, quantity: str = "rate") -> Figure | None:
+        return self.results.figure(self.name, row, who, quantity)
+
+    def best(self, row: str, peers: Iterable[str]) -> Figure | None:
+        figures = filter(None, (self.get(row, who) for who in peers))
+        return max(figures, key=lambda figure: figure.median, default=None)
+
+    def figures(self, row: str, names: Iterable[str], quantity: str = "rate") -> list[tuple]:
+        return [(who, _spread(self.get(row, who, quantity), quantity)) for who in names]
+
+    def race(self, row: str, ours: Sequence[str], peers: Sequence[str], goal: float) -> list[tuple]:
+        lines = self.figures(row, (*ours, *peers))
+        for who in ours:
+            label = f"{who.rpartition(', ')[2]} over the best peer"
+            lines.append(_ratio(label, self.get(row, who), self.best(row, peers), "≥", goal))
+        return lines
+
+    def bound(self, row: str, who: str, quantity: str, sign: str, goal: float) -> tuple:
+        figure = self.get(row, who, quantity)
+        text = figure and f"{_spread(figure, quantity)} {verdict(figure.median, sign, goal)}"
+        return f"**{who}: {sign} {_goal(goal, quantity)}**", text
+
+
+def _spread(figure: Figure | None, quantity: str) -> str | None:
+    if figure is None:
+        return None
+    show = FORMATS[quantity]
+    text = show(figure.median)
+    if len(figure.values) > 1:
+        text += f" ({show(min(figure.values))}–{show(max(figure.values))})"
+    return text if figure.whole else f"{text} ‡"
+
+
+def verdict(value: float, sign: str, goal: float) -> str:
+    return "met" if COMPARISONS[sign](value, goal) else "**missed**"
+
+
+def _goal(goal: float, kind: str) -> str:
+    return {"times": f"{goal:g}×", "seconds": f"{goal:g} s"}.get(kind, f"{goal:.0%}")
+
+
+def _ratio(label: str, top: Figure | None, bottom: Figure | None, sign: str, goal: float) -> tuple:
+    kind = "times" if goal > 1 else "share"
+    label = f"**{label}: {sign} {_goal(goal, kind)}**"
+    if top is None or bottom is None or bottom.median <= 0:
+        return label, None
+    ratio = top.median / bottom.median
+    apart = " †" if top.sitting != bottom.sitting else ""
+    return label, f"{FORMATS[kind](ratio)} {verdict(ratio, sign, goal)}{apart}"
+
+
+def _cold(at: _Input) -> list[tuple]:
+    lines = at.figures("cold", (*OURS, *BALANCED_PEERS))
+    best = at.best("cold", BALANCED_PEERS)
+    lines.append(_ratio("packed over the best peer", at.get("cold", PACKED), best, "≥", 3))
+    disk = at.get("limits, disk", "limit", "bytes_a_second")
+    lines.append(("the disk's sequential rate, MB a second", _spread(disk, "bytes_a_second")))
+    for who in OURS:
+        size, limit = at.get("conversion, plain", who, "bytes_a_cell"), None
+        if disk and size and (warm := at.get("balanced", who)):
+            from_disk = Figure((disk.median / size.median,), disk.sitting)
+            limit = min(from_disk, warm, key=lambda figure: figure.median)
+        label = f"{who.rpartition(', ')[2]} over the lower of the disk's rate and its warm rate"
+        lines.append(_ratio(label, at.get("cold", who), limit, "≥", 0.7))
+    return lines
+
+
+def _dense(at: _Input) -> list[tuple]:
+    ours, filling = at.get("dense", PACKED), at.get("limits, dense", "limit")
+    return [
+        *at.race("dense", [PACKED], NATURAL_PEERS, 2),
+        ("only filling the tensors", _spread(filling, "rate")),
+        _ratio("or else, packed over filling", ours, filling, "≥", 0.7),
+    ]
+
+
+def _loading(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
+    balanced, mix = at.get("balanced", PACKED), at.get("balanced", c.RANDOM_MIX.name)
+    lines = at.race("balanced", OURS, BALANCED_PEERS, 5)
+    lines.append(_ratio("plain over RandomMix", at.get("balanced", PLAIN), mix, "≥", 50))
+    lines.append(("only filling the tensors", _spread(at.get("limits, sparse", "limit"), "rate")))
+    yield "balanced, sparse, warm: cells a second", lines
+    yield "balanced, sparse, cold", _cold(at)
+    yield "natural ratios, sparse, warm", at.race("natural", OURS, NATURAL_PEERS, 4)
+    yield "dense, 2,000 genes, normalised and logged", at.race("genes", [PACKED], NATURAL_PEERS, 5)
+    yield "dense, all genes", _dense(at)
+
+    tokens, argsort = at.get("tokens", PACKED), at.get("tokens", c.ARGSORT.name)
+    lines = at.race("tokens", [PACKED], NATURAL_PEERS, 10) + at.figures("tokens", [c.ARGSORT.name])
+    yield "top-1,000 gene tokens", [*lines, _ratio("packed over argsort", tokens, argsort, "≥", 10)]
+
+    many = _ratio("over its rate with few classes", at.get("classes", PACKED), balanced, "≥", 0.6)
+    yield "balanced, many classes", [*at.figures("classes", [PACKED]), many]
+    one, two = at.get("cores, one", PACKED), at.get("cores, two", PACKED) or balanced
+    cores = _ratio("two cores over one", two, one, "≥", 1.6)
+    yield "balanced, on one core", [*at.figures("cores, one", [PACKED]), cores]
+
+    peer = c.ANNBATCH_WEIGHTED.name
+    lines = at.figures("balanced", (*OURS, peer), "memory")
+    for who in OURS:
+        pair = at.get("balanced", who, "memory"), at.get("balanced", peer, "memory")
+        lines.append(_ratio(f"{who.rpartition(', ')[2]} over annbatch", *pair, "≤", 1))
+    yield "the loader's memory: MB", lines
+
+    waiting = at.bound("waiting", PACKED, "waiting", "<", 0.02)
+    yield (
+        "a training loop's time spent waiting",
+        [waiting, *at.figures("waiting", [peer], "waiting")],
+    )
+    for measure, row, goal in (
+        ("first batch in a new process: seconds", "startup, first", 1),
+        ("the same, resuming late in an epoch", "startup, resume", 1),
+        ("first-ever conversion and batch, compiling", "startup, compile", 15),
+    ):
+        yield measure, [at.bound(row, PACKED, "seconds", "<", goal)]
+
+
+def _quality(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
+    for ratios, peers in (("balanced", BALANCED_PEERS), ("natural", NATURAL_PEERS)):
+        row, everyone = f"quality, {ratios}", (PACKED, *peers)
+        entropy = [at.bound(row, PACKED, "entropy", "≥", 0.99), *at.figures(row, peers, "entropy")]
+        yield f"{ratios}: donor entropy against a true shuffle's", entropy
+        errors = at.figures(row, everyone, "class_error")
+        yield f"{ratios}: largest error in a batch's class counts", errors
+        yield f"{ratios}: cells that an epoch misses", at.figures(row, everyone, "missed")
+
+
+def _conversion(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
+    everyone = (*OURS, "annbatch")
+
+    def pair(row: str, quantity: str) -> tuple:
+        return at.get(row, PACKED, quantity), at.get(row, "annbatch", quantity)
+
+    for kind in ("plain", "gzip"):
+        row = f"conversion, {kind}"
+        speed = _ratio("annbatch over packed", *pair(row, "seconds")[::-1], "≥", 4)
+        yield f"converting {kind} h5ad: seconds", [*at.figures(row, everyone, "seconds"), speed]
+        lines = at.figures(row, everyone, "memory")
+        lines.append(_ratio("packed over annbatch", *pair(row, "memory"), "≤", 0.2))
+        peaks = [peak.median for who in OURS if (peak := at.get(row, who, "memory"))]
+        lines.append(("**shardify: < 2 GB**", peaks and verdict(max(peaks), "<", 2e9)))
+        yield f"converting {kind} h5ad: peak MB", lines
+    size = _ratio("packed over annbatch", *pair("conversion, plain", "bytes_a_cell"), "≤", 0.85)
+    yield "bytes a cell", [*at.figures("conversion, plain", everyone, "bytes_a_cell"), size]
+
+
+def _measures(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
+    yield from _loading(at)
+    yield from _quality(at)
+    yield from _conversion(at)
+    yield "npz rows at 1:5, padded", at.race("npz", ["shardify"], [c.TWO_STREAMS.name], 5)
+    yield "stored images, balanced", at.race("images", ["shardify"], [c.IMAGE_MIX.name], 3)
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def report(results: Results) -> str:
+    names, rows = list(results.inputs), []
+    for columns in zip(*(_measures(_Input(results, name)) for name in names), strict=True):
+        measure = columns[0][0]
+        for cells in zip(*(lines for _, lines in columns), strict=True):
+            if any(text for _, text in cells):
+                rows.append([measure, cells[0][0], *(text or "" for _, text in cells)])
+                measure = ""
+    table = markdown(["measure", "loader, or goal", *names], rows)
+    return "\n".join([table, "", *(f"- {note}" for note in _notes(results, table))])
+
+
+def _notes(results: Results, table: str) -> Iterator[str]:
+    yield f"Machine: {results.machine}."
+    for name, description in results.inputs.items():
+        yield f"The {name} input: {description}."
+    yield (
+        f"Batches of {BATCH_SIZE}, buffers of {BUFFER:,} cells, whole epochs. A figure is the "
+        "median of its runs, with their range where there were several."
+    )
+    if "balanced" in table:
+        yield (
+            "A balanced epoch repeats its small classes and leaves out much of its large ones: so "
+            "it misses cells by design, and a cold one finds the repeats in the page cache."
+        )
+    if "‡" in table:
+        yield "‡ Slower than 10,000 a second, so stopped within the epoch, after 1.5 s or more."
+    if "†" in table:
+        yield "† The two sides were measured by separate commands, not interleaved."
+    if used := results.settings():
+        yield (
+            f"Peers: {', '.join(REQUIREMENTS.values())}. annbatch runs without torch and gives "
+            "SciPy or NumPy batches, and its memory is counted above its own imports. The others "
+            "give torch tensors. shardify's memory is counted above `import torch`."
+        )
+        yield (
+            "annbatch converts with its defaults. Its class-weighted sampler has a second store, "
+            "grouped by class, and chunks cut to the largest power of two that every class holds."
+        )
+        for who, settings in used.items():
+            shown = (", ".join(f"{key}={value}" for key, value in one.items()) for one in settings)
+            yield f"{who}: {'; '.join(f'`{text}`' for text in shown)}."

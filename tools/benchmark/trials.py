@@ -1,0 +1,204 @@
+"""Everything that is measured, as a list of trials. Each run of one is a fresh process."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from benchmark import contenders as c
+from benchmark import disk
+from benchmark.child import call
+from benchmark.contenders import Contender
+from benchmark.workspace import OUR_GENERATOR, Workspace
+
+SECTIONS = (
+    "conversion",
+    "balanced",
+    "cold",
+    "natural",
+    "genes",
+    "dense",
+    "tokens",
+    "classes",
+    "cores",
+    "limits",
+    "startup",
+    "waiting",
+    "quality",
+    "npz",
+    "images",
+)
+SMALL_CELLS = 1_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` takes one of `settings`, which the trials of one `tuning` share."""
+
+    row: str
+    who: str
+    run: Callable[..., dict]
+    peer: bool = False
+    once: bool = False
+    settings: tuple[dict, ...] = ({},)
+    tuning: str = ""
+
+    @property
+    def section(self) -> str:
+        return self.row.partition(",")[0]
+
+
+def trials_of(space: Workspace) -> list[Trial]:
+    """The synthetic input gets every trial. The real one gets those that could depend on cells."""
+    trials = [*_conversions(space), *_rates(space), *_limits(space), *_quality(space)]
+    if space.synthetic:
+        trials += [*_startup(space), *_other_samples(space)]
+    if not disk.CAN_EVICT:
+        trials = [trial for trial in trials if trial.row not in ("cold", "limits, disk")]
+    return sorted(trials, key=lambda trial: SECTIONS.index(trial.section))
+
+
+def _loading(
+    space: Workspace, row: str, who: Contender, function: str = "consumer.rate", **options: Any
+) -> Trial:
+    def run(**settings: Any) -> dict:
+        return who.run(function, space, **_spelt_for(who, space, options), **settings)
+
+    tuning = f"{who.name}, cold" if options.get("cold") else who.name
+    return Trial(row, who.name, run, not who.ours, False, who.settings, tuning)
+
+
+def _spelt_for(who: Contender, space: Workspace, options: dict) -> dict:
+    """The options as this loader takes them, with what it cannot find out by itself."""
+    options = dict(options)
+    if options.get("output") == "genes":
+        facts = space.facts()
+        options |= {"genes": facts["ids"]} if who.ours else {"columns": facts["columns"]}
+    if who.module in ("webdataset", "h5py", "argsort"):
+        options = {key: value for key, value in options.items() if key not in ("ratios", "output")}
+    if who.module == "webdataset":
+        options["urls"] = _class_urls(who.store(space))
+    if who is c.RANDOM_MIX:
+        options |= {"samples": space.cells, "genes": space.facts()["genes"]}
+    return options
+
+
+def _class_urls(store: Path) -> list[list[str]]:
+    return call("loaders.shardify.class_urls", store=store)
+
+
+def _rates(space: Workspace) -> Iterator[Trial]:
+    trial = partial(_loading, space)
+    balanced = {"ratios": "balanced", "output": "sparse"}
+    distant = (c.SCDATASET_BALANCED, c.RANDOM_MIX, c.PER_CELL) if space.synthetic else ()
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED, *distant):
+        yield trial("balanced", who, **balanced)
+        yield replace(trial("cold", who, cold=True, **balanced), once=who in distant)
+
+    natural = {"ratios": "natural"}
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_RANDOM):
+        yield trial("natural", who, output="sparse", **natural)
+    for output in ("genes", "dense", "tokens"):
+        for who in (c.PACKED, c.ANNBATCH_RANDOM):
+            yield trial(output, who, output=output, **natural)
+    yield trial("tokens", c.ARGSORT)
+    yield trial("classes", c.MANY_CLASSES, **balanced)
+    if c.CORES > 1 and disk.CAN_EVICT:
+        yield trial("cores, one", c.PACKED, cores=1, **balanced)
+        if c.CORES > 2:
+            yield trial("cores, two", c.PACKED, cores=2, **balanced)
+
+    if space.synthetic:
+        yield trial("natural", c.SCDATASET_BLOCKS, output="sparse", **natural)
+        yield replace(trial("tokens", c.SCDATASET_BLOCKS, output="tokens", **natural), once=True)
+        yield trial("waiting", c.PACKED, "consumer.waiting", **balanced)
+        waiting = trial("waiting", c.ANNBATCH_WEIGHTED, "consumer.waiting", **balanced)
+        yield replace(waiting, once=True)
+
+
+def _quality(space: Workspace) -> Iterator[Trial]:
+    contenders = {
+        "balanced": [c.PACKED, c.ANNBATCH_WEIGHTED],
+        "natural": [c.PACKED, c.ANNBATCH_RANDOM],
+    }
+    if space.synthetic:
+        contenders["balanced"].append(c.SCDATASET_BALANCED)
+        contenders["natural"].append(c.SCDATASET_BLOCKS)
+        for who in (c.RANDOM_MIX, c.PER_CELL):
+            on_obs = replace(who, store=Workspace.h5ad)
+            run = partial(on_obs.run, "quality.measure", space, balanced=True)
+            yield Trial("quality, balanced", who.name, run, peer=True, once=True)
+    for ratios, group in contenders.items():
+        for who in group:
+            options = {"ratios": ratios, "balanced": ratios == "balanced"}
+            trial = _loading(space, f"quality, {ratios}", who, "quality.measure", **options)
+            yield replace(trial, once=True)
+
+
+def _conversions(space: Workspace) -> Iterator[Trial]:
+    def ours(encoding: str, gzip: bool) -> dict:
+        _compile(space.root, encoding)
+        return space.time_conversion(encoding, gzip=gzip)
+
+    for gzip in (True, False) if space.synthetic else (False,):
+        row = "conversion, gzip" if gzip else "conversion, plain"
+        yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), once=True)
+        yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), once=True)
+        theirs = partial(space.time_conversion, "annbatch", gzip=gzip)
+        yield Trial(row, "annbatch", theirs, peer=True, once=True)
+
+
+def _limits(space: Workspace) -> Iterator[Trial]:
+    def disk_rate() -> dict:
+        return call("disk.sequential_rate", path=space.h5ad())
+
+    def filling(bytes_each: int, of: str) -> dict:
+        return call("filling.rate", bytes_a_cell=bytes_each * space.facts()[of])
+
+    yield Trial("limits, disk", "limit", disk_rate)
+    yield Trial("limits, sparse", "limit", partial(filling, 8, "nonzeros"))
+    yield Trial("limits, dense", "limit", partial(filling, 4, "genes"))
+
+
+def _startup(space: Workspace) -> Iterator[Trial]:
+    def first_batch(resume: bool) -> dict:
+        store = space.store("packed")
+        state = _late_state(store)
+        disk.read_through(store)
+        return call("startup.first_batch", store=store, state=state if resume else None)
+
+    def first_ever(encoding: str) -> dict:
+        with tempfile.TemporaryDirectory() as empty:
+            return _first_run(space.root, encoding, {"NUMBA_CACHE_DIR": empty})
+
+    yield Trial("startup, first", c.PACKED.name, partial(first_batch, False))
+    yield Trial("startup, resume", c.PACKED.name, partial(first_batch, True))
+    yield Trial("startup, compile", c.PACKED.name, partial(first_ever, "packed"), once=True)
+
+
+@cache
+def _late_state(store: Path) -> dict:
+    return call("startup.late_state", store=store)
+
+
+@cache
+def _compile(root: Path, encoding: str) -> None:
+    """Fill numba's cache, so that no timed conversion includes compiling."""
+    _first_run(root, encoding, {})
+
+
+def _first_run(root: Path, encoding: str, env: dict[str, str]) -> dict:
+    source = Workspace(root, OUR_GENERATOR, SMALL_CELLS).h5ad()
+    with tempfile.TemporaryDirectory() as scratch:
+        store = Path(scratch, "out")
+        return call("startup.first_run", env=env, source=source, store=store, encoding=encoding)
+
+
+def _other_samples(space: Workspace) -> Iterator[Trial]:
+    rows, images = space.cells // 2, space.cells // 10
+    yield _loading(space, "npz", c.OUR_NPZ, output="padded", ratios={"pos": 1, "neg": 5})
+    yield _loading(space, "npz", c.TWO_STREAMS, samples=rows)
+    yield _loading(space, "images", c.OUR_IMAGES, output="stored", ratios="balanced")
+    yield replace(_loading(space, "images", c.IMAGE_MIX, samples=images), tuning="images")
