@@ -1,0 +1,165 @@
+"""Gene positions from GTF, GFF3, BED and tables, all as BED counts: from 0, the end left out."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardify._resolve.gene_table import texts
+from shardify._resolve.gff import is_record, read_gff
+from shardify._schema.errors import InputError, listing
+from shardify._schema.genes import matches, strip_version
+from shardify._sources.tables import find_column, read_lines, read_table
+from shardify._sources.text import read_bytes
+
+ID_NAMES = (
+    *("gene id", "gene ids", "ensembl id", "ensembl gene id", "gene stable id", "feature id"),
+    *("gene stable id version", "ensembl gene id version", "ensembl", "id"),
+)
+SYMBOL_NAMES = (
+    *("gene name", "symbol", "gene symbol", "gene symbols", "external gene name", "feature name"),
+    *("hgnc symbol", "mgi symbol", "gene", "name2", "name"),
+)
+_FROM_ONE = ("gene start (bp)", "start position", "gene seq start")
+_ROLES = {
+    "chromosome": (
+        *("chromosome", "chrom", "chr", "chromosome name", "chromosome/scaffold name"),
+        *("seqnames", "seqname", "seqid", "seq name", "contig"),
+    ),
+    "start": ("start", "chrom start", "gene start", "tx start", *_FROM_ONE),
+    "end": (
+        *("end", "chrom end", "gene end", "tx end", "stop"),
+        *("gene end (bp)", "end position", "gene seq end"),
+    ),
+    "strand": ("strand", "seq strand"),
+}
+_STRANDS = {"+": "+", "1": "+", "+1": "+", "1.0": "+", "-": "-", "−": "-", "-1": "-", "-1.0": "-"}
+_ABSENT = r"(?i)^(?:|na|n/a|#n/a|nan|none|null|\.|-|-1|-1\.0)$"
+_GROUPED = r"^[0-9]{1,3}(?:(?:[,' \x{a0}\x{202f}][0-9]{3})+|(?:\.[0-9]{3}){2,})$"
+# R writes 100000 as 1e+05, exactly. A spreadsheet's 1.23E+08 has lost digits.
+_WHOLE = r"^(?:[0-9]{1,15}(?:[.,]00?)?|[0-9](?:\.[0-9]{1,4})?e\+0[5-9])$"
+
+
+def read_annotation(path: str) -> pd.DataFrame:
+    """A row for each locus: `id`, `symbol`, `chromosome`, `start`, `end` and `strand`.
+
+    Text is empty where it is not given. Overlapping rows of one gene, such as transcripts, are one.
+    """
+    head = () if is_parquet(path) else islice(_uncommented(read_lines(path)), 5)
+    genes = read_gff(read_lines(path), path) if any(map(is_record, head)) else _read_table(path)
+    # GENCODE repeats X's pseudoautosomal genes on Y, where no read is counted.
+    genes = genes[(genes["id"] != "") & ~matches(genes["id"].to_numpy(object), "_PAR_Y$")]
+    genes = genes[genes["start"] >= 0]
+    if genes.empty:
+        raise InputError(f"{path} gives no gene a position. Give a GTF, GFF3, BED or a table.")
+    return _loci(genes.assign(id=strip_version(genes["id"].to_numpy(object))))
+
+
+def position_columns(names: Iterable[Any], where: str) -> dict[str, Any]:
+    """Which of these columns hold the `chromosome`, `start`, `end` and `strand`, where any does."""
+    header = pd.DataFrame(columns=list(names))
+    found = {role: find_column(header, _ROLES[role], where, required=False) for role in _ROLES}
+    return {role: name for role, name in found.items() if name is not None}
+
+
+def coordinates(frame: pd.DataFrame, columns: dict[str, Any], path: str | None) -> pd.DataFrame:
+    """The `position_columns` of a frame, with -1 and empty text in rows that have no position.
+
+    What is not a position is an error in a file, and no position where `path` is None.
+    """
+    blank = np.full(len(frame), "", object)
+    chromosome, strand = (
+        _words(frame[columns[role]]) if role in columns else blank
+        for role in ("chromosome", "strand")
+    )
+    start = _numbers(frame[columns["start"]], path)
+    end = _numbers(frame[columns["end"]], path) if "end" in columns else np.full(len(frame), -1)
+    if find_column(frame[[columns["start"]]], _FROM_ONE, path, required=False) is not None:
+        start = np.where(start > 0, start - 1, start)
+    backwards = (end >= 0) & (end < start)
+    if path is not None and backwards.any():
+        row = backwards.argmax()
+        raise InputError(
+            f"{path}, row {row + 1}: the gene ends at {end[row]}, before it starts. Give the "
+            "lower position as the start, whatever the strand."
+        )
+    placed = (start >= 0) & ~backwards & ~matches(chromosome, _ABSENT)
+    return pd.DataFrame(
+        {
+            "chromosome": np.where(placed, chromosome, ""),
+            "start": np.where(placed, start, -1),
+            "end": np.where(placed, end, -1),
+            "strand": np.where(placed, texts(pd.Series(strand).map(_STRANDS)), ""),
+        }
+    )
+
+
+def is_parquet(path: str) -> bool:
+    return next(read_bytes(path), b"").startswith(b"PAR1\x15")
+
+
+def _uncommented(lines: Iterable[str]) -> Iterable[str]:
+    return (line for line in lines if line.strip() and not line.startswith("#"))
+
+
+def _read_table(path: str) -> pd.DataFrame:
+    known = [*ID_NAMES, *SYMBOL_NAMES, *(name for names in _ROLES.values() for name in names)]
+    frame = read_table(path, expect=known)
+    if frame.columns[0] == 0:
+        if frame.shape[1] < 4 or not matches(texts(frame[1]), _WHOLE).any():
+            raise InputError(
+                f"{path} is not GTF, GFF3, or BED with names in its fourth column, and its first "
+                f"row ({listing(frame.iloc[0].dropna(), 4)}) is no header that shardify knows. "
+                "Call a table's columns gene_id or gene_name, chromosome, start, end and strand."
+            )
+        frame = frame.rename(columns={0: "chrom", 1: "start", 2: "end", 3: "name", 5: "strand"})
+    for role in ("chromosome", "start"):
+        find_column(frame, _ROLES[role], path)
+    row_names = ("column 1", "Unnamed: 0")
+    find_column(frame, (*ID_NAMES[:1], *SYMBOL_NAMES, *ID_NAMES[1:], *row_names), path)
+    ids, symbols, rows = (
+        np.full(len(frame), "", object) if name is None else texts(frame[name])
+        for names in (ID_NAMES, SYMBOL_NAMES, row_names)
+        for name in [find_column(frame, names, path, required=False)]
+    )
+    if not any(ids) and not matches(rows, "^[0-9]*$").all():
+        ids = rows
+    placed = coordinates(frame, position_columns(frame.columns, path), path)
+    return placed.assign(id=np.where(ids != "", ids, symbols), symbol=symbols)
+
+
+def _words(column: pd.Series) -> np.ndarray:
+    """A column as text, in which a chromosome that was read as the float 1.0 is `1`."""
+    codes, values = pd.factorize(column)
+    words = [f"{v:.0f}" if isinstance(v, float | np.floating) else str(v).strip() for v in values]
+    return np.array([*words, ""], object)[codes]
+
+
+def _numbers(column: pd.Series, path: str | None) -> np.ndarray:
+    """int64 positions, -1 where there is none."""
+    text = texts(column)
+    grouped, whole = matches(text, _GROUPED), matches(text, _WHOLE)
+    numbers = np.full(len(text), -1.0)
+    numbers[whole] = [float(number.replace(",", ".")) for number in text[whole]]
+    numbers[grouped] = [float("".join(filter(str.isdigit, number))) for number in text[grouped]]
+    numbers[numbers >= 1e15] = -1
+    wrong = (numbers < 0) & ~matches(text, _ABSENT)
+    if path is not None and wrong.any():
+        row = wrong.argmax()
+        raise InputError(
+            f"{path}, row {row + 1}: {text[row][:40]!r} in column {column.name!r} is not a "
+            "position. Write positions as whole numbers, in full."
+        )
+    return numbers.astype(np.int64)
+
+
+def _loci(genes: pd.DataFrame) -> pd.DataFrame:
+    repeated = genes["id"].duplicated(keep=False)
+    rows = genes[repeated].sort_values(["id", "chromosome", "start"], kind="stable")
+    gene = rows.groupby(["id", "chromosome"], sort=False).ngroup()
+    reach = rows[["start", "end"]].max(axis=1).groupby(gene).cummax().groupby(gene).shift()
+    locus = (~(rows["start"] <= reach)).cumsum()
+    merged = rows.groupby(locus).agg(dict.fromkeys(genes.columns, "first") | {"end": "max"})
+    return pd.concat([genes[~repeated], merged], ignore_index=True)
