@@ -2,8 +2,8 @@
 
 import os
 import sys
-from numbers import Integral
 
+from shardify._sampling.policies import is_whole
 from shardify._schema.errors import InputError, note
 
 
@@ -48,8 +48,7 @@ def _from_environment() -> tuple[int, int, str] | None:
 
 
 def _checked(rank: int, world_size: int, origin: str) -> tuple[int, int]:
-    whole = all(isinstance(v, Integral) and not isinstance(v, bool) for v in (rank, world_size))
-    if not whole or not 0 <= rank < world_size:
+    if not (is_whole(rank) and is_whole(world_size)) or not 0 <= rank < world_size:
         raise InputError(
             f"rank={rank!r} and world_size={world_size!r} (from {origin}) must be whole numbers, "
             "with 0 <= rank < world_size."

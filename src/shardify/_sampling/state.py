@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from shardify._schema.errors import InputError
+from shardify._sampling.policies import is_whole
+from shardify._schema.errors import InputError, warn
 
 if TYPE_CHECKING:
     from shardify._sampling.plan import Plan
@@ -64,6 +64,9 @@ class Cursor:
         self._loaded: Bookmark | None = None
         self._pinned = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": {}}
+
     @property
     def epoch(self) -> int:
         """The epoch in progress, or last set."""
@@ -91,6 +94,11 @@ class Cursor:
 
     def begin(self, world_size: int) -> Bookmark:
         """Start an iteration. Until it delivers a batch, another would start at the same place."""
+        if self._next and (lost := self.plan(self._next).lost(self._next.progress, world_size)):
+            warn(
+                f"Epoch {self._next.progress.epoch} began on another number of ranks, and its last "
+                f"{lost:,} samples cannot be shared out among {world_size}: it ends without them."
+            )
         self._at = self._next = self.upcoming(world_size)
         self._pinned = False
         return self._at
@@ -154,7 +162,7 @@ _START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and 
 
 
 def _is_count(value: Any, least: int = 0) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    return is_whole(value) and value >= least
 
 
 def _is_stint(value: object) -> bool:
