@@ -78,13 +78,15 @@ def sniff(
     """The separator, and the first rows. `known` counts the expected header names in a row."""
     if separator:
         return separator, list(islice(rows(text, separator, path), _SAMPLE))
-    scores, samples, failures = {}, {}, []
+    scores: dict[str, tuple[int, float, float]] = {}
+    samples: dict[str, list[Row]] = {}
+    failures = {}
     for mark in _SEPARATORS:
+        sample = samples[mark] = []
         try:
-            sample = samples[mark] = list(islice(rows(text, mark, path), _SAMPLE))
+            sample.extend(islice(rows(text, mark, path), _SAMPLE))
         except InputError as error:
-            failures.append(error)
-            continue
+            failures[mark] = error
         body = [row for row in sample if not row.cells[0].startswith("#")] or sample
         width = usual_width(body)
         fitting = sum(len(row.cells) == width for row in body) / max(len(body), 1)
@@ -99,11 +101,9 @@ def sniff(
             plausible = named > 1 or split >= 0.5
         if plausible:
             scores[mark] = (named, split, fitting)
-    if not scores:
-        if failures and (len(failures) > 1 or "\t" not in samples):
-            raise failures[0]
-        return "\t", samples["\t"]
-    best = max(scores, key=scores.__getitem__)
+    best = max(scores, key=scores.__getitem__, default="\t")
+    if best in failures:
+        raise failures[best]
     if best == "," and scores.get(";") == scores[","]:
         raise InputError(
             f"{path}, line {samples[best][0].line}: the separator could be ',' or ';'. "

@@ -36,7 +36,7 @@ _LINES = [
     )
 ]
 _HAS_FILE = re.compile(rf'\S{_EXTENSION}(?:["\s,;|]|$)')
-_DELIMITED = re.compile(rf'\t|{_EXTENSION}"?\s*[,;|]|[,;|][^\s,;|]*{_EXTENSION}"?$')
+_DELIMITED = re.compile(rf'\t|{_EXTENSION}"?\s*[,;|]|[,;|].*{_EXTENSION}"?$')
 
 
 class Listing(NamedTuple):

@@ -130,7 +130,7 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
     extensions = Counter(map(_extension, kept))
     source = FilesSource(
         path=str(path.absolute()),
-        title=path.as_posix(),
+        title=path.name,
         root=root,
         listed=len(written),
         skipped=skipped,

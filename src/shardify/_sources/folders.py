@@ -62,6 +62,11 @@ def find(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return found
 
 
+def title(file: Path, given: Path) -> str:
+    """A name for a source that does not depend on where its input is kept."""
+    return file.name if file == given else file.relative_to(given).as_posix()
+
+
 def mostly(path: Path, suffixes: tuple[str, ...]) -> bool:
     """Whether this is such a file, or a folder of them rather than one with a stray."""
     files = list(islice(walk(path), 1000)) if path.is_dir() else [path]

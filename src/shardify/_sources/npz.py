@@ -27,7 +27,7 @@ class NpzSource(Source):
     """One file.
 
     Attributes:
-        arrays: The dtype and a row's shape of each array that is a field.
+        arrays: The dtype and a row's shape of each array of numbers.
         columns: The arrays with one value a row, or one in all, which are obs columns.
         lengths: For each ragged array, the array that gives its rows' lengths.
         guessed: Those of `lengths` that their names gave away. Only padding may be cut from them.
@@ -54,7 +54,12 @@ class NpzSource(Source):
             if name in self.lengths
             else Field(field_name(name), "array", dtype, tuple(shape))
             for name, (dtype, shape) in self.arrays.items()
+            if self._is_field(name)
         ]
+
+    def _is_field(self, name: str) -> bool:
+        """A batch gives a ragged field's lengths itself, often under the very same name."""
+        return bool(self.arrays[name][1]) or name not in self.lengths.values()
 
     def obs(self) -> pd.DataFrame:
         placed = {"folder": self.folder, "split": self.split}
@@ -86,7 +91,9 @@ class NpzSource(Source):
                 count = min(step, (start if first < start else stop) - first)
                 taken = {name: arrays[name].take(count) for name in self.arrays}
                 if first >= start:
-                    yield {field_name(name): self._column(name, taken) for name in taken}
+                    yield {
+                        field_name(k): self._column(k, taken) for k in taken if self._is_field(k)
+                    }
             for array in arrays.values():
                 array.finish()
 
@@ -137,7 +144,11 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
     root = path if path.is_dir() else path.parent
     places = dict(zip(files, folders.places(root, files), strict=True))
     flat = all(file.parent == root for file in files)
-    return folders.open_each(files, lambda file: _open(file, places[file], flat, options), bad)
+
+    def open_one(file: Path) -> Source:
+        return _open(file, folders.title(file, path), places[file], flat, options)
+
+    return folders.open_each(files, open_one, bad)
 
 
 def review(sources: Sequence[Source]) -> None:
@@ -155,7 +166,7 @@ def review(sources: Sequence[Source]) -> None:
             warn(f"{len(lacking):,} npz files have no array {name!r}: {listing(lacking, 3)}.")
 
 
-def _open(file: Path, place: folders.Place, flat: bool, options: ReadOptions) -> Source:
+def _open(file: Path, title: str, place: folders.Place, flat: bool, options: ReadOptions) -> Source:
     with open_npz(file) as arrays:
         rows = _count_rows(file, arrays)
         columns = [k for k, a in arrays.items() if len(a.shape) < 2 and a.dtype.kind in "biufUSM"]
@@ -182,7 +193,7 @@ def _open(file: Path, place: folders.Place, flat: bool, options: ReadOptions) ->
     by_array = "label" in columns and (flat or not place.label)
     return NpzSource(
         path=str(file.absolute()),
-        title=file.as_posix(),
+        title=title,
         rows=rows,
         arrays=fields,
         columns=columns,

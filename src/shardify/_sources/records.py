@@ -32,7 +32,7 @@ def block_bytes(workspace: Workspace) -> int:
 
 
 def blocks(records: Iterable[Record], workspace: Workspace) -> Iterator[Block]:
-    """Gather records. A block ends with the record that fills it, so a huge one is never doubled."""
+    """Gather records. A block ends with the one that fills it, so no two huge ones meet."""
     held: list[Record] = []
     size = 0
     for record in records:

@@ -16,8 +16,9 @@ from shardify._schema.fields import Field, merge_fields
 from shardify._schema.options import ReadOptions, pairs
 from shardify._sources import folders, records
 from shardify._sources.base import Block, Source, Workspace
+from shardify._sources.cells.faults import reading
 from shardify._sources.records import constant, field_name
-from shardify._sources.signals import Trials, open_hdf5, open_joined, trials_of, unreadable
+from shardify._sources.signals import Trials, open_hdf5, open_joined, trials_of
 
 _SUFFIXES = (".hdf5", ".h5")
 _USUAL = "data.hdf5"
@@ -84,12 +85,10 @@ class SessionSource(Source):
     def _trial(self, signals: Mapping[str, Trials], trial: int) -> records.Record:
         record = {}
         for signal, (dtype, _, _) in self.signals.items():
-            try:
-                if _present(values := signals[signal].get(trial)):
+            with reading(f"Trial {trial} of {signal!r} in {self.joins.get(signal) or self.path}"):
+                # An empty array is how these files say that a trial lacks a signal.
+                if trial in signals[signal] and (values := signals[signal][trial]).size:
                     record[field_name(signal)] = np.asarray(values[()], dtype, order="C")
-            except OSError as error:
-                where = f"Trial {trial} of {signal!r} in {self.joins.get(signal) or self.path}"
-                raise unreadable(where, error) from None
         return record
 
     def default_label(self) -> tuple[str, ...]:
@@ -160,17 +159,11 @@ def _signals(file: Any) -> dict[str, Trials]:
     return {name: trials for name in file if (trials := trials_of(file[name]))}
 
 
-def _present(values: Any) -> bool:
-    """An empty array is how these files say that a trial lacks a signal."""
-    return values is not None and bool(values.size)
-
-
 def _parts(file: Path, given: Path) -> list[str]:
-    """Enough of the path to tell sessions apart, whichever folder above them was given."""
+    """The path's last four parts at least, so that it matters not which folder was given."""
     place = file.parent if file.stem == "data" else file.with_suffix("")
-    parts = [part for part in place.parts if part not in (place.anchor, "..")]
     below = len(place.parts) - len(given.parts)
-    return parts[-max(len(_LEVELS), below) :] or [place.resolve().name]
+    return list(place.absolute().parts[1:][-max(len(_LEVELS), below) :])
 
 
 def _open(file: Path, given: Path, options: ReadOptions) -> Source:
@@ -187,7 +180,7 @@ def _open(file: Path, given: Path, options: ReadOptions) -> Source:
         raise InputError(f"{file} already has the signal {both[0]!r}. Join it by another name.")
     source = SessionSource(
         path=str(file.absolute()),
-        title=file.as_posix(),
+        title=folders.title(file, given),
         parts=_parts(file, given),
         trials=sorted(set[int]().union(*signals.values())),
         signals={},
@@ -215,7 +208,7 @@ def _measured(source: SessionSource, *, check: bool) -> SessionSource:
             kinds: dict[Field, str] = {}
             present = 0
             for trial, values in trials.items():
-                if _present(values):
+                if values.size:
                     # The first axis is time, even where all trials happen to be equally long.
                     shape = (None, *values.shape[1:]) if values.shape else ()
                     field = Field(field_name(signal), "array", values.dtype.name, shape)

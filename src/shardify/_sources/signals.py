@@ -11,6 +11,8 @@ import h5py
 import numpy as np
 
 from shardify._schema.errors import InputError, listing, suggest
+from shardify._sources.cells import hdf5
+from shardify._sources.cells.faults import reading
 from shardify._sources.npy import open_npz
 
 _TRIAL = re.compile(r"[^0-9]*([0-9]{1,18})")
@@ -26,7 +28,12 @@ class _Datasets(Mapping[int, Any]):
         self._group, self._names = group, names
 
     def __getitem__(self, trial: int) -> h5py.Dataset:
-        return self._group[self._names[trial]]
+        dataset = self._group[self._names[trial]]
+        hdf5.load_filters(dataset)
+        return dataset
+
+    def __contains__(self, trial: object) -> bool:
+        return trial in self._names
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._names)
@@ -38,17 +45,8 @@ class _Datasets(Mapping[int, Any]):
 @contextmanager
 def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
     """Damage met inside the block becomes an error that names the file."""
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            yield file
-    except InputError:
-        raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise unreadable(path, error) from None
-
-
-def unreadable(path: object, error: Exception) -> InputError:
-    return InputError(f"{path} cannot be read as HDF5 ({error}). Replace it, or pass --skip-bad.")
+    with reading(str(path)), hdf5.open_hdf5(path) as file:
+        yield file
 
 
 def trials_of(group: Any) -> Trials | None:
@@ -76,7 +74,7 @@ def _numbered(names: Sequence[str], where: str) -> dict[int, str]:
 def open_joined(
     path: str, signal: str, trials: Sequence[int], allow_pickle: bool
 ) -> Iterator[Trials]:
-    """A signal that is kept apart: a list with an array for each trial, or arrays named by trial."""
+    """A signal kept apart: a list with an array for each trial, or arrays named by trial."""
     try:
         with Path(path).open("rb") as file:
             magic = file.read(6)
@@ -118,7 +116,7 @@ def _by_trial(found: Any, signal: str, trials: Sequence[int], path: str) -> Tria
             return {trial: _array(by_name[name], path) for trial, name in names.items()}
         # np.savez(file, *arrays) numbers them by position.
         found = [found[names[k]] for k in sorted(names)] if names else found[signal]
-    if not (isinstance(found, list | tuple) or getattr(found, "shape", ())):
+    if not (isinstance(found, list | tuple) or getattr(found, "ndim", 0) > 0):
         raise InputError(f"{path}: {signal!r} must be a list with an array for each trial.")
     if len(found) != len(trials):
         raise InputError(

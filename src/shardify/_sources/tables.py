@@ -48,7 +48,7 @@ def read_table(
         return len(expected.intersection(map(_fold, row.cells))) if expected else 0
 
     separator, sample = delimited.sniff(text, path, known, separator)
-    if not sample:
+    if not sample or not text.strip(",; \t\n"):
         raise InputError(f"{path} is empty.")
     first = _header_row(sample, known)
     has_header = first is not None or bool(header)
@@ -111,7 +111,9 @@ def _first_row(sample: list[Row], has_header: bool) -> int:
     for position, (row, following) in enumerate(pairwise(sample[:50])):
         alone = row.filled == 1 and bool(row.cells[0]) and full > 1
         set_apart = following.line > row.line + 1
-        comment = row.cells[0].startswith("#") and (alone or len(row.cells) != width or width == 1)
+        comment = row.cells[0].startswith("#") and (
+            alone or width == 1 or len(row.cells) != width or following.cells[0].startswith("# ")
+        )
         # Without a header, "a," may be a row whose second cell is blank.
         title = alone and (has_header or set_apart or len(row.cells) == 1)
         if comment or title:

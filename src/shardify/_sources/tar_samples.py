@@ -3,7 +3,6 @@
 import gzip
 import re
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from shardify._schema.errors import InputError
 
 _MEMBER = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _LARGEST = 1 << 31
-_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, isal_zlib.error, EOFError, ValueError)
+_DAMAGE: Any = (tarfile.TarError, gzip.BadGzipFile, isal_zlib.error, EOFError, ValueError)
 
 
 class Sample(NamedTuple):
@@ -80,8 +79,8 @@ def _members(path: str) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
 
     def read() -> bytes:
         try:
-            return tar.extractfile(member).read()  # type: ignore[union-attr]
-        except (*_DAMAGE, OSError) as error:
+            return tar.extractfile(member).read()
+        except _DAMAGE as error:
             raise damaged(error) from None
 
     try:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -23,7 +22,7 @@ _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _DESCRIBING = ("cls", "json")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class TarSource(Source):
     """One tar.
 
@@ -85,8 +84,8 @@ class TarSource(Source):
 
 SOURCES = (TarSource,)
 
-# Kept from opening until `review`, to spare a pass over every tar, and out of descriptions.
-_key_hashes: WeakKeyDictionary[TarSource, np.ndarray] = WeakKeyDictionary()
+# By path, from opening until `review`: it spares a pass over every tar, and is too big to describe.
+_key_hashes: dict[str, np.ndarray] = {}
 
 
 def recognises(path: Path) -> bool:
@@ -94,7 +93,7 @@ def recognises(path: Path) -> bool:
 
 
 def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
-    return folders.open_each(folders.find(path, _SUFFIXES), _open, bad)
+    return folders.open_each(folders.find(path, _SUFFIXES), lambda file: _open(file, path), bad)
 
 
 def review(sources: Sequence[Source]) -> None:
@@ -108,22 +107,22 @@ def review(sources: Sequence[Source]) -> None:
         )
     for name in sorted({name for source in own for name in source.members if name in RESERVED}):
         note(f"The .{name} members are the field {field_name(name)!r}: a batch has its own {name}.")
-    hashes = {source: _key_hashes.pop(source) for source in own if source in _key_hashes}
+    hashes = [(s, _key_hashes.pop(s.path)) for s in own if s.path in _key_hashes]
     if len(hashes) < 2:
         return
-    ordered = np.sort(np.concatenate(list(hashes.values())))
+    ordered = np.sort(np.concatenate([keys for _, keys in hashes]))
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     if len(repeated):
-        holders = [source for source, keys in hashes.items() if repeated[0] in keys]
-        row = int(np.argmax(hashes[holders[0]] == repeated[0]))
+        holders = [(source, keys) for source, keys in hashes if repeated[0] in keys]
+        key = holders[0][0].obs().index[np.argmax(holders[0][1] == repeated[0])]
         warn(
             f"{len(repeated):,} samples have a key that another tar also uses, such as "
-            f"{holders[0].obs().index[row]!r} in {listing((s.name for s in holders), 3)}. "
+            f"{key!r} in {listing((source.name for source, _ in holders), 3)}. "
             "All are kept: if they are copies, leave those tars out."
         )
 
 
-def _open(file: Path) -> Source:
+def _open(file: Path, given: Path) -> Source:
     keys: dict[str, None] = {}
     members: Counter[str] = Counter()
     columns: set[str] = set()
@@ -146,7 +145,7 @@ def _open(file: Path) -> Source:
             )
     source = TarSource(
         path=str(file.absolute()),
-        title=file.as_posix(),
+        title=folders.title(file, given),
         rows=len(keys),
         size=size,
         members=dict(members),
@@ -154,7 +153,7 @@ def _open(file: Path) -> Source:
         label=next((name for name in ("cls", "label") if name in columns), None),
         split=None if "split" in columns else folders.split_in_name(file),
     )
-    _key_hashes[source] = pd.util.hash_array(np.array(list(keys), dtype=object))
+    _key_hashes[source.path] = pd.util.hash_array(np.array(list(keys), dtype=object))
     return source
 
 
