@@ -25,6 +25,8 @@ _TAGS = ("id", "name", "is_a", "relationship", "is_obsolete", "replaced_by", "al
 _ESCAPE = re.compile(r"\\(.)")
 _COMMENT = re.compile(r"(?<!\S)!")
 _MODIFIERS = re.compile(r'\s\{[^{}="]*+=[^{}]*+\}$')
+# Such a link holds only in some taxa or stages, or says what a whole would be if there were one.
+_CONDITIONAL = re.compile(r"\b(gci_relation|all_only)=")
 _SYNONYM = re.compile(r'"((?:[^"\\]++|\\.)*+)"\s+EXACT\b')
 
 Stanza = dict[str, list[str]]
@@ -121,8 +123,10 @@ def _ids(values: list[str]) -> list[str]:
 
 
 def _term(term: str, stanza: Stanza) -> Term:
-    # A link with a gci_ modifier holds only in some taxa or stages.
-    links = {t: [v for v in stanza.get(t, ()) if "gci_" not in v] for t in ("is_a", "relationship")}
+    links = {
+        tag: [value for value in stanza.get(tag, ()) if not _CONDITIONAL.search(value)]
+        for tag in ("is_a", "relationship")
+    }
     relations = (_plain(value).split() for value in links["relationship"])
     wholes = [words[1] for words in relations if len(words) > 1 and words[0] in _PART_OF]
     replacements = _ids(stanza.get("replaced_by", []))

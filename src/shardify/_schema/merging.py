@@ -1,13 +1,14 @@
 """Joining the pieces of one column, which may differ in type, without losing a value."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from shardify._schema.arrow import TEXT, is_utf8
 
-Piece = pd.Series | int
+Piece: TypeAlias = pd.Series | int
 """A number stands for that many missing values."""
 
 
@@ -83,12 +84,13 @@ def _common_dtype(columns: list[pd.Series], *, gaps: bool) -> object:
         return dtypes[0]
     if all(isinstance(dtype, pd.StringDtype) for dtype in dtypes):
         return TEXT
-    kinds = {dtype.kind for dtype in dtypes}
-    if kinds == {"b"}:
+    if len(dtypes) == 1 and dtypes[0].kind not in "biuf":
+        return dtypes[0]
+    if all(_family(column) == "bool" for column in columns):
         return pd.BooleanDtype()
-    if kinds <= set("iuf"):
+    if all(dtype.kind in "iuf" for dtype in dtypes):
         return _common_number(columns, dtypes, gaps=gaps)
-    return dtypes[0] if len(dtypes) == 1 else np.dtype(object)
+    return np.dtype(object)
 
 
 def _common_number(columns: list[pd.Series], dtypes: list, *, gaps: bool) -> object:

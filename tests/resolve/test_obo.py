@@ -1,0 +1,140 @@
+import gzip
+import random
+import re
+
+import pandas as pd
+import pytest
+
+from shardify._resolve.obo import read_hierarchy
+from shardify._schema.errors import InputError
+
+OBO = r"""format-version: 1.2
+data-version: lab/2024
+
+[Term]
+id: X:1
+name: cell
+
+! a comment
+[Term]
+id: X:2
+name: T cell\, odd\! {source="a"} ! a remark
+alt_id: X:9
+synonym: "T \"lymphocyte\"" EXACT []
+synonym: "immune thing" BROAD []
+is_a: X:1 {is_inferred="true"} ! cell
+is_a: X:7 {gci_relation="part_of", gci_filler="Y:1"}
+relationship: part_of X:4 ! blood
+relationship: develops_from X:5
+
+[Typedef]
+id: part_of
+is_a: overlaps
+
+[Term]
+id: X:3
+is_obsolete: true
+replaced_by: X:2
+"""
+TABLE = "child,parent\nNA,T cell\n01,T cell\nT cell,cell\nT cell,blood\ncell,\n"
+EDGES = {"NA": {"T cell"}, "01": {"T cell"}, "T cell": {"cell", "blood"}}
+
+
+def read(tmp_path, content, name="terms"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_hierarchy(str(tmp_path / name))
+
+
+def edges(ontology):
+    return {term: set(about.parents) for term, about in ontology.terms.items() if about.parents}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [OBO, OBO.replace("\n", "\r\n").encode("utf-16"), gzip.compress(OBO.encode())],
+    ids=["plain", "windows", "gzip"],
+)
+def test_obo_gives_names_links_and_replacements(content, tmp_path):
+    ontology = read(tmp_path, content)
+    assert edges(ontology) == {"X:2": {"X:1", "X:4"}}
+    assert ontology.get("X:2").name == "T cell, odd!"
+    assert ontology.named('T "lymphocyte"') == ["X:2"] and not ontology.named("immune thing")
+    assert ontology.get("X:3").replacement == ontology.get("X:9").replacement == "X:2"
+    assert ontology.origin == {"terms": "lab/2024"}
+
+
+@pytest.mark.parametrize(
+    ("name", "terms"), [("hsapdv.obo", 260), ("blood_and_immune_upper_slim.obo", 1078)]
+)
+def test_real_obo_files_give_every_term_and_link(shared_data, name, terms):
+    path = shared_data / "ontology" / name
+    stanzas = [s for s in path.read_text().split("\n[") if s.startswith("Term]")]
+    link = r"^(?:is_a:|relationship: (?:part_of|BFO:0000050)) (\S+)(?!.*(?:gci_|all_only))"
+    ontology = read_hierarchy(str(path))
+    assert len(stanzas) == terms
+    for stanza in stanzas:
+        about = ontology.get(re.search(r"^id: (\S+)", stanza, re.M)[1])
+        assert set(about.parents) == set(re.findall(link, stanza, re.M))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE,
+        TABLE.partition("\n")[2].replace(",", "\t"),
+        "Our types\n\n" + TABLE.replace("child,parent", "Child , PARENT").replace(",", ";"),
+        "note,parent,child\n,T cell,NA\n,T cell,01\nx,cell,T cell\n,blood,T cell\n",
+        "parent,subtype\nT cell,NA\nT cell,01\ncell,T cell\nblood,T cell\n",
+    ],
+)
+def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(content, tmp_path):
+    ontology = read(tmp_path, content)
+    assert edges(ontology) == EDGES
+    assert ontology.origin == read(tmp_path, TABLE).origin
+
+
+def test_a_parquet_table_may_hold_numbers(tmp_path):
+    table = pd.DataFrame({"child": [1, 2], "parent": [2, None]})
+    assert edges(read(tmp_path, table.to_parquet())) == {"1": {"2"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\nb,c\nc,a\n", "cycle.*'a' -> 'b' -> 'c'|cycle.*'b' -> 'c' -> 'a'"),
+        ("a,a\n", "'a' -> 'a'"),
+        ("[Term]\nid: X:1\nis_a: X:2\n[Term]\nid: X:2\nis_a: X:1\n", "cycle.*'X:1' -> 'X:2'"),
+        ("[Term]\nname: a\n", "line 1.*needs one id"),
+        ("[Term]\nid: X:1\nis_a\n", "line 3"),
+        ("[Term]\nid: X:1\n[Te", "line 3"),
+        ("format-version: 1.2\n", r"no \[Term\]"),
+        ("<?xml version='1.0'?>", "OWL"),
+        ("a,b,c\nd,e,f\n", "3 columns"),
+        ("child,parent\n", "no label a parent"),
+        ("child,parent\na,b\n,c\n", "'c' with no child"),
+        pytest.param("".join(f"t{i},t{i + 1}\n" for i in range(2000)), "limit is 1,000", id="deep"),
+    ],
+)
+def test_a_bad_file_is_an_error_that_names_it(content, message, tmp_path):
+    with pytest.raises(InputError, match=message) as caught:
+        read(tmp_path, content, "lab.txt")
+    assert "lab.txt" in str(caught.value)
+
+
+@pytest.mark.parametrize("original", [OBO, TABLE], ids=["obo", "table"])
+@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+def test_a_mangled_file_is_read_or_refused(original, tmp_path):
+    rng = random.Random(0)
+    noise = [bytes([byte]) for byte in b'\0\xff\n\t ,;:"\\!{}[]='] + [b"[Term]\n", b"is_a: X:2\n"]
+    outcomes = set()
+    for _ in range(400):
+        content = original.encode()
+        for _ in range(rng.randint(1, 5)):
+            at = rng.randrange(len(content) + 1)
+            content = content[:at] + rng.choice(noise) + content[at + rng.choice([0, 1, 9, 99]) :]
+        try:
+            outcomes.add(bool(read(tmp_path, content).terms))
+        except InputError as error:
+            assert "terms" in str(error)
+            outcomes.add(None)
+    assert outcomes == {True, None}
