@@ -88,7 +88,7 @@ class Selection:
             kept = ~np.append(small, False)[labels.codes]
             self.keep(kept, "min_class_size")
             labels = labels.take(kept)
-            if names := [labels.names[code] for code in np.flatnonzero(small)]:
+            if names := [labels.names[code] for code in np.flatnonzero(small).tolist()]:
                 remarks.notes.append(
                     f"--min-class-size dropped {counted(len(names), 'class')}: {listing(names)}."
                 )

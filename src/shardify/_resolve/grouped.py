@@ -1,8 +1,9 @@
-"""Hold out whole groups, coming as close as a local search can to every class's share.
+"""Hold out whole groups, coming as close as we can to every class's share.
 
 The cost of a choice is the mean, over classes, of the squared error in the class's held-out share,
-plus a term for the error in the total. From a random choice of about the right size, the search
-makes the best single addition, removal or swap until none lowers the cost.
+plus a term for the error in the total. With few groups every choice is tried. With more, the
+search starts from a random choice of about the right size, and makes the best single addition,
+removal or swap until none lowers the cost.
 """
 
 from dataclasses import dataclass
@@ -12,10 +13,15 @@ from scipy import sparse
 
 from shardify._resolve.draws import shuffled
 
+_FEW = 18
+"""The most groups for which every choice is tried."""
+
 _WIDTH = 256
 """The most groups that are weighed against each other at once."""
 
-_RESTARTS = 12
+_EFFORT = 2048
+"""Fresh starts times groups, since a search among fewer groups is cheaper, and stalls more."""
+
 _ROUNDS = 24
 
 _SLACK = 0.1
@@ -46,14 +52,24 @@ def hold_out_groups(
 ) -> np.ndarray:
     """Mark the chosen groups, given each sample's group (numbered from 0, no gaps) and class."""
     search = _Search(groups, strata, goal)
-    if len(search.sizes) > _WIDTH:
+    count = len(search.sizes)
+    if count <= _FEW:
+        return search.best_of_all(shuffled(count, seed, purpose))
+    if count > _WIDTH:
         return search.in_rounds(search.start(seed, purpose))
-    everyone = np.arange(len(search.sizes))
+    everyone = np.arange(count)
     products = search.products(everyone)
-    tries = [search.start(seed, f"{purpose} {attempt}") for attempt in range(_RESTARTS)]
+    tries = [search.start(seed, f"{purpose} {attempt}") for attempt in range(_EFFORT // count)]
     for chosen in tries:
         search.descend(chosen, everyone, products)
     return min(tries, key=lambda chosen: round(search.cost(chosen), 12))
+
+
+def _subset_sums(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(1, values.dtype)
+    for value in values:
+        sums = np.append(sums, sums + value)
+    return sums
 
 
 class _Search:
@@ -96,6 +112,20 @@ class _Search:
         """The groups' inner products, and a last row and column of zeros for "no group"."""
         shares = self.shares[some]
         return np.pad((shares @ shares.T).toarray(), (0, 1))
+
+    def best_of_all(self, order: np.ndarray) -> np.ndarray:
+        """Bit `i` of a choice's number stands for group `order[i]`, so `order` breaks ties."""
+        products, slopes = self.products(order), -2 * (self.shares @ self.target)[order]
+        costs = np.zeros(1)
+        for i, slope in enumerate(slopes):
+            gain = slope + products[i, i] + 2 * _subset_sums(products[i, :i])
+            costs = np.append(costs, costs + gain)
+        costs += self.total_cost(_subset_sums(self.sizes[order]))
+        counts = _subset_sums(np.ones(len(order), np.int8))
+        costs[(counts < self.goal.fewest) | (counts > self.goal.most)] = np.inf
+        chosen = np.zeros(len(order), bool)
+        chosen[order] = costs.round(14).argmin() >> np.arange(len(order)) & 1
+        return chosen
 
     def in_rounds(self, chosen: np.ndarray) -> np.ndarray:
         """Search among the groups whose move looks best, afresh in each round."""

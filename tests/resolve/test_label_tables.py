@@ -1,0 +1,140 @@
+import pandas as pd
+import pytest
+from obs_sources import Cells, cells, class_names, resolve, resolver
+
+from shardify._schema.errors import InputError, ShardifyWarning
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, encoding="utf-8"):
+        path = tmp_path / "table.csv"
+        path.write_bytes(text.encode(encoding))
+        return path
+
+    return save
+
+
+THREE = cells(depth=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("cell,kind\nc2,NA\nc0,01\nc1,1\n", "utf-8"),
+        (",kind\nc2,NA\nc0,01\nc1,1\n", "utf-8"),
+        ("kind\tBarcode\r\nNA\tc2\r\n01\tc0\r\n1\tc1\r\n1\tc1\r\n", "utf-16"),
+        ('My labels\n\nCELL; Kind\n\n"c2"; NA\nc0; 01\nc1; 1\n', "utf-8-sig"),
+        ("c2,NA\nc0,01\nc1,1\n", "utf-8"),
+    ],
+)
+@pytest.mark.parametrize("label", [(), "kind"])
+def test_a_table_joins_on_the_name_however_it_was_saved(saved, text, encoding, label):
+    assert class_names(resolve(THREE, labels=saved(text, encoding), label=label)) == [
+        "01",
+        "1",
+        "NA",
+    ]
+
+
+def test_parquet_joins_on_its_index(tmp_path):
+    pd.DataFrame({"cluster": [7, 8]}, index=["c2", "c0"]).to_parquet(tmp_path / "t.parquet")
+    with pytest.warns(ShardifyWarning, match="2 of 3 samples"):
+        outcome = resolve(THREE, labels=tmp_path / "t.parquet")
+    assert class_names(outcome) == ["8", None, "7"]
+
+
+def test_the_match_rate_is_reported(saved):
+    with pytest.warns(ShardifyWarning, match=r"1 of 3 samples \(33.3%\).*2 rows for no sample"):
+        outcome = resolve(THREE, labels=saved("cell,kind\nc1,a\nx,b\ny,b\n"))
+    assert outcome.findings["joined_labels"] == {"matched": 1, "samples": 3, "unused_rows": 2}
+
+
+def test_no_match_shows_names_from_both_sides(saved):
+    with pytest.raises(InputError, match=r"'c0-1'.*'c0'"):
+        resolver(THREE, labels=saved("cell,kind\nc0-1,a\n"))
+
+
+def test_names_that_are_numbers_are_told_from_labels_that_are_numbers(saved):
+    source = Cells(pd.DataFrame(index=["0", "1", "2"]))
+    outcome = resolve(source, labels=saved("cluster,cell\n1,0\n1,1\n0,2\n"))
+    assert class_names(outcome) == ["1", "1", "0"]
+
+
+def test_other_columns_serve_filters_and_splits_and_are_not_taken_for_the_label(saved):
+    path = saved("cell,score,fold\nc0,0.5,train\nc1,10,val\nc2,9.5,train\n")
+    outcome = resolve(
+        cells(cell_type=list("aaa")), labels=path, where="score > 1", split_column="fold"
+    )
+    assert outcome.schema.label == ("cell_type",)
+    assert outcome.obs["_split"].to_dict() == {"c1": "val", "c2": "train"}
+
+
+def test_a_column_that_obs_has_too_is_kept_beside_the_tables(saved):
+    outcome = resolve(cells(cell_type=["old"]), labels=saved("cell,cell_type\nc0,new\n"))
+    assert class_names(outcome) == ["new"]
+    assert outcome.obs["cell_type_original"].tolist() == ["old"]
+
+
+def test_rows_that_disagree_are_refused(saved):
+    with pytest.raises(InputError, match="disagree about 'c0'"):
+        resolver(THREE, labels=saved("cell,kind\nc0,a\nc0,b\n"))
+
+
+def test_a_name_in_two_inputs_needs_a_source_column(saved):
+    sources = cells("x/a.h5ad", n=[1]), cells("x/b.h5ad", n=[1]), cells("y/b.h5ad", n=[1])
+    with pytest.raises(InputError, match="Add a _source column"):
+        resolver(*sources, labels=saved("cell,kind\nc0,p\n"))
+    with pytest.raises(InputError, match=r"'b\.h5ad' could mean any of"):
+        resolver(*sources, labels=saved("_source,cell,kind\nb.h5ad,c0,p\n"))
+    path = saved("_source,cell,kind\n/data/y/b.h5ad,c0,r\na,c0,p\nx/b.h5ad,c0,q\n")
+    assert class_names(resolve(*sources, labels=path)) == ["p", "q", "r"]
+
+
+def test_a_name_repeated_in_one_input_is_refused(saved):
+    with pytest.raises(InputError, match="names in that input unique"):
+        resolver(Cells(pd.DataFrame(index=["c", "c"])), labels=saved("cell,kind\nc,p\n"))
+
+
+def test_several_columns_need_a_header(saved):
+    with pytest.raises(InputError, match="not with a header"):
+        resolver(THREE, labels=saved("c0,a,x\nc1,b,y\nc2,c,z\n"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "old,new\nb cell,B cell\njunk,unknown\n",
+        "b cell\tB cell\njunk\tunknown\n",
+        "Why;TO;From\ncase;B cell;b cell\n;unknown;junk\n",
+    ],
+)
+def test_renaming_merges_classes_and_leaves_the_column(saved, text):
+    column = ["b cell ", "B cell", "junk", "T"]
+    outcome = resolve(cells(cell_type=column), rename_labels=saved(text))
+    assert class_names(outcome) == ["B cell", "B cell", None, "T"]
+    assert outcome.obs["cell_type"].tolist() == column
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("old,new\na,x\na,y\n", "several new labels for 'a'"),
+        ("old,new\nb,x\na,\n", "blank beside 'a'"),
+        ("a,b,c\n", "3 columns"),
+    ],
+)
+def test_an_ambiguous_renaming_is_refused(saved, text, cause):
+    with pytest.raises(InputError, match=cause):
+        resolver(cells(cell_type=["a"]), rename_labels=saved(text))
+
+
+def test_each_label_is_renamed_once_and_a_chain_is_reported(saved):
+    with pytest.warns(ShardifyWarning, match="both an old and a new label"):
+        outcome = resolve(cells(cell_type=["a", "b"]), rename_labels=saved("a,b\nb,c\n"))
+    assert class_names(outcome) == ["b", "c"]
+
+
+def test_a_renaming_that_matches_nothing_is_a_warning(saved):
+    with pytest.warns(ShardifyWarning, match="renames 0 of 1 label"):
+        resolver(cells(cell_type=["a"]), rename_labels=saved("x,y\n"))
