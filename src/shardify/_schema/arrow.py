@@ -30,7 +30,7 @@ def layout_of(column: pd.Series) -> Layout:
     if isinstance(dtype, pd.StringDtype):
         if dtype.na_value is not pd.NA:
             return {"kind": "text"}
-        if dtype.storage == "pyarrow" or is_utf8(column):
+        if dtype.storage == "pyarrow" or _is_utf8(column):
             return {"kind": "native", "dtype": f"string[{dtype.storage}]"}
     elif isinstance(dtype, pd.ArrowDtype):
         return {"kind": "arrow"}
@@ -42,12 +42,12 @@ def layout_of(column: pd.Series) -> Layout:
         holds = pd.api.types.infer_dtype(column, skipna=True) if len(column) else "string"
         missing = {kind.__name__ for kind in set(map(type, column[column.isna()]))} or {"float"}
         alike = holds in _OBJECTS and len(missing) == 1 and missing <= _MISSING.keys()
-        if alike and (holds != "string" or is_utf8(column)):
+        if alike and (holds != "string" or _is_utf8(column)):
             return {"kind": "objects", "holds": holds, "missing": missing.pop()}
     return {"kind": "json", "dtype": str(dtype)}
 
 
-def is_utf8(text: pd.Series) -> bool:
+def _is_utf8(text: pd.Series) -> bool:
     """Arrow refuses the lone surrogates by which Python spells undecodable file names."""
     try:
         for start in range(0, len(text), _PIECE):

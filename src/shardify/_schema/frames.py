@@ -62,7 +62,7 @@ def with_default_text(frame: pd.DataFrame) -> pd.DataFrame:
             return column.astype("string" if column.dtype.na_value is pd.NA else default)
         return column
 
-    columns = {name: restore(column.reset_index(drop=True)) for name, column in frame.items()}
+    columns = {name: restore(_bare(column)) for name, column in frame.items()}
     if isinstance(frame.index.dtype, pd.StringDtype):
         return _assemble(columns, _as_index(restore(_index_column(frame)), frame.index.name))
     return _assemble(columns, frame.index)
@@ -76,7 +76,7 @@ def write_frame(frame: pd.DataFrame, file: File) -> None:
     while index_name in names:
         index_name = f"_{index_name}"
     names.append(index_name)
-    columns = [column for _, column in frame.items()] + [_index_column(frame)]
+    columns = [*(_bare(column) for _, column in frame.items()), _index_column(frame)]
     layouts, converters = zip(*map(_converter, columns), strict=True)
 
     def rows(start: int, stop: int) -> pa.Table:
@@ -89,7 +89,8 @@ def write_frame(frame: pd.DataFrame, file: File) -> None:
         for layout, name, stored in zip(layouts, own_names, names, strict=True)
     ]
     schema = rows(0, 0).schema.with_metadata({"pandas": _pandas_metadata(index_name, frame)})
-    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    coded = [layout["stored"] for layout in described if "categories" in layout]
+    with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=coded) as writer:
         for start in range(0, len(frame), _ROW_GROUP):
             writer.write_table(rows(start, start + _ROW_GROUP))
         writer.add_key_value_metadata({_KEY: json.dumps(described)})
@@ -124,8 +125,12 @@ def _check_names(frame: pd.DataFrame) -> None:
 
 
 def _index_column(frame: pd.DataFrame) -> pd.Series:
-    index = frame.index.to_flat_index()
-    return pd.Series(index.array, dtype=index.dtype, name=index.name, copy=False)
+    return _bare(frame.index.to_flat_index())
+
+
+def _bare(values: pd.Series | pd.Index) -> pd.Series:
+    """Without an index of names, which pandas hashes whenever Arrow probes for an attribute."""
+    return pd.Series(values.array, dtype=values.dtype, name=values.name, copy=False)
 
 
 def _as_index(column: pd.Series, name: Any) -> pd.Index:

@@ -1,12 +1,13 @@
 """Joining the pieces of one column, which may differ in type, without losing a value."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from shardify._schema.arrow import TEXT, is_utf8
+from shardify._schema.arrow import TEXT
 
 Piece: TypeAlias = pd.Series | int
 """A number stands for that many missing values."""
@@ -14,14 +15,13 @@ Piece: TypeAlias = pd.Series | int
 
 def compact(column: pd.Series) -> pd.Series:
     """The column without its index, and with text in Arrow's memory: a third of Python's."""
-    column = pd.Series(column.array, dtype=column.dtype, copy=False)
-    if isinstance(column.dtype, pd.StringDtype):
-        if column.dtype.storage == "python" and is_utf8(column):
-            return column.astype("string[pyarrow]" if column.dtype.na_value is pd.NA else TEXT)
-    elif pd.api.types.is_object_dtype(column.dtype) and _family(column) == "text":
-        return column.astype(TEXT) if is_utf8(column) else column
+    dtype = column.dtype
+    if isinstance(dtype, pd.StringDtype | np.dtype) and _family(column) == "text":
+        arrow = "string[pyarrow]" if getattr(dtype, "na_value", None) is pd.NA else TEXT
+        with suppress(UnicodeError):
+            return pd.Series(column.array.astype(arrow), copy=False)
     # A view would keep alive the whole block of the frame that it came from.
-    return column.copy()
+    return pd.Series(column.array, dtype=dtype, copy=True)
 
 
 def merge_column(pieces: Sequence[Piece]) -> pd.Series:
@@ -67,7 +67,7 @@ def _columns(pieces: Sequence[Piece]) -> list[pd.Series]:
 
 
 def _family(column: pd.Series) -> str:
-    values = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    values = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
     if values.dtype.kind in "biuf":
         return "bool" if values.dtype.kind == "b" else "number"
     holds = pd.api.types.infer_dtype(values, skipna=True)
