@@ -48,7 +48,7 @@ def fill_hashes(key: np.uint64, out: np.ndarray) -> None:
 
 
 @kernel
-def _below(key: np.uint64, counter: Any, bound: int) -> Any:
+def _below(key: np.uint64, counter: Any, bound: Any) -> Any:
     return np.int64(np.int64(_hash(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
 
 
@@ -89,7 +89,7 @@ def _scaled(value: int, part: int, whole: int) -> Any:
 
 
 @kernel
-def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: int) -> None:
+def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: Any) -> None:
     """Write the rows of a range of a class's samples, taking from each of its runs in proportion.
 
     `todo[0]` is (first run, stop run, first sample, stop sample), and the rest is a stack. Halving

@@ -41,7 +41,7 @@ class Mix:
     def size(self, world_size: int) -> int:
         """The epoch's samples. Where batches must be full, that is a whole number of steps."""
         sampling = self.sampling
-        if not sampling.classes_per_batch:
+        if not sampling.whole_steps:
             return self.asked
         step = sampling.batch_size * world_size
         if sampling.drop_last:

@@ -8,6 +8,10 @@ from shardify._schema.errors import InputError, suggest
 MAX_WINDOW = 2**27
 """The most samples in a batch or a shuffle buffer."""
 
+# One deal keeps some classes apart throughout, and a deal of few batches can hardly regroup them.
+# So that all pairs of classes meet, batches of distinct classes are dealt 32 to 64 at a time.
+_REGROUP = 32
+
 _EPOCH_SIZES = ("oversample", "undersample")
 
 
@@ -22,6 +26,8 @@ class Sampling:
     seed: int = 0
     drop_last: bool = False
     classes_per_batch: int | None = None
+    whole_steps: bool = False
+    """Round the epoch to a whole number of full steps, as `classes_per_batch` always does."""
 
     def __post_init__(self) -> None:
         self._set("ratios", checked_ratios(self.ratios))
@@ -36,6 +42,7 @@ class Sampling:
             self._set(name, bool(getattr(self, name)))
         self._check_epoch()
         if self.classes_per_batch is not None:
+            self._set("whole_steps", True)
             self._check_count("classes_per_batch", self.batch_size)
             if self.batch_size % self.classes_per_batch:
                 raise InputError(
@@ -53,7 +60,13 @@ class Sampling:
     @property
     def window(self) -> int:
         """How many batches share a shuffle buffer."""
-        return max(self.shuffle_buffer // self.batch_size, 1)
+        batches = max(self.shuffle_buffer // self.batch_size, 1)
+        return min(batches, 2 * _REGROUP) if self.classes_per_batch else batches
+
+    @property
+    def span(self) -> int:
+        """How many batches are dealt together: a window, or several very short ones."""
+        return self.window * (-(-_REGROUP // self.window) if self.classes_per_batch else 1)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

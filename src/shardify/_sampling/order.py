@@ -14,7 +14,6 @@ from shardify._sampling.population import Population
 
 _MAX_BLOCK = 512
 _MIN_BLOCKS_A_WINDOW = 32
-_MIN_SPAN_OF_DISTINCT_CLASSES = 32
 
 
 class Draws(NamedTuple):
@@ -30,7 +29,10 @@ class Draws(NamedTuple):
 
 
 class StoredOrder:
-    """Every position once, ascending. A sample has the same seed in every epoch."""
+    """The positions in ascending order, and round again if whole steps need it.
+
+    A sample has the same seed in every epoch.
+    """
 
     def __init__(self, population: Population, sampling: Sampling) -> None:
         self._population, self._sampling = population, sampling
@@ -53,7 +55,7 @@ class StoredOrder:
         return rows
 
     def _slice(self, first: int, stop: int) -> Draws:
-        positions = self._population.ascending(first, stop)
+        positions = self._population.ascending(np.arange(first, stop) % len(self._population))
         return Draws(positions, hashes(key_of("sample", self._sampling.seed), positions))
 
 
@@ -81,10 +83,7 @@ class ShuffledOrder:
         self._full, self._rest = full[order], rest[order]
         self._edges = edges_of(self._full // sampling.unit)
         self._batches = int(full.sum()) // sampling.batch_size
-        self._span = sampling.window
-        if sampling.classes_per_batch:
-            # Classes change partners only inside a window, so a small buffer must not shrink it.
-            self._span *= -(-_MIN_SPAN_OF_DISTINCT_CLASSES // self._span)
+        self._span = sampling.span
         self._stride = round(self._batches * 0.6180339887498949)
         while math.gcd(self._stride, self._batches) != 1:
             self._stride += 1

@@ -120,13 +120,13 @@ class Schedule:
             return
         if isinstance(stages, Sequence) and not isinstance(stages, str):
             stages = dict(enumerate(stages))
-        valid = isinstance(stages, Mapping) and all(is_whole(e) and e >= 0 for e in stages)
-        if not valid or 0 not in stages:
+        starts = list(stages) if isinstance(stages, Mapping) else []
+        if isinstance(stages, str) or not all(map(is_whole, starts)) or min(starts, default=1):
             raise InputError(
                 "Schedule takes a list of ratios, a function of the epoch, or a mapping that "
                 f"starts at epoch 0, such as {{0: 'natural', 5: 'balanced'}}, not {stages!r:.200}."
             )
-        self._stages = {int(e): _checked_stage(r) for e, r in sorted(dict(stages).items())}
+        self._stages = {int(e): _checked_stage(r) for e, r in sorted(stages.items())}
 
     def __repr__(self) -> str:
         return f"Schedule({self._function or self._stages!r})"

@@ -25,7 +25,7 @@ class Naming(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    """Runs of rows, each a random sample of itself wherever it is cut.
+    """Runs of rows, each of one class and in random order, so that any slice is a fair sample.
 
     A row is a position, or with a `table` the place of one in it. Arrays "by class" here and in
     the plan cover only the classes that have samples, `codes`, with the unlabelled as one more:
@@ -129,11 +129,9 @@ class Population:
         order, starts, _ = self._in_row_order
         return order[np.searchsorted(starts, rows, side="right") - 1]
 
-    def ascending(self, first: int, stop: int) -> np.ndarray:
-        """A slice of all the positions in ascending order."""
-        if self.table is None:
-            return self._ascending_rows(first, stop)
-        return self._sorted_table[first:stop].copy()
+    def ascending(self, places: np.ndarray) -> np.ndarray:
+        """The positions at these places among all of them, sorted."""
+        return self._ascending_rows(places) if self.table is None else self._sorted_table[places]
 
     def subset(self, amount: float, seed: int = 0) -> "Population":
         """Keep a fraction (below 1) or a count of each class, and never none of one."""
@@ -174,10 +172,9 @@ class Population:
 
     @cached_property
     def _sorted_table(self) -> np.ndarray:
-        return np.sort(self.positions(self._ascending_rows(0, len(self))))
+        return np.sort(self.positions(self._ascending_rows(np.arange(len(self)))))
 
-    def _ascending_rows(self, first: int, stop: int) -> np.ndarray:
+    def _ascending_rows(self, places: np.ndarray) -> np.ndarray:
         _, starts, edges = self._in_row_order
-        samples = np.arange(first, stop)
-        runs = np.searchsorted(edges, samples, side="right") - 1
-        return starts[runs] + samples - edges[runs]
+        runs = np.searchsorted(edges, places, side="right") - 1
+        return starts[runs] + places - edges[runs]

@@ -77,7 +77,7 @@ def _cut(size: int, sampling: Sampling, ranks: int) -> tuple[int, int, int]:
     full, pool = divmod(size, batch * ranks)
     if sampling.drop_last or not pool:
         return full, 0, 0
-    if sampling.classes_per_batch:
+    if sampling.whole_steps:
         return full, 0, pool
     # Taking in the last full step fills empty batches, and lone ones where it has enough to spare.
     if full and pool < min(batch - 1, 2) * ranks:

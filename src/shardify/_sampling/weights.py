@@ -97,8 +97,8 @@ class _Names:
                     "that a more specific name takes. Give it 0, or leave it out."
                 )
             weights[codes] = float(ratios[key]) * self._counts[codes] / self._counts[codes].sum()
-        unnamed = np.flatnonzero(np.isnan(weights) & (self._counts > 0))
-        if len(unnamed) and "*" not in ratios:
+        unnamed = np.flatnonzero(np.isnan(weights) & (self._counts > 0)).tolist()
+        if unnamed and "*" not in ratios:
             raise InputError(
                 f"ratios has no weight for {listing(self._classes[c] for c in unnamed)}. Name each "
                 "class, or add '*': 0 to leave the rest out, or '*': 1 to give each that weight."
