@@ -12,7 +12,8 @@ from typing import Any
 from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.options import FORMATS, ReadOptions, flag_of
 from shardify._sources.base import Source
-from shardify._sources.cells.containers import Live, is_anndata
+from shardify._sources.cells.objects import Live, is_anndata
+from shardify._sources.cells.rehearsal import rehearse
 from shardify._sources.cells.search import find_cells, name_parts
 from shardify._sources.cells.source import OPENERS, CellFile, CellObject
 from shardify._sources.cells.survey import Survey, announce, check_field_names, survey
@@ -36,9 +37,11 @@ _APPLIES_TO = {
 
 @dataclass(frozen=True)
 class Discovery:
-    """Attributes:
-    sources: In the order given. Within a folder or a glob, sorted by path.
-    skipped: The cause for each file that `--skip-bad` left out.
+    """What the inputs hold.
+
+    Attributes:
+        sources: In the order given. Within a folder or a glob, sorted by path.
+        skipped: The cause for each file that `--skip-bad` left out.
     """
 
     sources: list[Source]
@@ -228,6 +231,8 @@ def _open(
     bad: Callable[[Path, InputError], None],
     tmp: str | None,
 ) -> list[Any]:
+    if one.format in ("h5ad", "10x"):
+        rehearse(str(one.value), options.obsm)
     if one.format in OPENERS:
         return [CellFile(title=title, path=str(one.value), format=one.format)]
     if one.format in _MODULES:

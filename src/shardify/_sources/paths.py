@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardify._schema.errors import InputError, suggest
 
@@ -100,7 +100,7 @@ def _alternatives(text: str) -> list[str]:
         names = list(islice(braceexpand(text, escape=False), MAX_PATHS + 1))
         if len(names) > MAX_PATHS:
             raise OverflowError
-    except UnbalancedBracesError:
+    except ValueError:  # Unbalanced braces are part of a name.
         return [text]
     except OverflowError:
         raise InputError(f"{text} stands for more than {MAX_PATHS:,} paths. Narrow it.") from None

@@ -83,7 +83,7 @@ class Direct:
         self._name, self._fill = dataset.name, dataset.fillvalue
         self._filters, self._handle = filters, handle
         self._width = math.prod(self.shape[1:])
-        self._chunk: tuple[int, int] = (*(dataset.chunks or dataset.shape), 1)[:2]
+        self._chunk: tuple[int, ...] = (*(dataset.chunks or dataset.shape), 1)[:2]
         self._out, self._raw, self._plain = Buffer(self.dtype), Buffer("u1"), Buffer("u1")
         self._last = (-1, np.empty(0))
 

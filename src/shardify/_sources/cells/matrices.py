@@ -26,9 +26,11 @@ class Entries(NamedTuple):
 
 
 class Matrix(ABC):
-    """Attributes:
-    name: What messages call it, such as `raw.X`.
-    dtype: Of the values that it gives, which are exactly those stored.
+    """Cells by genes.
+
+    Attributes:
+        name: What messages call it, such as `raw.X`.
+        dtype: Of the values that it gives, which are exactly those stored.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -175,7 +177,7 @@ class Dense(ByRow):
 
     def sample(self) -> np.ndarray:
         # Tiles on the diagonal: a whole row can lie in hundreds of chunks.
-        rows, columns = _spots(self.shape[0], 64), _spots(self.shape[1], 512)
+        rows, columns = _spots(self.shape[0], 16), _spots(self.shape[1], 512)
         tiles = [
             self.array.stored[rows[i % len(rows)], columns[i % len(columns)]]
             for i in range(max(len(rows), len(columns)))

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardify._schema.errors import InputError, listing, note
-from shardify._sources.cells.containers import zipped_root
-from shardify._sources.cells.elements import child
 from shardify._sources.cells.faults import reading
 from shardify._sources.cells.hdf5 import open_hdf5
 from shardify._sources.cells.tenx import matrix_groups
+from shardify._sources.cells.zarr_stores import zipped_root
 
 _SUFFIXES = {
     ".h5ad": "h5ad",
@@ -96,7 +95,7 @@ def _by_content(path: Path) -> str | None:
         if start != _HDF5 and path.suffix.lower() != ".h5":
             return None
         with open_hdf5(path) as root:
-            if child(root, "obs") is not None and child(root, "var") is not None:
+            if "obs" in root and "var" in root:
                 return "h5ad"
             return "10x" if matrix_groups(root) else None
 

@@ -19,20 +19,18 @@ from shardify._sources.cells.containers import (
     LAYER,
     RAW,
     Container,
-    Live,
     X,
     open_h5ad,
-    open_live,
-    open_zarr,
 )
 from shardify._sources.cells.faults import Unusable, reading
 from shardify._sources.cells.gene_names import gene_ids, gene_symbols, id_column
 from shardify._sources.cells.matrices import ByRow, Matrix, Scattered, dense_blocks
+from shardify._sources.cells.objects import Live, open_live
 from shardify._sources.cells.tenx import MarketFolder, open_10x, open_mtx
 from shardify._sources.cells.transpose import Transposer, write_piece
+from shardify._sources.cells.zarr_stores import open_zarr
 
 OPENERS = {"h5ad": open_h5ad, "zarr": open_zarr, "10x": open_10x, "mtx": open_mtx}
-_PEEK_MEMORY = 100_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,13 +123,6 @@ class Cells(Source):
         for path, arrays in self._pieces(task, workspace):
             write_piece(path, arrays)
 
-    def peek(self, samples: int) -> Block | None:
-        if self.preparations(_PEEK_MEMORY):
-            return None
-        with self.open() as container:
-            cells = container.matrix(self.matrix).shape[0]
-        return next(self.read(0, min(cells, samples), Workspace(_PEEK_MEMORY, Path())), None)
-
     def sparse(self, container: Container) -> dict[str, Matrix]:
         """The matrix behind each sparse field."""
         keys = {MATRIX: self.matrix} | {name: LAYER + name for name in self.layers}
@@ -182,16 +173,14 @@ class CellFile(Cells):
 
 @dataclass(frozen=True, kw_only=True)
 class CellObject(Cells):
+    """An AnnData object. Even if backed, it may have been edited, so no file vouches for it."""
+
     live: Live
 
     @contextmanager
     def open(self) -> Iterator[Container]:
         with reading(self.title), open_live(self.live) as container:
             yield container
-
-    def files(self) -> Sequence[Path]:
-        # Its obs may have been edited since it was read, so no file vouches for it.
-        return ()
 
 
 def _in_step(streams: dict[str, Iterator[Any]], samples: int) -> Iterator[Block]:

@@ -12,7 +12,7 @@ import pandas as pd
 from isal import igzip
 
 from shardify._sources.cells.containers import Container, X
-from shardify._sources.cells.elements import child, is_group, read_values, text_index
+from shardify._sources.cells.elements import is_group, read_values, text_index
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
 from shardify._sources.cells.matrices import (
@@ -35,7 +35,7 @@ def matrix_groups(root: h5py.File) -> list[str]:
     return [
         name
         for name in sorted(root)
-        if all(child(root, name, part) is not None for part in ("barcodes", "indptr"))
+        if is_group(root[name]) and "barcodes" in root[name] and "indptr" in root[name]
     ]
 
 
@@ -118,6 +118,8 @@ class Market(Scattered):
         with _open(self._path) as file:
             _header(file)
             if not self._stored:
+                if any(line.strip() for line in file):
+                    raise self._miscounted("more")
                 return
             types = {0: np.int64, 1: np.int64, 2: self.dtype}
             lines = pd.read_csv(

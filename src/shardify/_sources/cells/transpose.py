@@ -24,7 +24,7 @@ from shardify._sources.cells.matrices import Entries, Scattered, in_memory, span
 _SMALL = 1 << 21
 """A matrix of no more values is sorted anew by each reader, and needs no scratch."""
 
-_BUCKET_BITS = 8
+_MOST_BITS = 8
 _TABLE_ENTRIES = 1 << 20
 
 
@@ -34,11 +34,14 @@ class Transposer:
     def __init__(self, matrix: Scattered, memory: int, stem: Path) -> None:
         self.matrix, self.memory, self._stem = matrix, memory, stem
         self._stored = matrix.nonzeros()
-        # A piece is held twice, before and after sorting, and once more for conversions.
-        self._size = max(1, memory // (3 * (8 + matrix.dtype.itemsize)))
+        # A piece is held twice, before and after sorting, and the input has its buffers too.
+        self._size = max(1, memory // (4 * (8 + matrix.dtype.itemsize)))
         small = self._stored <= min(_SMALL, self._size)
         self._pieces = 0 if small else -(-self._stored // self._size)
-        self._buckets = -(-matrix.shape[0] >> _BUCKET_BITS)
+        # A bucket is 2^bits cells, with room for them to be 8 times as deep as the mean.
+        fit = self._size * matrix.shape[0] // (8 * max(1, self._stored))
+        self._bits = min(_MOST_BITS, (fit // 2).bit_length())
+        self._buckets = -(-matrix.shape[0] >> self._bits)
         self._loaded, self._sorted = (
             [Buffer(dtype) for dtype in (np.int32, np.int32, matrix.dtype)] for _ in range(2)
         )
@@ -52,7 +55,7 @@ class Transposer:
         start = task * self._size
         stop = self._stored if self.matrix.sequential else min(self._stored, start + self._size)
         for piece, entries in enumerate(self.matrix.entries(start, stop, self._size), task):
-            starts, entries = self._sort(entries, 0, self._buckets, _BUCKET_BITS)
+            starts, entries = self._sort(entries, 0, self._buckets, self._bits)
             yield self._path(piece), [starts, *entries]
 
     def rows(self, start: int, stop: int) -> Iterator[SparseRows]:
@@ -69,15 +72,15 @@ class Transposer:
             whole = list(self.matrix.entries(0, self._stored, max(1, self._stored)))
             yield 0, self.matrix.shape[0], whole[0] if whole else _take(self._loaded, 0)
             return
-        end, step = -(-stop >> _BUCKET_BITS), max(1, _TABLE_ENTRIES // self._pieces)
-        for first in range(start >> _BUCKET_BITS, end, step):
+        end, step = -(-stop >> self._bits), max(1, _TABLE_ENTRIES // self._pieces)
+        for first in range(start >> self._bits, end, step):
             table = np.empty((self._pieces, min(step, end - first) + 1), np.int64)
             for piece in range(self._pieces):
                 with self._open(piece) as file:
                     _fill(file, 8 * first, table[piece])
             for a, b in spans_within(table.sum(axis=0), self._size):
                 entries = self._load(table[:, a].tolist(), table[:, b].tolist())
-                yield (first + a) << _BUCKET_BITS, (first + b) << _BUCKET_BITS, entries
+                yield (first + a) << self._bits, (first + b) << self._bits, entries
 
     def _load(self, starts: list[int], stops: list[int]) -> Entries:
         entries, at = _take(self._loaded, sum(stops) - sum(starts)), 0
