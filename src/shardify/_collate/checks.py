@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from numbers import Integral
 
+import numpy as np
+
 from shardify._collate.base import Context
 from shardify._schema.errors import InputError, listing
 
@@ -29,3 +31,8 @@ def check_keys(keys: Iterable[str], context: Context) -> None:
             f"The collator puts {listing(taken)} in each batch, but a field has that name too. "
             "Leave the field out with fields=, or convert it under another name."
         )
+
+
+def check_distinct(context: Context) -> None:
+    if context.genes is not None and len(np.unique(context.genes)) < len(context.genes):
+        raise InputError("genes= repeats a gene, perhaps by its id and its symbol. Name each once.")

@@ -22,6 +22,9 @@ DTYPES: dict[str, np.dtype] = {
     "bfloat16": BFLOAT16,
 }
 
+BRAIN = {"float16": False, "bfloat16": True}
+"""`narrow`'s last argument, for the types that need it."""
+
 
 def dtype_name(dtype: object) -> str:
     """The name of a type given as text, or as NumPy's or torch's object."""
@@ -33,6 +36,16 @@ def overflow() -> InputError:
         "A value in this batch is beyond 65,504, the largest float16. "
         "Use dtype='bfloat16' or 'float32', or log1p=True."
     )
+
+
+def cast(values: np.ndarray, name: str) -> np.ndarray:
+    """Contiguous float32 values in the named type."""
+    if name not in BRAIN:
+        return values.astype(name, copy=False)
+    halves = np.empty(values.shape, np.uint16)
+    if narrow(values.reshape(-1), halves.reshape(-1), BRAIN[name]):
+        raise overflow()
+    return halves.view(DTYPES[name])
 
 
 @kernel

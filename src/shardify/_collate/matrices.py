@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardify._collate.base import Collation, Context, Samples
-from shardify._collate.checks import check_choice, check_keys
-from shardify._collate.dtypes import DTYPES, overflow
+from shardify._collate.checks import check_choice, check_distinct, check_keys
+from shardify._collate.dtypes import BRAIN, DTYPES, overflow
 from shardify._collate.matrix_kernels import Subset, fill_dense, rewrite_sparse
 from shardify._collate.records import bind_records
 from shardify._collate.scaling import CellCollator
@@ -19,7 +19,6 @@ from shardify._schema.errors import InputError, warn
 Build = Callable[[SparseRows, np.ndarray, Samples], Any]
 """From one sparse field's rows and the cells' depths to its entry in the batch."""
 
-_BRAIN = {"float16": False, "bfloat16": True}
 _NO_HALVES = np.empty(0, np.uint16)
 
 
@@ -102,7 +101,7 @@ class Dense(_Matrix):
 
     def _builder(self, context: Context) -> Build:
         subset, scaling = _subset(context), self._scaling
-        dtype, brain = DTYPES[self.dtype], _BRAIN.get(self.dtype)
+        dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
         width = context.n_genes if context.genes is None else len(context.genes)
         storage = dtype if brain is None else np.dtype(np.uint16)
 
@@ -122,7 +121,7 @@ class Sparse(_Matrix):
 
     def _builder(self, context: Context) -> Build:
         genes, subset, scaling = context.genes, _subset(context), self._scaling
-        dtype, brain = DTYPES[self.dtype], _BRAIN.get(self.dtype)
+        dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
         if subset is None and scaling is None and dtype == np.float32:
             return lambda rows, depths, samples: rows
         width = context.n_genes if genes is None else len(genes)
@@ -146,10 +145,9 @@ class Sparse(_Matrix):
 def _subset(context: Context) -> Subset | None:
     if context.genes is None:
         return None
+    check_distinct(context)
     wanted = np.zeros(context.n_genes, np.uint8)
     wanted[context.genes] = 1
-    if repeats := len(context.genes) - np.count_nonzero(wanted):
-        raise InputError(f"genes= repeats a gene ({repeats:,} times in all). Name each once.")
     places = np.zeros(context.n_genes, np.uint32)
     places[context.genes] = np.arange(len(context.genes))
     return wanted, places

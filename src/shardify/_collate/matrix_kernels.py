@@ -4,13 +4,11 @@ An argument that may be None switches a step off when the kernel is compiled, so
 only the steps that it uses. Columns are uint32.
 """
 
-from typing import Any
-
 import numpy as np
-from numba.core.cgutils import false_bit
-from numba.extending import intrinsic
 
 from shardify._collate.dtypes import i64, narrow, u64
+from shardify._collate.flags import SLACK, collect
+from shardify._collate.intrinsics import LINE, fence, stream_line, trailing_zeros
 from shardify._collate.scaling import MEMO, Scaling, rescale
 from shardify._schema.kernels import kernel
 
@@ -32,21 +30,18 @@ def fill_dense(
     """Write every element of `out`, as 16-bit floats unless `brain` is None. True on overflow."""
     memo = np.empty(2 * MEMO, np.uint32)
     if subset is not None:
-        picks = np.empty(len(subset[0]) + 1, np.uint32)
+        scratch = _scratch(len(subset[0]))
     if brain is not None:
         halves = np.empty(out.shape[1], np.uint16)
+    row = np.zeros(out.shape[1], out.dtype)
     overflowed = False
     for i in range(len(out)):
         start, end = i64(indptr[i]), i64(indptr[i + 1])
         if subset is not None:
-            end = _keep(columns, values, start, end, start, subset, picks)
+            end = _keep(columns, values, start, end, start, subset, scratch)
         places, cell = columns[start:end], values[start:end]
         if scaling is not None:
             rescale(cell, depths[i], scaling, memo)
-        # Zeroing a row just before it is written leaves it in the cache for the scatter.
-        row = out[i]
-        for j in range(len(row)):
-            row[j] = 0
         if brain is None:
             for j in range(len(cell)):
                 row[places[j]] = cell[j]
@@ -54,6 +49,10 @@ def fill_dense(
             overflowed |= narrow(cell, halves, brain)
             for j in range(len(cell)):
                 row[places[j]] = halves[j]
+        _stream(row, out[i])
+        for j in range(len(cell)):
+            row[places[j]] = 0
+    fence()
     return overflowed
 
 
@@ -72,7 +71,7 @@ def rewrite_sparse(
     """Subset, sort and scale in place. Unless `brain` is None, fill `halves`. True on overflow."""
     memo = np.empty(2 * MEMO, np.uint32)
     if subset is not None:
-        picks = np.empty(len(subset[0]) + 1, np.uint32)
+        scratch = _scratch(len(subset[0]))
     if unsorted_width is not None:
         present = np.zeros(unsorted_width // 64 + 1, np.uint64)
         spread = np.empty(unsorted_width, np.float32)
@@ -80,7 +79,7 @@ def rewrite_sparse(
     for i in range(len(indptr) - 1):
         start, end = i64(indptr[i]), i64(indptr[i + 1])
         if subset is not None:
-            read, end = end, _keep(columns, values, read, end, start, subset, picks)
+            read, end = end, _keep(columns, values, read, end, start, subset, scratch)
             indptr[i + 1] = end
         if unsorted_width is not None:
             _sort(columns[start:end], values[start:end], present, spread)
@@ -92,6 +91,26 @@ def rewrite_sparse(
 
 
 @kernel
+def _stream(source: np.ndarray, target: np.ndarray) -> None:
+    """Copy a row. Ordinary stores would first read the target's memory, at half the speed."""
+    step = LINE // target.itemsize
+    start = -i64(target.ctypes.data) % LINE // target.itemsize
+    start = start if start < len(target) else len(target)
+    end = start + (len(target) - start) // step * step
+    for j in range(start):
+        target[j] = source[j]
+    for j in range(start, end, step):
+        stream_line(target, source, j)
+    for j in range(end, len(target)):
+        target[j] = source[j]
+
+
+@kernel
+def _scratch(width: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.empty(width + SLACK, np.uint8), np.empty(width + SLACK, np.uint64)
+
+
+@kernel
 def _keep(
     columns: np.ndarray,
     values: np.ndarray,
@@ -99,20 +118,18 @@ def _keep(
     end: int,
     to: int,
     subset: Subset,
-    picks: np.ndarray,
+    scratch: tuple[np.ndarray, np.ndarray],
 ) -> int:
     """Move the wanted entries of `start:end` down to `to`, renumbered. Returns where they end."""
-    wanted, places = subset
-    count = u64(0)
-    # Which genes are wanted is unpredictable, so this loop has no branch.
-    for j in range(u64(start), u64(end)):
-        picks[count] = j
-        count += wanted[columns[j]]
-    first = u64(to)
-    for k in range(count):
-        columns[first + k] = places[columns[picks[k]]]
-        values[first + k] = values[picks[k]]
-    return to + i64(count)
+    (wanted, places), (flags, picks) = subset, scratch
+    first, target = u64(start), u64(to)
+    for j in range(u64(end - start)):
+        flags[j] = wanted[columns[first + j]]
+    count = collect(flags, end - start, i64(1), picks, i64(0), end - start)
+    for k in range(u64(count)):
+        columns[target + k] = places[columns[first + picks[k]]]
+        values[target + k] = values[first + picks[k]]
+    return to + count
 
 
 @kernel
@@ -128,18 +145,8 @@ def _sort(columns: np.ndarray, values: np.ndarray, present: np.ndarray, spread: 
         word = present[w]
         present[w] = 0
         while word:
-            column = u64(64 * w) + _trailing_zeros(word)
+            column = u64(64 * w) + trailing_zeros(word)
             columns[k] = column
             values[k] = spread[column]
             word &= word - one
             k += one
-
-
-def _define_trailing_zeros(typing_context: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], false_bit)
-
-    return word(word), generate
-
-
-_trailing_zeros: Any = intrinsic(_define_trailing_zeros)

@@ -1,0 +1,270 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from batches import Batch, context_of, make_var, random_counts, run
+
+from shardify._collate.tokens import Tokens
+from shardify._schema.errors import InputError, ShardifyWarning
+
+RNG = np.random.default_rng(0)
+NAMES = {f"G{i}": int(token) + 4 for i, token in enumerate(RNG.permutation(300)) if i % 7}
+VOCABULARY = {"<pad>": 0, "<cls>": 2, "<eos>": 3} | NAMES
+KNOWN = np.arange(300) % 7 > 0
+TOKEN = np.array([VOCABULARY.get(f"G{i}", -1) for i in range(300)])
+
+
+def real(batch, key, i):
+    return batch[key][i][batch["mask"][i]]
+
+
+def ranked(scores):
+    return np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)]
+
+
+def bin_range(values, among, bins):
+    """The lowest and highest bin that scGPT's `_digitize` can give each value."""
+    edges = np.quantile(among.astype(np.float64), np.linspace(0, 1, bins - 1)).round(6)
+    highest = np.digitize(values, edges)
+    return np.minimum(np.digitize(values, edges, right=True) + 1, highest), highest
+
+
+@pytest.mark.parametrize("k", [1, 40, 400])
+@pytest.mark.parametrize("values", ["counts", "huge", "fractions", "signed"])
+def test_top_genes_are_those_of_a_stable_argsort(k, values):
+    x = random_counts(k)
+    if values == "huge":
+        x[::2] **= 3
+    elif values == "fractions":
+        x = np.log1p(x / 3)
+    elif values == "signed":
+        x[:, ::5] *= -1
+        x[::2, 1], x[::3, 2] = np.nan, np.inf
+    batch = run(Tokens(k=k), x)
+    assert batch.keys() == {"genes", "x", "mask", "depth"}
+    for i, cell in enumerate(x):
+        top = ranked(cell)[:k]
+        padding = (0, k - len(top))
+        np.testing.assert_array_equal(batch["genes"][i], np.pad(top, padding, constant_values=-1))
+        np.testing.assert_array_equal(batch["x"][i], np.pad(cell[top], padding), strict=True)
+        np.testing.assert_array_equal(batch["mask"][i], np.arange(k) < len(top))
+
+
+def test_only_loaded_genes_are_tokens_and_a_token_is_the_column_that_dense_gives():
+    x, genes = random_counts(1), RNG.permutation(300)[:90]
+    is_gene = np.arange(300) % 4 > 0
+    batch = run(Tokens(k=None), x, genes=genes, var=make_var(300, is_gene=is_gene))
+    assert batch["genes"].shape == (24, is_gene[genes].sum())
+    for i, cell in enumerate(x * (is_gene & np.isin(np.arange(300), genes))):
+        np.testing.assert_array_equal(genes[real(batch, "genes", i)], ranked(cell))
+
+
+def test_genome_order_puts_unplaced_genes_last_and_gives_position_bins():
+    x, order = random_counts(2), RNG.permutation(300) * 50
+    order[::9] = -1
+    var = make_var(300, genomic_order=order, position_bin=order // 400)
+    batch = run(Tokens(k=50, order="genome", start_token=300), x, var=var)
+    for i, cell in enumerate(x):
+        want = sorted(ranked(cell)[:50], key=lambda gene: (order[gene] < 0, order[gene], gene))
+        assert real(batch, "genes", i).tolist() == [300, *want]
+        assert real(batch, "x", i).tolist() == [0, *cell[want]]
+        assert batch["positions"][i].tolist() == [-1, *order[want] // 400, *[-1] * (50 - len(want))]
+    with pytest.raises(InputError, match="--gene-positions"):
+        run(Tokens(order="genome"), x)
+
+
+@pytest.mark.parametrize(("zeros", "fill"), [(5, False), (5, True), (0, True), (400, False)])
+def test_zero_count_genes_are_distinct_and_were_measured(zeros, fill):
+    measured, panels = RNG.random((3, 300)) < [[1], [0.6], [0.1]], np.arange(24) % 3
+    x = random_counts(3) * measured[panels]
+    collator = Tokens(k=60, zeros=zeros, fill=fill, vocabulary=VOCABULARY)
+    batch = run(collator, x, measured=measured, panels=panels)
+    for i, cell in enumerate(x):
+        top, pool = ranked(cell * KNOWN)[:60], TOKEN[(cell == 0) & measured[panels[i]] & KNOWN]
+        kept, added = np.split(real(batch, "genes", i), [len(top)])
+        np.testing.assert_array_equal(kept, TOKEN[top])
+        assert len(set(added)) == len(added) == min(len(pool), zeros + fill * (60 - len(top)))
+        assert set(added) <= set(pool)
+        assert not batch["x"][i, len(top) :].any()
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({"k": 3, "select": "random"}, [0.5] * 6 + [0] * 6),
+        ({"k": 3, "ties": "random"}, [1, 0.5, 0.5, 0.5, 0.5, 0] + [0] * 6),
+        ({"k": 6, "zeros": 2}, [1] * 6 + [2 / 6] * 6),
+        ({"k": 6, "zeros": 5}, [1] * 6 + [5 / 6] * 6),
+    ],
+)
+def test_random_choices_are_uniform(options, shares):
+    x = np.tile(np.float32([9, 2, 2, 2, 2, 1] + [0] * 6), (4000, 1))
+    genes = run(Tokens(**options), x)["genes"]
+    np.testing.assert_allclose(np.bincount(genes.ravel(), minlength=12) / 4000, shares, atol=0.03)
+    assert (np.diff(np.sort(genes), axis=1) > 0).all()
+
+
+RANDOM = Tokens.scdataloader(how="random expr", max_len=20, add_zero_genes=4, n_bins=11)
+
+
+def test_random_choices_depend_on_the_cells_seed_alone():
+    x = random_counts(4)
+    collate = RANDOM.bind(context_of({"x": x})).collate
+    forward, backward = Batch({"x": x}), Batch({"x": x[:3:-1]})
+    backward.seeds = lambda: forward.seeds()[:3:-1].copy()
+    whole, part = collate(forward), collate(backward)
+    for key in whole:
+        np.testing.assert_array_equal(whole[key][:3:-1], part[key])
+    assert (run(RANDOM, x, seed=1)["genes"] != whole["genes"]).any(axis=1).all()
+
+
+def test_the_draws_of_a_seed_are_pinned_so_that_saved_states_outlive_upgrades():
+    x = np.float32([np.arange(60) % 3])
+    samples = Batch({"x": x})
+    samples.seeds = lambda: np.uint64([7])
+    batch = RANDOM.bind(context_of({"x": x})).collate(samples)
+    assert batch["genes"][0, ::3].tolist() == [8, 20, 29, 47, 4, 13, 43, 48]
+    assert batch["x"][0, ::3].tolist() == [8, 6, 7, 7, 3, 4, 4, 0]
+
+
+@pytest.mark.parametrize("how", ["most expr", "random expr", "all"])
+def test_scdataloader_preset(how):
+    x = np.pad(random_counts(5), ((0, 0), (0, 10)))
+    depth = x.sum(axis=1) + 7
+    preset = Tokens.scdataloader(how=how, max_len=80, add_zero_genes=10, norm_to=1e4, logp1=True)
+    batch = run(preset, x, totals=depth)
+    assert batch["mask"].all()
+    np.testing.assert_array_equal(batch["depth"], depth)
+    chosen = np.take_along_axis(x, batch["genes"], axis=1)
+    np.testing.assert_allclose(batch["x"], np.log2(1 + chosen * 1e4 / depth[:, None]), rtol=1e-5)
+    for cell, genes, counts in zip(x, batch["genes"], chosen, strict=True):
+        if how == "all":
+            np.testing.assert_array_equal(genes, np.arange(310))
+            continue
+        assert len(set(genes)) == 90
+        assert np.count_nonzero(counts) == min(80, np.count_nonzero(cell))
+        if how == "most expr":
+            np.testing.assert_array_equal(counts[:80], np.sort(cell)[::-1][:80])
+
+
+def test_scdataloader_bins_the_genes_that_it_kept():
+    x = random_counts(6)[1:]
+    batch = run(RANDOM, x)
+    for i, cell in enumerate(x):
+        counts, bins = cell[real(batch, "genes", i)], real(batch, "x", i)
+        assert not bins[counts == 0].any()
+        low, high = bin_range(counts[counts > 0], counts[counts > 0], 11)
+        assert ((low <= bins[counts > 0]) & (bins[counts > 0] <= high)).all()
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("spread", [3, 1e-7])
+def test_geneformer_preset(stored, spread):
+    x, medians = random_counts(7), 1.1 + RNG.random(300) * spread
+    medians[5] = np.nan
+    by_id = pd.Series(medians, make_var(300).index, name="nonzero_median")
+    preset = Tokens.geneformer(VOCABULARY, medians=stored or by_id.to_dict(), length=64)
+    batch = run(preset, x, statistics=by_id.to_frame() if stored else None)
+    for cell, got in zip(x.astype(np.float64), batch["genes"], strict=True):
+        scores = cell * KNOWN / max(cell.sum(), 1) * 1e4 / medians
+        want = [2, *TOKEN[ranked(scores)[:62]], 3]
+        assert got.tolist() == want + [0] * (64 - len(want))
+
+
+def test_geneformer_without_special_tokens_fills_its_length_with_genes():
+    preset = Tokens.geneformer({"<pad>": 0} | NAMES, length=2048)
+    assert (preset.k, preset.start_token, preset.end_token) == (2048, None, None)
+
+
+def test_scgpt_preset():
+    x = random_counts(8)
+    x[2] = np.arange(300) == 8
+    batch = run(Tokens.scgpt(VOCABULARY, length=100), x)
+    assert (batch["genes"][:, 0] == 2).all()
+    assert (batch["x"][batch["genes"] < 4] == -2).all()
+    np.testing.assert_array_equal(batch["mask"], batch["genes"] != 0)
+    for i, cell in enumerate((x * KNOWN)[1:], 1):
+        genes = np.flatnonzero(np.isin(TOKEN, real(batch, "genes", i)))
+        np.testing.assert_array_equal(TOKEN[genes], real(batch, "genes", i)[1:])
+        assert len(genes) == np.count_nonzero(cell[genes]) == min(99, np.count_nonzero(cell))
+        low, high = bin_range(cell[genes], cell[cell > 0], 51)
+        assert ((low <= real(batch, "x", i)[1:]) & (real(batch, "x", i)[1:] <= high)).all()
+
+
+def test_tied_values_spread_over_their_bins_as_in_scgpt():
+    cell = np.float32([0] + [1] * 200 + [2] * 70 + [5] * 29)
+    edges = np.quantile(cell[1:], np.linspace(0, 1, 50))
+    left, right = np.digitize(cell[1:], edges), np.digitize(cell[1:], edges, right=True)
+    want = np.ceil(RNG.random((200, 299)) * (right - left) + left).astype(int)
+    got = run(Tokens.scgpt(VOCABULARY | {f"G{i}": i for i in range(300)}), np.tile(cell, (200, 1)))
+    bins = got["x"][:, 1:300].astype(int)
+    np.testing.assert_allclose(np.bincount(bins.ravel()), np.bincount(want.ravel()), rtol=0.15)
+
+
+def test_layers_give_their_values_at_the_same_genes():
+    x, spliced = random_counts(9) + 1, random_counts(10)
+    collator = Tokens(k=30, normalize=50, depth="umis", dtype="float16", end_token=9, pad_value=-1)
+    data = {"x": x, "spliced": spliced, "name": [b"n"] * 24}
+    batch = run(collator, data, obs={"umis": np.full(24, 100)})
+    assert batch["name"] == data["name"]
+    for name in ("x", "spliced"):
+        want = np.take_along_axis(data[name], batch["genes"], axis=1) / 2
+        want[:, -1] = -1
+        np.testing.assert_array_equal(batch[name], want.astype(np.float16), strict=True)
+
+
+def test_a_vocabulary_is_matched_by_id_before_symbol_and_may_be_a_list():
+    batch = run(Tokens(k=3, vocabulary=["S0", "S2", "G0"]), np.float32([[1, 9, 5]]))
+    assert batch["genes"].tolist() == [[1, 2, -1]]
+
+
+def test_a_vocabulary_that_hardly_matches_is_reported_with_examples():
+    others = [f"ENSMUSG{i}" for i in range(50)]
+    with pytest.raises(InputError, match=r"0 of 300.*'ENSMUSG49'.*'G0'"):
+        run(Tokens(vocabulary=others), random_counts(0))
+    with pytest.warns(ShardifyWarning, match="1 of 300"):
+        run(Tokens(vocabulary=["G1", *others]), random_counts(0))
+
+
+def test_values_that_are_not_counts_are_ranked_only_when_told():
+    x = random_counts(0)
+    with pytest.raises(InputError, match="assume_counts=True"):
+        run(Tokens(), x, values="other")
+    assert run(Tokens(assume_counts=True), x, values="other")["mask"].sum() == np.count_nonzero(x)
+
+
+def test_samples_that_are_not_cells_are_refused():
+    with pytest.raises(InputError, match="sparse field 'x'"):
+        run(Tokens(), {"text": [b"a"]})
+
+
+def test_a_collator_pickles_and_its_repr_is_short_but_tells_vocabularies_apart():
+    collator = Tokens.scgpt(VOCABULARY)
+    copy = pickle.loads(pickle.dumps(collator))
+    assert (copy, hash(copy), repr(copy)) == (collator, hash(collator), repr(collator))
+    assert len(repr(collator)) < 500
+    assert repr(Tokens.scgpt(VOCABULARY | {"G1": 1})) != repr(collator)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 0}, "k must"),
+        ({"zeros": 1.5}, "zeros must"),
+        ({"select": "most"}, "select must"),
+        ({"order": "genomic"}, "order must"),
+        ({"bins": 1}, "bins"),
+        ({"bins": 1000, "dtype": "bfloat16"}, "256"),
+        ({"bins": 51, "log1p": True}, "Leave those out"),
+        ({"vocabulary": "vocab.json"}, "must map"),
+        ({"vocabulary": {0: "G1"}}, "must map"),
+        ({"vocabulary": ["G1", "G1"]}, "repeats 'G1'"),
+        ({"medians": [1.0, 2.0]}, "must map"),
+        ({"start_token": "<cls>"}, "needs a vocabulary"),
+        ({"vocabulary": VOCABULARY, "start_token": "<CLS>"}, "Did you mean '<cls>'"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Tokens(**options)
