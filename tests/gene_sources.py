@@ -54,4 +54,5 @@ def resolve(*sources, after=None, like=None, **options):
     earlier = after or like
     schema = earlier and Schema((), (), (), "counts", earlier.var, {}, {})
     organisms = [None] * len(sources)
+    options |= {"like": "model/"} if like else {}
     return resolve_genes(sources, organisms, GeneOptions(**options), schema, frozen=bool(like))

@@ -117,9 +117,10 @@ class Census:
         self, family: Family, ids: np.ndarray, kinds: np.ndarray | None, organism: str, name: str
     ) -> np.ndarray:
         # The antibody CD4 is not the gene CD4.
-        keys = pd.Index(ids if kinds is None else np.where(kinds != "", kinds + "\t" + ids, ids))
-        keys = keys.astype(object)
-        places = family.keys.get_indexer(keys)
+        keys = ids if kinds is None else np.where(kinds != "", kinds + "\t" + ids, ids)
+        places = np.full(len(keys), -1)
+        if len(family.keys):
+            places = family.keys.get_indexer(pd.Index(keys, dtype=object))
         new = np.flatnonzero(places < 0)
         if len(new) or not self._ids:
             codes, distinct = pd.factorize(keys[new])
@@ -137,7 +138,7 @@ class Census:
             blank = np.full(len(firsts), "", object)
             self._ids.append(ids[firsts])
             self._kinds.append(blank if kinds is None else kinds[firsts])
-            self._organisms.append(blank + organism)
+            self._organisms.append(np.full(len(firsts), organism, object))
             self._symbols = np.concatenate([self._symbols, blank])
             self._named = np.concatenate([self._named, np.zeros(len(blank), bool)])
         return family.features[places]

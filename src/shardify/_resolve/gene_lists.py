@@ -15,6 +15,7 @@ from shardify._resolve.gene_table import GeneTable, texts
 from shardify._schema.errors import InputError, listing, note
 from shardify._schema.genes import matches, strip_version
 from shardify._sources.tables import find_column, read_table, read_text
+from shardify._sources.text import read_bytes
 
 _PLAIN_NAMES = ("genes", "feature", "features", "var names", "token", "index", "x")
 _SPECIAL = r"^(?:<[^>]*>|\[[^\]]*\])$"
@@ -48,12 +49,17 @@ def share_of(which: str | None) -> float | None:
 
 def read_gene_list(path: str) -> GeneList:
     """Read a list, a table, a JSON list or token dictionary, or a parquet table of embeddings."""
+    if re.match(rb"\x80[\x02-\x05]", next(read_bytes(path), b"")):
+        raise InputError(f"{path} is a pickle, which could run code. Save it with json.dump.")
     parquet = is_parquet(path)
     symbols = embeddings = None
     if not parquet and re.match(r'\s*(\{|\[\s*["\]])', text := read_text(path)):
         ids = _from_json(text, path)
     else:
         frame = read_table(path, expect=(*ID_NAMES, *SYMBOL_NAMES, *_PLAIN_NAMES))
+        if frame.columns[0] == 0 and _starts_with_header(frame):
+            note(f"{path}: the first row ({listing(frame.iloc[0].dropna())}) is taken as a header.")
+            frame = frame.iloc[1:]
         ids, symbols = _from_table(frame, path)
         embeddings = _embeddings(frame, path) if parquet else None
     special = matches(ids, _SPECIAL)
@@ -83,6 +89,21 @@ def _from_json(text: str, path: str) -> np.ndarray:
             f'{path} must be a list of genes, or map each to a whole number: {{"TP53": 0, ...}}.'
         )
     return np.array([token.strip().encode(errors="replace").decode() for token in tokens], object)
+
+
+def _starts_with_header(frame: pd.DataFrame) -> bool:
+    """A header of unknown names shows by its blank corner, or by the ids under a word."""
+    if len(frame) < 3:
+        return False
+    if pd.isna(frame.iloc[0, 0]):
+        return True
+    columns = (GeneTable.of(texts(column)) for _, column in frame.iloc[:, :3].items())
+    return any(
+        genes.stable[1:].all()
+        and genes.is_gene[0]
+        and not matches(genes.ids[:1], f"{_SPECIAL}|^(?:ENS|FBgn|WBGene).*[0-9]")[0]
+        for genes in columns
+    )
 
 
 def _from_table(frame: pd.DataFrame, path: str) -> tuple[np.ndarray, np.ndarray | None]:

@@ -1,6 +1,7 @@
 """A list of genes, and the rule by which the genes of one list are found in another."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -32,24 +33,23 @@ class GeneTable:
         cls,
         ids: np.ndarray,
         symbols: np.ndarray | None = None,
-        organisms: np.ndarray | str = "",
-        kinds: np.ndarray | str = "",
+        organisms: np.ndarray | None = None,
+        kinds: np.ndarray | None = None,
     ) -> "GeneTable":
         """Complete what is stated with what the ids tell. A name that is no id is a symbol."""
         ids = strip_version(ids)
         stable = is_stable(ids)
-        named = np.where(stable, "", ids)
-        told = np.where(stable, organisms_of(ids), "")
-        evident = np.full(len(ids), "", object)
-        evident[~stable] = evident_kinds(ids[~stable])
-        kinds = np.where(kinds != "", kinds, evident)
-        return cls(
-            ids,
-            named if symbols is None else np.where(symbols != "", symbols, named),
-            np.where(kinds != "", "", np.where(told != "", told, organisms)),
-            kinds,
-            stable,
+        symbols, organisms, kinds = (
+            np.full(len(ids), "", object) if given is None else given.copy()
+            for given in (symbols, organisms, kinds)
         )
+        named = np.flatnonzero(~stable)
+        bare, untyped = named[symbols[named] == ""], named[kinds[named] == ""]
+        symbols[bare], kinds[untyped] = ids[bare], evident_kinds(ids[untyped])
+        told = organisms_of(ids)
+        np.copyto(organisms, told, where=stable & (told != ""))
+        organisms[kinds != ""] = ""
+        return cls(ids, symbols, organisms, kinds, stable)
 
     @classmethod
     def of_var(cls, var: pd.DataFrame) -> "GeneTable":
@@ -66,13 +66,17 @@ class GeneTable:
         return len(self.ids)
 
     def __getitem__(self, rows: np.ndarray) -> "GeneTable":
+        if rows.dtype != bool and np.array_equal(rows, np.arange(len(self))):
+            return self
         return GeneTable(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def __add__(self, other: "GeneTable") -> "GeneTable":
+        if not len(self):
+            return other
         names = [field.name for field in fields(self)]
         return GeneTable(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
 
-    @property
+    @cached_property
     def is_gene(self) -> np.ndarray:
         return self.kinds == ""
 

@@ -137,7 +137,7 @@ class _Moments:
 
     def add(self, cells: Cells) -> None:
         groups = _groups(cells)
-        np.add.at(self.cells, (0, cells.panels), 1)
+        np.add.at(self.cells[0], cells.panels, 1)
         np.add.at(self.cells, (groups, cells.panels), groups > 0)
         _add_powers(*cells.rows[:3], groups, self.sums, self.squares, self.expressing)
 
@@ -217,7 +217,7 @@ def _checked(cells: Cells, panels: np.ndarray, n_batches: int) -> Cells:
     """The block in the kernels' one signature, with nothing that points out of bounds."""
     dtypes = (np.int64, np.int32, np.float32, np.float64)
     indptr, indices, values, totals = (
-        np.require(array, dtype, "CW")
+        np.require(array, dtype, ("C", "W"))
         for array, dtype in zip((*cells.rows[:3], cells.totals), dtypes, strict=True)
     )
     groups, used = _groups(cells), indices[indptr[0] : indptr[-1]]

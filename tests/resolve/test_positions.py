@@ -1,0 +1,124 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from gene_sources import GeneSource, human, mouse, resolve
+
+from shardify._resolve.outcome import GENE, MITOCHONDRIAL
+from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._schema.options import ReadOptions
+from shardify._sources.discover import discover
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def annotation(path, *rows):
+    columns = ["gene_id", "gene_name", "chrom", "start"]
+    table = pd.DataFrame(rows, columns=columns)
+    table.assign(end=table["start"] + 10, strand="+").to_csv(path, index=False)
+    return path
+
+
+def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
+    file = shared_data / "h5ad/mouse_cellxgene.h5ad"
+    path = shared_data / "genes/gene_coordinates_mus_musculus.csv.gz"
+    sources = discover([file], ReadOptions()).sources
+    var = resolve(*sources, gene_positions=path).var
+
+    table = pd.read_csv(path)
+    table.index = table["gene_id"].str.split(".").str[0]
+    ids = anndata.read_h5ad(file).var["ensembl_id"]
+    genes = table.loc[ids[ids.isin(table.index)]].sort_values(["chrom", "start"])
+    opens = (genes["chrom"] != genes["chrom"].shift()) | (genes["start"].diff() > 10_000)
+    ours = var.loc[genes.index]
+    assert ours["position_bin"].tolist() == (opens.cumsum() - 1).tolist()
+    assert ours["genomic_order"].tolist() == list(range(len(genes)))
+    columns = ["start", "end", "strand"]
+    assert (
+        ours[["chromosome", *columns]].values.tolist() == genes[["chrom", *columns]].values.tolist()
+    )
+    assert (var.drop(genes.index)["position_bin"] == -1).all()
+
+
+def test_real_symbols_find_the_table_of_their_own_organism(shared_data):
+    paths = sorted((shared_data / "genes").glob("gene_coordinates_*"), reverse=True)
+    sources = discover([shared_data / "h5ad/zheng68k.h5ad"], ReadOptions()).sources
+    with pytest.warns(ShardifyWarning, match="mus_musculus.csv.gz gives none"):
+        var = resolve(*sources, gene_positions=paths).var
+    unique = pd.read_csv(paths[1]).drop_duplicates("gene_name", keep=False).set_index("gene_name")
+    assert var["start"].tolist() == unique["start"].reindex(var.index, fill_value=-1).tolist()
+
+
+def test_ids_come_first_then_symbols_and_nothing_is_guessed(tmp_path):
+    ids = human(range(9))
+    rows = [(ids[0], "OLD", "1", 5), (ids[5], "A", "2", 6), (ids[6], "B", "3", 7)]
+    rows += [(ids[7], "CD99", "X", 8), (ids[8], "CD99", "Y", 8)]
+    source = GeneSource(ids[:4], ["A", "B", "CD99", "D"])
+    vocabulary = resolve(source, gene_positions=annotation(tmp_path / "a.csv", *rows))
+    var = vocabulary.var
+    assert var["chromosome"].tolist()[:2] == ["1", "3"]
+    assert var[["chromosome", "strand"]].iloc[2:].isna().all(axis=None)
+    assert (var[["start", "end", "genomic_order", "position_bin"]].iloc[2:] == -1).all(axis=None)
+    assert vocabulary.findings["positions"] == {"genes": 4, "placed": 2, "by_id": 1, "by_symbol": 1}
+
+
+def test_a_bin_opens_only_past_the_tolerance_and_never_spans_organisms(tmp_path):
+    starts = [201, 0, 100]
+    paths = [
+        annotation(tmp_path / name, *((i, "", "1", s) for i, s in zip(ids, starts, strict=True)))
+        for name, ids in (("mouse.csv", mouse(range(3))), ("human.csv", human(range(3))))
+    ]
+    var = resolve(
+        GeneSource([*mouse(range(3)), *human(range(3))]),
+        gene_positions=paths,
+        position_tolerance=100,
+    ).var
+    assert var["position_bin"].tolist() == [3, 2, 2, 1, 0, 0]
+    assert var["genomic_order"].tolist() == [5, 3, 4, 2, 0, 1]
+
+
+def test_an_annotation_of_another_organism_is_refused_despite_equal_symbols(tmp_path):
+    path = annotation(tmp_path / "mouse.csv", (mouse([1])[0], "C3", "17", 5))
+    with pytest.raises(InputError, match=r"mouse.csv gives none .*'ENSMUSG.*'ENSG"):
+        resolve(GeneSource(human([1]), ["C3"]), gene_positions=path)
+
+
+def test_an_annotation_tells_symbols_and_mitochondrial_genes_even_for_dropped_genes(tmp_path):
+    ids = ["ENSSSCG00000000001", "ENSSSCG00000000002"]
+    path = annotation(tmp_path / "pig.csv", (ids[0], "RPL3", "5", 1), (ids[1], "ND1", "MT", 2))
+    sources = GeneSource(ids), GeneSource(ids[:1])
+    vocabulary = resolve(*sources, gene_positions=path, genes="intersection")
+    assert vocabulary.var[["symbol", "ribo"]].values.tolist() == [["RPL3", True]]
+    assert vocabulary.maps[0]["x"].flags.tolist() == [GENE, GENE | MITOCHONDRIAL]
+    assert vocabulary.knows_mito == (True, False)
+
+
+def test_positions_in_var_are_used_by_themselves():
+    own = {"chromosome_name": [2.0, 1.0, np.nan], "start_position": [11, 21, np.nan]}
+    var = resolve(GeneSource("ABC", **own, strand=[1, -1, 0])).var
+    assert var["start"].tolist() == [10, 20, -1]
+    assert var["genomic_order"].tolist() == [1, 0, -1]
+    assert var[["chromosome", "strand"]].values.tolist()[:2] == [["2", "+"], ["1", "-"]]
+    assert var["strand_input"].tolist() == [1, -1, 0]
+
+
+def test_a_stored_var_converts_again_to_itself():
+    var = resolve(GeneSource("ABC", chrom=["1", "1", None], start=[7, 5, -1])).var
+    pd.testing.assert_frame_equal(resolve(GeneSource(var.index, **var)).var, var)
+
+
+def test_appending_keeps_old_positions_and_orders_new_genes_among_them(tmp_path):
+    first = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
+    second = annotation(tmp_path / "b.csv", ("A", "", "9", 99), ("C", "", "1", 20))
+    old = resolve(GeneSource("AB"), gene_positions=first)
+    var = resolve(GeneSource("CAB"), after=old, gene_positions=second).var
+    assert (var["start"].tolist(), var["genomic_order"].tolist()) == ([10, 30, 20], [0, 2, 1])
+    assert resolve(GeneSource("CAB"), after=old).var["genomic_order"].tolist() == [0, 1, -1]
+
+
+def test_appending_can_bring_the_first_positions(tmp_path):
+    old = resolve(GeneSource("AB", start=["early", "late"]))
+    path = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
+    var = resolve(GeneSource("ABC"), after=old, gene_positions=path).var
+    assert var["start"].tolist() == [10, 30, -1]
+    assert var["start_input"].tolist()[:2] == ["early", "late"]
