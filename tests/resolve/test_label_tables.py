@@ -26,6 +26,7 @@ THREE = cells(depth=[1, 2, 3])
         ("kind\tBarcode\r\nNA\tc2\r\n01\tc0\r\n1\tc1\r\n1\tc1\r\n", "utf-16"),
         ('My labels\n\nCELL; Kind\n\n"c2"; NA\nc0; 01\nc1; 1\n', "utf-8-sig"),
         ("c2,NA\nc0,01\nc1,1\n", "utf-8"),
+        ("NA,c2\n01,c0\n1,c1\n", "utf-8"),
     ],
 )
 @pytest.mark.parametrize("label", [(), "kind"])
@@ -68,6 +69,15 @@ def test_other_columns_serve_filters_and_splits_and_are_not_taken_for_the_label(
     )
     assert outcome.schema.label == ("cell_type",)
     assert outcome.obs["_split"].to_dict() == {"c1": "val", "c2": "train"}
+
+
+def test_columns_become_numbers_only_where_nothing_is_lost(saved):
+    path = saved("cell,cell_type,score,age,plate,version\nc0,1,NA,3,01,1.1\nc1,2,0.5,,1,1.10\n")
+    obs = resolve(cells(n=[0, 1]), labels=path).obs
+    assert obs["score"].fillna(-1).tolist() == [-1, 0.5]
+    assert obs["age"].fillna(-1).tolist() == [3, -1]
+    assert obs["plate"].tolist() == ["01", "1"]
+    assert obs["version"].tolist() == ["1.1", "1.10"]
 
 
 def test_a_column_that_obs_has_too_is_kept_beside_the_tables(saved):

@@ -84,6 +84,11 @@ def test_labels_of_different_types_meet_as_text():
     assert class_names(resolve(*sources, label="k")) == ["1", "2", "1", None, "1", "01"]
 
 
+def test_a_class_has_the_code_that_the_labels_encoder_gives_it():
+    schema = resolve(cells(cell_type=range(12))).schema
+    assert schema.classes == schema.encoders["cell_type"].values
+
+
 def test_joint_labels_are_sorted_tuples_and_unknown_where_any_part_is():
     rng = np.random.default_rng(0)
     frame = table(**{c: rng.choice(["x", "y", "z", "unknown"], 60) for c in "abc"})

@@ -8,7 +8,7 @@ import numpy as np
 from shardify._resolve.draws import draw
 from shardify._resolve.filters import Selection
 from shardify._resolve.groups import split_codes
-from shardify._resolve.labels import Labels, RollUp, report_lookalikes, report_unseen
+from shardify._resolve.labels import Labels, RollUp, in_order, report_lookalikes, report_unseen
 from shardify._resolve.leaks import report_splits
 from shardify._resolve.outcome import Assignment, Existing, Measures
 from shardify._resolve.remarks import Problems, Remarks, counted
@@ -51,6 +51,7 @@ class Assigner:
         where: Whether each input row satisfies `--where`, if that was given.
     """
 
+    label: tuple[str, ...]
     labels: Labels
     known: Known
     roll_up: RollUp | None
@@ -105,7 +106,8 @@ class Assigner:
 
     def _split(self, selection: Selection, labels: Labels) -> Assignment:
         rows = selection.rows
-        classes = (*self.known.classes, *sorted(labels.counts().keys() - set(self.known.classes)))
+        new = list(labels.counts().keys() - set(self.known.classes))
+        classes = (*self.known.classes, *in_order(new, self.label))
         codes, held = labels.recoded(classes).codes, self._held(classes)
         splits = np.zeros(len(rows), np.int8)
         with self.problems.tolerated():

@@ -17,6 +17,8 @@ from shardify._sources.tables import find_column, read_table
 
 _HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
 _LABEL_HEADERS = ("cell_type", "label")
+_NUMBER = r"-?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?|[iI]nf)"
+_NOT_A_NUMBER = "(?:NA|NaN|nan|n/a|N/A)"
 _OLD = ("old", "old_label", "old_name", "from", "original", "original_label", "before")
 _NEW = ("new", "new_label", "new_name", "to", "renamed", "replacement", "after")
 
@@ -33,11 +35,14 @@ def join_labels(
     codes, names = pd.factorize(samples.obs.index.astype(str))
     table, key = _read(path, names, named, label)
     entries = _match(table, key, samples, codes, names, path)
+    if ours := [c for c in table.columns if c in OWN_COLUMNS and c != "_source"]:
+        remarks.notes.append(f"{path}: {listing(ours)} are names that we use, and are not joined.")
     table = table.drop(columns=[c for c in table.columns if c == key or c in OWN_COLUMNS])
     if table.columns.empty:
         raise InputError(f"{path} has names but no column to join. Add a column of labels.")
     _report(entries, table, samples, path, remarks)
     obs = samples.obs.copy(deep=False)
+    spare = [column for column in table.columns if column not in named]
     for column, values in table.items():
         if column in obs.columns:
             aside = f"{column}_original"
@@ -45,7 +50,7 @@ def join_labels(
                 aside += "_"
             obs.columns = pd.Index([aside if c == column else c for c in obs.columns])
             remarks.notes.append(f"{column!r} comes from {path}. The inputs' own is {aside!r}.")
-        is_label = column in label or table.shape[1] == 1
+        is_label = column in label if label else spare == [column] or "celltype" in fold(column)
         obs[column] = _typed(values, as_text=is_label).take(entries, allow_fill=True)
     added = tuple(c for c in obs.columns if c in table.columns or c not in samples.obs.columns)
     columns = tuple(own + added for own in samples.columns)
@@ -54,36 +59,41 @@ def join_labels(
 
 def _read(
     path: str, names: pd.Index, named: Sequence[str], label: Sequence[str]
-) -> tuple[pd.DataFrame, Any]:
+) -> tuple[pd.DataFrame, str]:
     """The table, and its column of sample names."""
     expected = [name.lower() for name in (*_HEADERS, *_LABEL_HEADERS, *named)]
     table = read_table(path, expect=expected, header=True)
-    if any(column in names and fold(column) not in map(fold, expected) for column in table):
-        bare = read_table(path, header=False)
-        if bare.shape[1] == 2 and len(bare) > len(table) and bare.iloc[0, 0] in names:
-            table = bare.set_axis(["_name", label[0] if len(label) == 1 else "label"], axis=1)
-    spelt = {fold(name): name for name in named if name not in table.columns}
-    for name in spelt.values():
-        column = find_column(table, [name], path, required=False)
-        if column is not None and column not in named and name not in OWN_COLUMNS:
-            table = table.rename(columns={column: name})
     table = table.rename(columns=lambda c: "_source" if str(c).lower() == "_source" else str(c))
+    key = _key(table, names, path)
+    if key in names and fold(key) not in map(fold, expected):
+        if table.shape[1] != 2:
+            raise InputError(f"{path} starts with the sample {key!r}, not with a header. Add one.")
+        other = label[0] if len(label) == 1 else "label"
+        columns = ["_name" if column == key else other for column in table.columns]
+        table, key = read_table(path, header=False).set_axis(columns, axis=1), "_name"
+    for name in named:
+        column = find_column(table, [name], path, required=False)
+        if column is not None and column not in (key, *named) and name not in OWN_COLUMNS:
+            table = table.rename(columns={column: name})
+    return table.drop_duplicates(), key
 
-    def matches(column: str) -> int:
-        return int((names.get_indexer(table[column].dropna().astype(str).unique()) >= 0).sum())
+
+def _key(table: pd.DataFrame, names: pd.Index, path: str) -> str:
+    """The column with the most distinct sample names. Its header may be one, if there is none."""
+
+    def matches(column: str) -> float:
+        found = names.get_indexer(table[column].dropna().astype(str).unique()) >= 0
+        return int(found.sum()) + (column in names) / 2
 
     columns = [column for column in table.columns if column != "_source"]
     scores = [matches(column) for column in columns]
     if not any(scores):
-        theirs = listing(table[columns[0]].dropna()[:3]) if columns else ""
+        theirs = listing(table[columns[0]].dropna().iloc[:3]) if columns else ""
         raise InputError(
             f"No name in {path} is a sample's name. The table has {theirs or 'none'}, and the "
             f"inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
         )
-    key = columns[int(np.argmax(scores))]
-    if key == table.columns[0] and key in names and table.shape[1] > 2 and not key.isalpha():
-        raise InputError(f"{path} starts with the sample {key!r}, not with a header. Add one.")
-    return table.drop_duplicates(), key
+    return str(columns[int(np.argmax(scores))])
 
 
 def _match(
@@ -155,11 +165,16 @@ def _typed(values: pd.Series, *, as_text: bool) -> Any:
         return values.array
     text = pd.Categorical(values)
     spellings = text.categories.astype(str)
-    number = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
-    if as_text or not len(spellings) or not spellings.str.fullmatch(number).all():
+    if as_text or not len(spellings):
         return text
-    numbers = pd.Index(pd.to_numeric(spellings))
-    return pd.array(numbers).take(text.codes, allow_fill=True) if numbers.is_unique else text
+    # Only beside fractions is `NA` surely a missing number, and not a name.
+    blank = spellings.str.fullmatch(_NOT_A_NUMBER) & ("." in "".join(spellings))
+    if not (spellings.str.fullmatch(_NUMBER) | blank).all():
+        return text
+    numbers = pd.Index(pd.to_numeric(spellings.astype(object).where(~blank)))
+    if not numbers.dropna().is_unique:
+        return text
+    return pd.array(numbers).take(text.codes, allow_fill=True)
 
 
 def _report(

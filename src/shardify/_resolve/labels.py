@@ -1,7 +1,7 @@
 """From the label's columns to classes: renamed, rolled up and coded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from shardify._resolve.remarks import Remarks, counted
 from shardify._resolve.roll_up import roll_up
 from shardify._schema.classes import UNKNOWN, ClassName, is_placeholder
+from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing
 from shardify._schema.hierarchy import Hierarchy
 
@@ -44,6 +45,13 @@ class Labels:
 
 def parts(name: ClassName) -> tuple[str, ...]:
     return (name,) if isinstance(name, str) else name
+
+
+def in_order(names: Collection[ClassName], label: Sequence[str]) -> list[ClassName]:
+    """Sorted as encoders sort values, so that a class and its value in obs share a code."""
+    columns = zip(label, zip(*map(parts, names), strict=True), strict=False)
+    ranks = [text_of(pd.Series(texts, name=c, dtype=object)).codes.tolist() for c, texts in columns]
+    return [entry[-1] for entry in sorted(zip(*ranks, names, strict=True))]
 
 
 def renamed(text: pd.Categorical, renames: Mapping[str, str], column: str) -> pd.Categorical:

@@ -86,6 +86,7 @@ class Resolver:
         rules = Rules(self._samples, self._schema, self._problems)
         seed, defaults = options.output.seed, [source.default_split() for source in sources]
         self._assigner = Assigner(
+            label=self.label,
             labels=labels,
             known=Known.of(self._schema.classes, bool(like and self.label), existing),
             roll_up=labelling.roll_up(self._schema.label, self._schema.hierarchies),
