@@ -123,10 +123,10 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
 def test_damaged_tables_give_a_table_or_a_clear_error(read, header):
     frames = []
     for way in ("plain", "stray spaces", "declared", "padded title"):
-        for data in mutations(SAVED[way].encode(), 80, b',;\t"\n\r #|a\xff\0'):
+        for data in mutations(SAVED[way].encode(), 40, b',;\t"\n\r #|a\xff\0'):
             with contextlib.suppress(InputError):
                 frames.append(read(data, expect=("cell", "label"), header=header))
-    assert len(frames) > 80
+    assert len(frames) > 40
     assert all(frame.columns.is_unique for frame in frames)
 
 

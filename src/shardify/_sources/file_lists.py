@@ -161,6 +161,6 @@ def _path_column(table: pd.DataFrame) -> str | int | None:
 
 
 def _labels(column: pd.Series) -> pd.Series:
-    """Whole numbers as numbers, so that class 10 sorts after class 9."""
+    """Whole numbers as numbers, and all else as written: the label 1.0 is not the label 1."""
     numbers = numbers_if_exact(column)
     return numbers if pd.api.types.is_integer_dtype(numbers) else column
