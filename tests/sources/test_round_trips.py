@@ -162,3 +162,16 @@ def test_a_corrupt_chunk_stops_the_run_or_is_listed_in_the_manifest(tmp_path):
     with pytest.warns(ShardifyWarning, match=r"b\.npz"):
         assert len(convert(tmp_path / "in", tmp_path / "out", skip_bad=True)) == 7
     assert "b.npz" in json.dumps(json.loads((tmp_path / "out/manifest.json").read_text()))
+
+
+def test_an_output_inside_the_input_is_not_taken_for_input(tmp_path):
+    write_files(tmp_path, ["a/1.jpg", "b/2.jpg", "b/manifest.json"])
+    first = convert(tmp_path, tmp_path / "out").obs.index.tolist()
+    assert convert(tmp_path, tmp_path / "out", overwrite=True).obs.index.tolist() == first
+    assert len(first) == 3
+
+
+def test_a_chunk_with_its_own_mask_loads_as_it_is(tmp_path):
+    np.savez(tmp_path / "a.npz", ids=[[1, 0]], ids_len=[1], ids_mask=[[True, False]])
+    (batch,) = wds_loader(convert(tmp_path / "a.npz", tmp_path / "out"))
+    assert (batch["ids"].tolist(), batch["ids_mask"].tolist()) == ([[1, 0]], [[True, False]])

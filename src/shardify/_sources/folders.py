@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -43,6 +44,8 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         entries = sorted(os.scandir(folder), key=lambda entry: natural(entry.name))
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
+    if above and _is_output(folder, {entry.name for entry in entries}):
+        return
     for entry in entries:
         if entry.name.startswith(".") or entry.name.lower() in _LITTER:
             continue
@@ -50,6 +53,15 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from walk(folder / entry.name, (*above, real))
         else:
             yield folder / entry.name
+
+
+def _is_output(folder: Path, names: set[str]) -> bool:
+    """Whether this is a shard set, whole or not: a second run must not convert the first's."""
+    if "manifest.json" in names:
+        with suppress(OSError), (folder / "manifest.json").open("rb") as file:
+            if b'"format": "shardify"' in file.read(256):
+                return True
+    return ".shardify" in names
 
 
 def find(path: Path, suffixes: tuple[str, ...]) -> list[Path]:

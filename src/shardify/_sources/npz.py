@@ -224,7 +224,8 @@ def _obvious_lengths(arrays: Mapping[str, Rows]) -> dict[str, str]:
         for name in wide
         for prefix in ([""] if len(wide) == 1 else []) + [f"{name}_"]
         for candidate in (prefix + word for word in _LENGTH_NAMES)
-        if candidate in whole
+        # A batch could not hold both its own mask and the file's.
+        if candidate in whole and f"{name}_mask" not in arrays
     }
 
 
