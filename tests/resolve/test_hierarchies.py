@@ -192,3 +192,10 @@ def test_renamed_labels_get_a_place(table):
     assert hierarchy.ancestors("any T") == ("T", "lymphoid")
     assert hierarchy.find("B cell") == "B"
     assert hierarchy.ancestors("mono") == ("myeloid",)
+
+
+def test_a_label_matched_by_a_synonym_or_in_another_case_is_reported(caplog):
+    caplog.set_level(logging.INFO)
+    hierarchy = resolve({IDS: [CD4, "t cell", "B lymphocyte"]}).hierarchies[IDS]
+    assert hierarchy.value_terms == (B, CD4, T)
+    assert "'B lymphocyte -> B cell', 't cell -> T cell'" in caplog.text

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from shardify._resolve.obo import read_hierarchy
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, ShardifyWarning
 
 OBO = r"""format-version: 1.2
 data-version: lab/2024
@@ -109,7 +109,7 @@ def test_a_parquet_table_may_hold_numbers(tmp_path):
         ("[Term]\nid: X:1\n[Te", "line 3"),
         ("format-version: 1.2\n", r"no \[Term\]"),
         ("<?xml version='1.0'?>", "OWL"),
-        ("a,b,c\nd,e,f\n", "3 columns"),
+        ("a,b,c\nd,e,f\n", "one called .child."),
         ("child,parent\n", "no label a parent"),
         ("child,parent\na,b\n,c\n", "'c' with no child"),
         pytest.param("".join(f"t{i},t{i + 1}\n" for i in range(2000)), "limit is 1,000", id="deep"),
@@ -138,3 +138,8 @@ def test_a_mangled_file_is_read_or_refused(original, tmp_path):
             assert "terms" in str(error)
             outcomes.add(None)
     assert outcomes == {True, None}
+
+
+def test_a_parent_spelled_in_two_ways_is_warned_about(tmp_path):
+    with pytest.warns(ShardifyWarning, match="'T cell', 't  Cell.'"):
+        read(tmp_path, "CD4,T cell\nCD8,t  Cell.\n")

@@ -219,6 +219,7 @@ def _report(
         found = {
             "releases": placer.releases,
             "replaced": placer.replaced,
+            "inexact": placer.inexact,
             "obsolete": placer.obsolete,
             "unplaced": placer.unplaced,
         }
@@ -228,8 +229,9 @@ def _report(
         if column in silent:
             continue
         if placer.replaced:
-            moves = listing((f"{old} -> {new}" for old, new in placer.replaced.items()), 4)
-            note(f"{column}: obsolete terms follow their replacements: {moves}.")
+            note(f"{column}: obsolete terms follow their replacements: {_moves(placer.replaced)}.")
+        if placer.inexact:
+            note(f"{column}: matched by a synonym or another spelling: {_moves(placer.inexact)}.")
         if placer.obsolete:
             warn(f"{column}: obsolete terms have no replacement: {listing(placer.obsolete, 4)}.")
         if placer.unplaced:
@@ -242,6 +244,10 @@ def _report(
         shown = (f"{c} ({_origin(p.releases)})" for c, p in placers.items() if c not in silent)
         note(f"Hierarchies: {', '.join(shown).replace(' ()', '')}.")
     return {"hierarchies": findings} if findings else {}
+
+
+def _moves(moves: Mapping[str, str]) -> str:
+    return listing((f"{old} -> {new}" for old, new in moves.items()), 4)
 
 
 def _origin(releases: Mapping[str, str]) -> str:

@@ -2,16 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
-from shardify._resolve.ontology import FileOntology, Term
+from shardify._resolve.ontology import FileOntology, Term, fold
 from shardify._schema.encoders import text
-from shardify._schema.errors import InputError, listing
+from shardify._schema.errors import InputError, listing, warn
 from shardify._sources.tables import find_column, read_lines, read_table
 from shardify._sources.text import read_bytes
 
@@ -153,8 +153,18 @@ def _read_edges(path: str) -> FileOntology:
             parents.setdefault(text(parent), {})
     if not any(parents.values()):
         raise InputError(f"{path} gives no label a parent. Each row is a child, then its parent.")
+    _warn_of_near_repeats(parents, path)
     terms = {label: Term(label, tuple(sorted(above))) for label, above in parents.items()}
     return FileOntology(terms, {}, {Path(path).name: _digest(terms)})
+
+
+def _warn_of_near_repeats(labels: Iterable[str], path: str) -> None:
+    """A parent that is spelled in two ways cuts its branch in two."""
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        spellings.setdefault(fold(label).rstrip("."), []).append(label)
+    if alike := [label for group in spellings.values() if len(group) > 1 for label in group]:
+        warn(f"{path} has labels that are nearly the same, and are kept apart: {listing(alike)}.")
 
 
 def _edge_columns(table: pd.DataFrame, path: str) -> tuple[pd.Series, pd.Series]:
@@ -163,8 +173,8 @@ def _edge_columns(table: pd.DataFrame, path: str) -> tuple[pd.Series, pd.Series]
     if child is None or parent is None:
         if table.shape[1] != 2:
             raise InputError(
-                f"{path} has {table.shape[1]} columns ({listing(table.columns)}), and it is not "
-                "clear which are meant. Call two of them 'child' and 'parent'."
+                f"{path} has the columns {listing(table.columns)}. It needs one called 'child' and "
+                "one called 'parent', or just those two without a header."
             )
         first, second = table.columns
         child, parent = (second, first) if first == parent or second == child else (first, second)

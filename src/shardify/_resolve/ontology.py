@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,20 +39,20 @@ class Names:
         self._synonyms: dict[str, list[str]] = {}
         for term, name, synonyms in terms:
             self._exact.setdefault(name, []).append(term)
-            self._folded.setdefault(_fold(name), []).append(term)
+            self._folded.setdefault(fold(name), []).append(term)
             # A synonym's case is kept: many are abbreviations.
             for synonym in dict.fromkeys(synonyms):
                 self._synonyms.setdefault(synonym, []).append(term)
 
     def find(self, label: str) -> list[str]:
-        found = self._exact.get(label) or self._folded.get(_fold(label))
+        found = self._exact.get(label) or self._folded.get(fold(label))
         found = found or self._synonyms.get(label)
         # Ontologies rename a term in this way when they retire it.
-        return found or self._folded.get(f"obsolete {_fold(label)}", [])
+        return found or self._folded.get(f"obsolete {fold(label)}", [])
 
 
-def _fold(name: str) -> str:
-    return " ".join(name.casefold().split())
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass

@@ -14,6 +14,7 @@ class Placer:
 
     Attributes:
         replaced: The term that follows each obsolete id.
+        inexact: The name that each label was taken for, by a synonym or in another letter case.
         obsolete: Obsolete ids that nothing replaces.
         unplaced: Values that stand alone, since the ontology does not have them.
         contradicted: Names whose id, in the twin column, is that of another term.
@@ -28,6 +29,7 @@ class Placer:
         self.releases = dict(previous.releases)
         self.added = dict.fromkeys(previous.added)
         self.replaced: dict[str, str] = {}
+        self.inexact: dict[str, str] = {}
         self.obsolete: list[str] = []
         self.unplaced: list[str] = []
         self.contradicted: list[str] = []
@@ -120,7 +122,11 @@ class Placer:
         if not found and self.ontology and not canonical_id(text):
             found = self.ontology.named(text)
             found = [term for term in found if not exact or self._name_of(term) == text]
-        return found[0] if len({self._live(term) for term in found}) == 1 else None
+        if len({self._live(term) for term in found}) != 1:
+            return None
+        if (name := self._name_of(found[0]) or text) != text:
+            self.inexact[text] = name
+        return found[0]
 
     def _live(self, term: str) -> str:
         """The end of an obsolete term's chain of replacements."""

@@ -37,7 +37,7 @@ def roll_up(
 
 class _Lineage:
     def __init__(self, hierarchy: Hierarchy) -> None:
-        self.name = hierarchy.name
+        self.name, self.children = hierarchy.name, hierarchy.children
         self.above = cache(lambda term: frozenset(reach(hierarchy.parents, [term])))
 
     def rank(self, term: str) -> tuple[int, str]:
@@ -87,12 +87,11 @@ def _until(sizes: Mapping[str, int], least: int, lineage: _Lineage) -> dict[str,
     for term in stranded:
         while term in pools and totals[term] < least:
             shared = frozenset.intersection(*map(lineage.above, pools[term]))
-            others = pools if covers[term] > len(pools[term]) else ()
-            kin = [
-                (lineage.rank(lineage.deepest(common)), other not in common, totals[other], other)
-                for other in others
-                if other != term and (common := shared & lineage.above(other))
-            ]
+            kin = []
+            for other in reach(lineage.children, shared):
+                if other in pools and other != term:
+                    meeting = lineage.deepest(shared & lineage.above(other))
+                    kin.append((lineage.rank(meeting), other != meeting, totals[other], other))
             if not kin:
                 small.append(lineage.deepest(shared))
                 move(term, small[-1])

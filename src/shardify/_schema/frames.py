@@ -91,7 +91,8 @@ def write_frame(frame: pd.DataFrame, file: File) -> None:
     schema = rows(0, 0).schema.with_metadata({"pandas": _pandas_metadata(index_name, frame)})
     coded = [layout["stored"] for layout in described if "categories" in layout]
     with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=coded) as writer:
-        for start in range(0, len(frame), _ROW_GROUP):
+        # pyarrow 18 cannot read a file that has no row group.
+        for start in range(0, len(frame) or 1, _ROW_GROUP):
             writer.write_table(rows(start, start + _ROW_GROUP))
         writer.add_key_value_metadata({_KEY: json.dumps(described)})
 
