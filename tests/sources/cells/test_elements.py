@@ -37,7 +37,9 @@ def test_every_kind_of_column_and_a_named_repeating_index_come_back(tmp_path, na
             file["obs"].attrs["column-order"] = list(obs)
     else:
         obs = obs.rename(columns={"CD4/CD8": "ratio"})
-    pd.testing.assert_frame_equal(source_of(path).obs(), obs)
+    # Under pandas 3, anndata stores plain text as nullable text.
+    ours, theirs = (frame.astype({"text": object}) for frame in (source_of(path).obs(), obs))
+    pd.testing.assert_frame_equal(ours, theirs)
 
 
 def test_the_habits_of_r_writers_are_understood(tmp_path):

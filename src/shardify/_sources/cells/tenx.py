@@ -29,6 +29,10 @@ _COLUMNS = {"name": "gene_symbols", "feature_type": "feature_types"}
 
 _LINES = 1 << 17
 
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EXACT = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
+"""Earlier releases round the last digit unless they are told not to."""
+
 
 def matrix_groups(root: h5py.File) -> list[str]:
     """`matrix` since Cell Ranger 3. Before that, a group for each genome."""
@@ -128,9 +132,9 @@ class Market(Scattered):
                 header=None,
                 dtype=types,
                 iterator=True,
-                float_precision="round_trip",
                 keep_default_na=False,
                 na_values={2: ["nan", "NaN", "NA"]},
+                **_EXACT,
             )
             with lines:
                 for first in range(start, stop, size):
