@@ -21,10 +21,15 @@ from shardify._schema.errors import InputError
         ([], object, []),
     ],
 )
-def test_values_become_sorted_class_names(values, dtype, expected):
+def test_values_become_class_names(values, dtype, expected):
     names = text_of(pd.Series(values, dtype=dtype))
     assert [None if pd.isna(name) else name for name in names] == expected
-    assert list(names.categories) == sorted(set(expected) - {None})
+    assert set(names.categories) == set(expected) - {None}
+
+
+def test_names_sort_as_text_unless_all_are_whole_numbers():
+    assert Encoder.of(pd.Series(["10", "2", "02", "unknown"])).values == ("02", "2", "10")
+    assert Encoder.of(pd.Series(["10", "2", "b", "B"])).values == ("10", "2", "B", "b")
 
 
 def test_na_is_a_real_suspension_type():
@@ -32,7 +37,7 @@ def test_na_is_a_real_suspension_type():
 
 
 def test_codes_agree_with_pandas_past_the_narrow_integer_types():
-    values = pd.Series(np.random.default_rng(0).integers(0, 40_000, 100_000).astype(str))
+    values = pd.Series(np.random.default_rng(0).integers(0, 40_000, 100_000)).map("c{}".format)
     expected, categories = pd.factorize(values, sort=True)
     encoder = Encoder.of(values.astype("category"))
     assert encoder.values == tuple(categories)

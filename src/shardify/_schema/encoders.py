@@ -1,5 +1,6 @@
 """Stable integer codes for the values of an obs column."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,6 +45,9 @@ def text_of(series: pd.Series) -> pd.Categorical:
     used[codes] = True
     texts = [text(value) if seen else "" for value, seen in zip(values, used, strict=False)]
     names = sorted({name for name in texts if not is_placeholder(name, str(series.name))})
+    # Labels 0, 1, ..., 10 then have those very codes, as a pretrained head expects.
+    if all(re.fullmatch("-?[0-9]{1,100}", name) for name in names):
+        names.sort(key=int)
     places = {name: place for place, name in enumerate(names)}
     narrow = np.min_scalar_type(-len(names) - 1)
     lookup = np.array([*(places.get(name, UNKNOWN) for name in texts), UNKNOWN], narrow)
