@@ -13,6 +13,8 @@ from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from shardify._schema.schema import Schema
 
 
@@ -27,7 +29,8 @@ class Context:
         n_genes: Columns of the stored sparse rows.
         genes: int64 stored columns to deliver, in the order wanted. None for all of them.
         panels: bool, panels by stored columns: the genes that each kind of input measured.
-        schema: Gives `var`, statistics and encoders. It reads tables: call it only if needed.
+        schema: Gives `var` and encoders. It reads tables: call it only if needed.
+        statistics: Gives the genes' statistics, computing them if they are not stored.
     """
 
     fields: tuple[Field, ...]
@@ -37,6 +40,7 @@ class Context:
     genes: np.ndarray | None
     panels: np.ndarray
     schema: Callable[[], "Schema"]
+    statistics: Callable[[], "pd.DataFrame"]
 
 
 class Samples(Protocol):

@@ -1,5 +1,6 @@
 """One field of many samples, in the forms that pass between readers, writers and collators."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,23 @@ class Arrays(NamedTuple):
     shapes: np.ndarray
     dtype: np.dtype
 
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray | None], dtype: np.dtype, axes: int) -> "Arrays":
+        """From C-ordered arrays of that dtype and rank."""
+        shapes = np.array([(0,) * axes if a is None else a.shape for a in arrays], np.int64)
+        sizes = np.array([0 if array is None else array.nbytes for array in arrays], np.int64)
+        starts = np.where([array is None for array in arrays], -1, sizes.cumsum() - sizes)
+        flat = [array.reshape(-1).view(np.uint8) for array in arrays if array is not None]
+        buffer = flat[0] if len(flat) == 1 else np.concatenate([np.empty(0, np.uint8), *flat])
+        return cls(buffer, starts, shapes.reshape(len(arrays), axes), dtype)
+
+    def listed(self) -> list[np.ndarray | None]:
+        """A copy of each sample's array."""
+        return [
+            None if start < 0 else np.ndarray(shape, self.dtype, self.buffer, start).copy()
+            for start, shape in zip(self.starts.tolist(), self.shapes.tolist(), strict=True)
+        ]
+
 
 class Blobs(NamedTuple):
     """Byte strings, anywhere in a buffer.
@@ -43,3 +61,10 @@ class Blobs(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
     extensions: np.ndarray
+
+    def listed(self) -> list[bytes | None]:
+        view = self.buffer.data
+        return [
+            None if start < 0 else view[start : start + size].tobytes()
+            for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        ]

@@ -19,7 +19,11 @@ class InputError(ShardifyError, ValueError):
 
 
 class DamageError(ShardifyError):
-    """A file of a shard set is missing, short or altered."""
+    """A file of a shard set is missing, short or altered. `path` is its path inside the set."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class MissingExtraError(ShardifyError, ImportError):

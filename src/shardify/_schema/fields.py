@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,6 +41,10 @@ class Field:
     optional: bool = False
     on_request: bool = False
     stem: str = ""
+
+    @classmethod
+    def from_json(cls, item: dict[str, Any]) -> "Field":
+        return cls(**item | {key: tuple(item[key]) for key in ("shape", "extensions")})
 
 
 def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field, ...]:

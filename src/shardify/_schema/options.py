@@ -135,7 +135,11 @@ class _Group:
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
-            if value is None or value is option.default or value in ((), []):
+            if (
+                value is None
+                or value is option.default
+                or (isinstance(value, list | tuple) and not value)
+            ):
                 value = option.default
             else:
                 try:
@@ -292,7 +296,6 @@ class RunOptions(_Group):
 
     overwrite: bool = _switch("Replace the shard set in OUT, once the new one is whole.")
     append: bool = _switch("Add the inputs to the shard set in OUT.")
-    dry_run: bool = _switch("Print what would be done, and every problem found.")
     jobs: int | None = _option(None, _whole(1), "N", "Threads. Default: every usable core.")
     memory: int = _option(2_000_000_000, _size("500MB"), "SIZE", "The budget. Default: 2GB.")
     tmp: str | None = _option(None, _text, "DIR", "Where to spill. Default: inside OUT.")

@@ -119,7 +119,3 @@ class Source(ABC):
     def prepare(self, task: int, workspace: Workspace) -> None:
         """Write into the scratch folder what `read` will need. It may be run more than once."""
         raise NotImplementedError
-
-    def peek(self, samples: int) -> Block | None:
-        """Up to this many samples, with no preparation, for estimates. None if that is costly."""
-        return None

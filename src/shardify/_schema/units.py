@@ -1,0 +1,10 @@
+"""Numbers as people read them."""
+
+
+def in_bytes(size: float) -> str:
+    """`1.2 GB`."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -1,0 +1,42 @@
+"""CRC-32, as zlib defines it, from Python and from kernels."""
+
+import numpy as np
+from isal import isal_zlib
+
+from shardify._schema.kernels import kernel
+from shardify._store.native import address_of, c_function, call_crc, load_u8
+
+crc32 = isal_zlib.crc32
+
+ISAL_CRC = c_function(isal_zlib.__file__, "crc32_gzip_refl")
+"""ISA-L's SIMD routine, or 0 on a platform whose build of isal does not export it."""
+
+_TABLE = np.array([crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
+
+
+@kernel
+def crc_at(function: int, crc: int, address: int, size: int) -> int:
+    """Carry `crc` on over the bytes at `address`, through `function` if there is one."""
+    if function and size > 32:
+        return call_crc(function, crc, address, size)
+    crc ^= 0xFFFFFFFF
+    for i in range(size):
+        crc = _TABLE[(crc ^ load_u8(address + i)) & 0xFF] ^ (crc >> 8)
+    return crc ^ 0xFFFFFFFF
+
+
+@kernel
+def _running(
+    function: int, buffer: np.ndarray, ends: np.ndarray, crc: int, out: np.ndarray
+) -> None:
+    start = 0
+    for i in range(len(ends)):
+        crc = crc_at(function, crc, address_of(buffer) + start, ends[i] - start)
+        out[i], start = crc, ends[i]
+
+
+def running_crcs(buffer: np.ndarray, ends: np.ndarray, before: int) -> np.ndarray:
+    """A file's CRC up to each of `ends`, where `buffer` follows bytes whose CRC is `before`."""
+    out = np.empty(len(ends), np.uint32)
+    _running(ISAL_CRC, buffer, ends, before, out)
+    return out

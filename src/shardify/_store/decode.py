@@ -1,0 +1,158 @@
+"""Scanned samples to columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardify._schema.columns import Arrays, Blobs, SparseRows
+from shardify._schema.fields import Field
+from shardify._schema.kernels import kernel
+from shardify._store import npy, row_codec
+from shardify._store.members import Slots
+from shardify._store.native import LANES, address_of, load_u8, load_u16
+from shardify._store.pieces import Piece
+from shardify._store.scan import scan_records
+
+Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+
+SLACK = LANES
+"""Bytes that a buffer must have past its last sample."""
+
+_NPY_HEADER = npy.header_size(1)
+_DESCRS = np.array(
+    [int.from_bytes(np.dtype(name or "u1").str[1:].encode(), "little") for name in row_codec.DTYPES]
+)
+
+
+@kernel
+def _vector_code(at: int, size: int) -> int:
+    """The type of a one-dimensional `.npy` member, or 0."""
+    if size >= _NPY_HEADER and load_u8(at + npy.DESCR_AT) == ord("<"):
+        for code in range(1, len(_DESCRS)):
+            if load_u16(at + npy.DESCR_AT + 1) == _DESCRS[code]:
+                return code
+    return 0
+
+
+@kernel
+def _decode_sparse(
+    buffer: np.ndarray,
+    found: np.ndarray,
+    slot: int,
+    picks: np.ndarray,
+    width: int,
+    optional: bool,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+) -> int:
+    """Return the first malformed one of `picks`, or -1. `indices` has `LANES` to spare."""
+    base, end = address_of(buffer), 0
+    indptr[0] = 0
+    for i in range(len(picks)):
+        pick, target, n = picks[i], address_of(indices) + 4 * end, 0
+        if found[pick, slot, 0] >= 0:
+            at, size = base + found[pick, slot, 0], found[pick, slot, 1]
+            n = row_codec.decode_row(at, size, target, values[end:], width)
+        elif found[pick, slot + 1, 0] >= 0 or not optional:
+            genes, genes_size = base + found[pick, slot + 1, 0], found[pick, slot + 1, 1]
+            counts, counts_size = base + found[pick, slot + 2, 0], found[pick, slot + 2, 1]
+            gene_code, code = _vector_code(genes, genes_size), _vector_code(counts, counts_size)
+            if not code or (gene_code != row_codec.U16 and gene_code != row_codec.U32):
+                return i
+            step = row_codec.itemsize(gene_code)
+            n = (genes_size - _NPY_HEADER) // step
+            if counts_size != _NPY_HEADER + n * row_codec.itemsize(code) or end + n > len(values):
+                return i
+            if not row_codec.read_columns(genes + _NPY_HEADER, n, step, target, width):
+                return i
+            row_codec.read_values(counts + _NPY_HEADER, code, values[end : end + n])
+        if n < 0:
+            return i
+        end += n
+        indptr[i + 1] = end
+    return -1
+
+
+def _never(sample: int) -> NoReturn:
+    raise AssertionError(f"record {sample} was encoded wrongly")
+
+
+class Scanned:
+    """Samples in a buffer, and where their members lie. `picks` choose among them.
+
+    Args:
+        buffer: Has `SLACK` bytes to spare.
+        blame: Raises the error for a malformed sample, given its number.
+    """
+
+    def __init__(
+        self, buffer: np.ndarray, samples: int, slots: Slots, blame: Callable[[int], NoReturn]
+    ) -> None:
+        self.buffer = buffer
+        self.slots = slots
+        self.found = np.empty((samples, len(slots), 2), np.int64)
+        self.blame = blame
+
+    @classmethod
+    def of_records(cls, records: Piece, slots: Slots) -> "Scanned":
+        """From packed samples that we have just encoded ourselves."""
+        scanned = cls(records.buffer, len(records.sizes), slots, _never)
+        bad = scan_records(*records, slots.text, slots.edges, scanned.found)
+        return scanned if bad < 0 else _never(bad)
+
+    def sparse(
+        self,
+        field: Field,
+        picks: np.ndarray,
+        width: int,
+        dtype: DTypeLike = np.float32,
+        empty: Allocator = np.empty,
+    ) -> SparseRows:
+        slot = self.slots.of[field.name].start
+        # A row takes at least a byte a column, and a plain one two. Spare pages are never touched.
+        sizes = self.found[picks, slot : slot + 2, 1].sum(axis=0)
+        room = int(sizes[0]) + int(sizes[1]) // 2
+        indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
+        indices, values = empty((room + LANES,), np.int32), empty((room,), dtype)
+        bad = _decode_sparse(
+            self.buffer, self.found, slot, picks, width, field.optional, indptr, indices, values
+        )
+        if bad >= 0:
+            self.blame(int(picks[bad]))
+        return SparseRows(indptr, indices[: indptr[-1]], values[: indptr[-1]], width)
+
+    def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
+        starts, sizes, _ = self._locate(field, picks)
+        dtype = np.dtype(field.dtype)
+        shapes = np.zeros((len(picks), len(field.shape)), np.int64)
+        opening = npy.opening(dtype, len(field.shape))
+        bad = npy.parse_headers(self.buffer, starts, sizes, opening, dtype.itemsize, shapes)
+        if bad >= 0:
+            self.blame(int(picks[bad]))
+        for axis, extent in enumerate(field.shape):
+            if extent is not None:
+                self._refuse(picks, (shapes[:, axis] != extent) & (starts >= 0))
+        return Arrays(self.buffer, starts, shapes, dtype)
+
+    def blobs(self, field: Field, picks: np.ndarray) -> Blobs:
+        return Blobs(self.buffer, *self._locate(field, picks))
+
+    def listed(self, field: Field, picks: np.ndarray) -> list[Any]:
+        """A copy of each sample's array or bytes, or None."""
+        return (self.blobs if field.kind == "bytes" else self.arrays)(field, picks).listed()
+
+    def _locate(self, field: Field, picks: np.ndarray) -> Sequence[np.ndarray]:
+        """Starts, sizes, and which of the field's slots each sample fills."""
+        found = self.found[picks, self.slots.of[field.name]]
+        which = found[:, :, 0].argmax(axis=1)
+        starts, sizes = found[np.arange(len(picks)), which].T.copy()
+        if not field.optional:
+            self._refuse(picks, starts < 0)
+        return starts, sizes, which
+
+    def _refuse(self, picks: np.ndarray, bad: np.ndarray) -> None:
+        if bad.any():
+            self.blame(int(picks[bad.argmax()]))

@@ -1,0 +1,204 @@
+"""`manifest.json`: the one file that says what a shard set is."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from shardify._schema.classes import SPLITS, ClassName
+from shardify._schema.errors import DamageError, InputError
+from shardify._schema.fields import Field, merge_fields
+from shardify._store import entries
+from shardify._store.row_codec import MAX_WIDTH
+from shardify._store.storage import REMEDY, File
+
+NAME = "manifest.json"
+VERSION = 1
+
+INDEX, ORDER, TOTALS = "index.bin", "order.bin", "totals.bin"
+OBS, VAR, ANNOTATIONS, PANELS = "obs.parquet", "var.parquet", "annotations.json", "panels.bin"
+
+_PATH = re.compile(rf"(?:{'|'.join(SPLITS)}|meta)(?:/[a-z0-9][a-z0-9._-]*){{1,2}}")
+_WIDS = {"__kind__": "wids-shard-index-v1", "wids_version": 1}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file, under the keys that `wids` uses."""
+
+    url: str
+    filesize: int
+    crc32: int
+
+    @property
+    def file(self) -> File:
+        return File(self.url, self.filesize)
+
+
+@dataclass(frozen=True)
+class Shard(Stored):
+    """A tar. `label` is its class, or None where classes share it."""
+
+    nsamples: int
+    split: str
+    label: int | None
+
+
+@dataclass(frozen=True)
+class Input:
+    """One source of a part, whose rows follow those of the source before it."""
+
+    name: str
+    path: str | None
+    filesize: int
+    digest: str
+    read: int
+    samples: int
+    panel: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one conversion or append wrote.
+
+    Attributes:
+        runs: The columns `split`, `label` and `samples`: stretches of positions, in stored order.
+        dtypes: The stored type of each sparse field's values.
+        sample_bytes: The mean size of a decoded sample, whatever the encoding.
+    """
+
+    id: str
+    encoding: str
+    samples: int
+    genes: int
+    sample_bytes: int
+    dtypes: dict[str, str]
+    runs: dict[str, list[int]]
+    files: dict[str, Stored]
+    sources: tuple[Input, ...]
+    provenance: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Parts and shards are listed in the order of their positions."""
+
+    fields: tuple[Field, ...]
+    label: tuple[str, ...]
+    classes: tuple[ClassName, ...]
+    values: str | None
+    parts: tuple[Part, ...]
+    shardlist: tuple[Shard, ...]
+    statistics: Stored | None = None
+
+    def files(self) -> Iterator[Stored]:
+        yield from self.shardlist
+        for part in self.parts:
+            yield from part.files.values()
+        if self.statistics:
+            yield self.statistics
+
+    def to_bytes(self) -> bytes:
+        """JSON whose first line holds the SHA-256 of all the others."""
+        content = {"format": "shardify", "version": VERSION, **_WIDS, **asdict(self)}
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
+        body = (",\n".join(lines) + "\n}\n").encode()
+        return _first_line(body) + body
+
+
+def _first_line(body: bytes) -> bytes:
+    return b'{"sha256": "%s",\n' % hashlib.sha256(body).hexdigest().encode()
+
+
+def parse(data: bytes, url: str) -> Manifest:
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{url} is not valid JSON ({error}). {REMEDY}") from None
+    body = data.partition(b"\n")[2]
+    ours = isinstance(content, dict) and content.get("format") == "shardify"
+    if ours and content.get("version") != VERSION:
+        raise InputError(
+            f"{url} has format version {content.get('version')!r}, and this release of shardify "
+            f"reads version {VERSION}. Upgrade shardify."
+        )
+    if not ours or data != _first_line(body) + body:
+        raise DamageError(f"{url} is altered, or is not a shardify manifest. {REMEDY}")
+    try:
+        manifest = from_json(content)
+        _check(manifest)
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise DamageError(f"{url} is not a sound manifest ({error!s:.200}). {REMEDY}") from None
+    return manifest
+
+
+def is_inside(path: str) -> bool:
+    """Whether this is a path that a manifest may name."""
+    return bool(_PATH.fullmatch(path))
+
+
+def from_json(content: dict[str, Any]) -> Manifest:
+    def part(item: dict[str, Any]) -> Part:
+        files = {name: Stored(**file) for name, file in item["files"].items()}
+        sources = tuple(Input(**source) for source in item["sources"])
+        return Part(**item | {"files": files, "sources": sources})
+
+    return Manifest(
+        fields=tuple(map(Field.from_json, content["fields"])),
+        label=tuple(content["label"]),
+        classes=tuple(
+            name if isinstance(name, str) else tuple(name) for name in content["classes"]
+        ),
+        values=content["values"],
+        parts=tuple(map(part, content["parts"])),
+        shardlist=tuple(Shard(**shard) for shard in content["shardlist"]),
+        statistics=content["statistics"] and Stored(**content["statistics"]),
+    )
+
+
+def _need(holds: object, what: str) -> None:
+    if not holds:
+        raise ValueError(what)
+
+
+def _counts(values: list[Any], least: int, below: int = 2**48) -> bool:
+    return set(map(type, values)) <= {int} and all(least <= value < below for value in values)
+
+
+def _check(manifest: Manifest) -> None:
+    """Refuse whatever would lead a reader outside the folder, a file or an array."""
+    for file in manifest.files():
+        _need(is_inside(file.url), f"{file.url!r} is not a path inside the shard set")
+        _need(_counts([file.filesize, file.crc32], 0), f"the size of {file.url}")
+    _need(merge_fields([("it", manifest.fields)]) == manifest.fields, "its fields")
+    for field in manifest.fields:
+        _need(field.kind in ("sparse", "array", "ragged", "bytes"), "a field's kind")
+        _need(bool(field.extensions) == (field.kind == "bytes"), "a field's extensions")
+    sparse = any(field.kind == "sparse" for field in manifest.fields)
+    sizes = [shard.nsamples for shard in manifest.shardlist]
+    _need(manifest.parts and _counts(sizes, 1), "its shards")
+    _need(sum(sizes) == sum(part.samples for part in manifest.parts), "its shards' samples")
+    shard_ends, end, genes = set(np.cumsum(sizes).tolist()), 0, 0
+    for part in manifest.parts:
+        runs, end = part.runs, end + part.samples
+        _need(end in shard_ends and part.encoding in ("plain", "packed"), f"part {part.id}")
+        _need(_counts([part.genes], genes, MAX_WIDTH + 1), "a part's genes")
+        _need(_counts([part.samples, part.sample_bytes], 1), "a part's size")
+        _need(len(runs["split"]) == len(runs["label"]) == len(runs["samples"]), "a part's runs")
+        _need(_counts(runs["split"], 0, len(SPLITS)), "a run's split")
+        _need(_counts(runs["label"], -1, len(manifest.classes)), "a run's class")
+        for counts in (runs["samples"], [source.samples for source in part.sources]):
+            _need(_counts(counts, 0) and sum(counts) == part.samples, "a part's samples")
+        wanted = {INDEX: entries.INDEX.itemsize, ORDER: 2 * entries.ORDER.itemsize}
+        wanted |= {TOTALS: entries.TOTALS.itemsize} if sparse else {}
+        for name, size in wanted.items():
+            _need(part.files[name].filesize == size * part.samples, f"the size of {name}")
+        _need({OBS, ANNOTATIONS, *[VAR, PANELS] * sparse} <= part.files.keys(), "a part's files")
+        if sparse:
+            panels = part.files[PANELS].filesize // max(-(-part.genes // 8), 1)
+            _need(_counts([source.panel for source in part.sources], 0, panels), "its panels")
+        genes = part.genes

@@ -1,0 +1,270 @@
+"""Bytes by name and range, from a folder. `remote` does the same for URLs."""
+
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardify._schema.errors import DamageError
+from shardify._schema.kernels import kernel
+from shardify._store.native import address_of, c_function, call_fadvise, call_pread
+
+REMEDY = "Restore it from a copy, or convert again."
+
+MAX_OPEN_FILES = 192
+
+_PREAD = c_function(None, "pread")
+_FADVISE = c_function(None, "posix_fadvise")
+_FILES_AT_ONCE = 16
+_ADVICE_BYTES = 128 * 1024
+
+
+class File(NamedTuple):
+    """A path inside a shard set, and the size that it should have."""
+
+    path: str
+    size: int
+
+
+class Ranges(NamedTuple):
+    """Byte ranges, sorted by file: int64 arrays, with `which` pointing into `files`."""
+
+    files: Sequence[File]
+    which: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def one(cls, file: File, offset: int, size: int) -> "Ranges":
+        return cls([file], *(np.array([number], np.int64) for number in (0, offset, size)))
+
+
+Fetch = Callable[[int, int, np.ndarray], None]
+"""Puts the ranges from a first to a last (exclusive) end to end into a uint8 array."""
+
+
+class Storage(ABC):
+    """Where a shard set's files are. It can be pickled, and is opened again after a fork."""
+
+    gap: int
+    """So many bytes cost about as much as one more request."""
+
+    @abstractmethod
+    def url(self, path: str = "") -> str:
+        """The full name of a file, for users and for messages."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """A whole file. Raises FileNotFoundError if it is not there."""
+
+    @abstractmethod
+    def fetch(self, ranges: Ranges) -> Fetch:
+        """Set the ranges on their way, without waiting for them. Each can be collected once."""
+
+    @abstractmethod
+    def fresh(self) -> "Storage":
+        """Another handle on the same place, which shares nothing that is open."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back every file, thread and connection. The storage can still be used."""
+
+    def damaged(self, path: str, cause: str) -> DamageError:
+        return DamageError(f"{self.url(path)} {cause}. {REMEDY}", path)
+
+    def wrong_size(self, file: File, size: int) -> DamageError:
+        return self.damaged(file.path, f"has {size:,} bytes, not {file.size:,}")
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", place))
+
+
+def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Storage:
+    if is_url(place):
+        from shardify._store.remote import Remote
+
+        return Remote(str(place), options or {})
+    return Folder(Path(place).expanduser().absolute())
+
+
+@kernel
+def _read_ranges(
+    pread: int, fds: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray
+) -> int:
+    """Return how many ranges were read whole."""
+    target = address_of(out)
+    for i in range(len(fds)):
+        done = 0
+        while done < sizes[i]:
+            step = min(sizes[i] - done, 1 << 30)
+            got = call_pread(pread, fds[i], target + done, step, offsets[i] + done)
+            if got <= 0:
+                return i
+            done += got
+        target += done
+    return len(fds)
+
+
+@kernel
+def _advise(
+    fadvise: int, advice: int, fds: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+) -> None:
+    for i in range(len(fds)):
+        # Linux cuts each request down to the device's read-ahead size.
+        for done in range(0, sizes[i], _ADVICE_BYTES):
+            step = min(sizes[i] - done, _ADVICE_BYTES)
+            call_fadvise(fadvise, fds[i], offsets[i] + done, step, advice)
+
+
+def _open_file_budget() -> int:
+    try:
+        import resource
+    except ImportError:
+        return MAX_OPEN_FILES
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_OPEN_FILES if limit < 0 else min(MAX_OPEN_FILES, limit // 4)
+
+
+class Folder(Storage):
+    """A local or mounted folder. It keeps files open, up to a budget."""
+
+    gap = 4096
+
+    def __init__(self, root: Path, open_files: int = MAX_OPEN_FILES) -> None:
+        self.root = root
+        self._lock = threading.Lock()
+        self._budget = min(open_files, _open_file_budget())
+        self._fds: dict[str, int] = {}
+        self._users: dict[str, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.root,)
+
+    def fresh(self) -> "Folder":
+        return Folder(self.root)
+
+    def url(self, path: str = "") -> str:
+        return str(self.root / path)
+
+    def read(self, path: str) -> bytes:
+        return (self.root / path).read_bytes()
+
+    def fetch(self, ranges: Ranges) -> Fetch:
+        if _FADVISE and len(ranges.sizes) and not self._is_cached(ranges):
+            self._over_files(ranges, 0, len(ranges.sizes), self._announce)
+
+        def collect(first: int, last: int, out: np.ndarray) -> None:
+            if ranges.sizes[first:last].sum() > len(out):
+                raise ValueError("the ranges do not fit the buffer")
+
+            def read(ranges: Ranges, part: slice, fds: np.ndarray) -> None:
+                self._read(ranges, part, fds, out[ranges.sizes[first : part.start].sum() :])
+
+            self._over_files(ranges, first, last, read)
+
+        return collect
+
+    def close(self) -> None:
+        with self._lock:
+            for path in [path for path in self._fds if not self._users.get(path)]:
+                os.close(self._fds.pop(path))
+
+    def _is_cached(self, ranges: Ranges) -> bool:
+        """Whether a few of the ranges, spread over all, are in the page cache."""
+        for i in range(0, len(ranges.sizes), -(-len(ranges.sizes) // 6)):
+            file = ranges.files[ranges.which[i]]
+            fd = self._acquire(file)
+            try:
+                middle = int(ranges.offsets[i] + ranges.sizes[i] // 2)
+                os.preadv(fd, [bytearray(1)], middle, os.RWF_NOWAIT)
+            except (OSError, AttributeError):
+                return False
+            finally:
+                self._release(file.path)
+        return True
+
+    def _announce(self, ranges: Ranges, part: slice, fds: np.ndarray) -> None:
+        _advise(_FADVISE, os.POSIX_FADV_WILLNEED, fds, ranges.offsets[part], ranges.sizes[part])
+
+    def _read(self, ranges: Ranges, part: slice, fds: np.ndarray, out: np.ndarray) -> None:
+        offsets, sizes = ranges.offsets[part], ranges.sizes[part]
+        done = _read_ranges(_PREAD, fds, offsets, sizes, out) if _PREAD else 0
+        # What the kernel left is read from Python, which retries and knows the cause of a failure.
+        for i in range(done, len(sizes)):
+            path = ranges.files[ranges.which[part][i]].path
+            at = int(sizes[:i].sum())
+            try:
+                with (self.root / path).open("rb") as stream:
+                    stream.seek(int(offsets[i]))
+                    got = stream.readinto(out[at : at + sizes[i]].data)
+            except OSError as error:
+                raise self.damaged(path, f"cannot be read ({error.strerror})") from error
+            if got != sizes[i]:
+                raise self.damaged(path, "is cut short")
+
+    def _over_files(
+        self,
+        ranges: Ranges,
+        first: int,
+        last: int,
+        act: Callable[[Ranges, slice, np.ndarray], None],
+    ) -> None:
+        """Call `act` on stretches of the ranges, each with its files open."""
+        which = ranges.which[first:last]
+        edges = [0, *(np.flatnonzero(which[1:] != which[:-1]) + 1).tolist(), len(which)]
+        for group in range(0, len(edges) - 1 if len(which) else 0, _FILES_AT_ONCE):
+            bounds = edges[group : group + _FILES_AT_ONCE + 1]
+            files = [ranges.files[which[edge]] for edge in bounds[:-1]]
+            fds: list[int] = []
+            try:
+                fds.extend(self._acquire(file) for file in files)
+                part = slice(first + bounds[0], first + bounds[-1])
+                act(ranges, part, np.repeat(np.array(fds, np.int64), np.diff(bounds)))
+            finally:
+                for file in files[: len(fds)]:
+                    self._release(file.path)
+
+    def _acquire(self, file: File) -> int:
+        with self._lock:
+            if file.path in self._fds:
+                self._users[file.path] = self._users.get(file.path, 0) + 1
+                return self._fds[file.path]
+        fd = self._open(file)
+        with self._lock:
+            if self._fds.setdefault(file.path, fd) != fd:
+                os.close(fd)
+            self._users[file.path] = self._users.get(file.path, 0) + 1
+            return self._fds[file.path]
+
+    def _release(self, path: str) -> None:
+        # Windows sweep the files in order, so closing the newest beats closing the oldest.
+        with self._lock:
+            self._users[path] -= 1
+            if not self._users[path]:
+                del self._users[path]
+                if len(self._fds) > self._budget:
+                    os.close(self._fds.pop(path))
+
+    def _open(self, file: File) -> int:
+        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # a FIFO in a file's place must not hang
+        try:
+            fd = os.open(self.root / file.path, flags)
+        except FileNotFoundError:
+            raise self.damaged(file.path, "is missing") from None
+        except OSError as error:
+            message = f"{self.url(file.path)} cannot be opened: {error.strerror}."
+            raise DamageError(message, file.path) from error
+        size = os.fstat(fd).st_size
+        if size != file.size:
+            os.close(fd)
+            raise self.wrong_size(file, size)
+        if _FADVISE:
+            # We announce what we need. The system's guesses would read what we do not.
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        return fd
