@@ -1,0 +1,148 @@
+"""A shard set of cells, back to one h5ad file."""
+
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from shardify._schema.encoders import text
+from shardify._schema.errors import InputError, listing, note
+from shardify._schema.fields import MATRIX, Field
+from shardify._store.catalog import Catalog
+from shardify._store.decode import Scanned
+from shardify._store.shard_set import ShardSet, catalog_of
+from shardify._store.sweep import block_samples, read_block
+
+_CHUNK = 1 << 16
+
+
+def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
+    """Write it in the inputs' order and in bounded memory. The file appears whole or not at all."""
+    catalog = catalog_of(shards)
+    frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
+    temporary = path.with_name(f".{uuid.uuid4().hex}.h5ad")
+    try:
+        with h5py.File(temporary, "w") as file:
+            file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+            with (
+                anndata.settings.override(allow_write_nullable_strings=True),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "Forward slashes")
+                for name, content in {
+                    **frames,
+                    "layers": {},
+                    "obsm": {},
+                    **_measured(catalog),
+                }.items():
+                    anndata.io.write_elem(file, name, content)
+            _write_fields(file, catalog, quiet)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _measured(catalog: Catalog) -> dict[str, Any]:
+    """Where some zeros stand for "not measured", say which."""
+    if catalog.panels.all():
+        return {}
+    sources = [
+        source for part in catalog.manifest.parts for source in part.sources if source.samples
+    ]
+    firsts = np.cumsum([0, *(source.samples for source in sources)])[:-1]
+    note('Genes that an input did not measure are zeros in X. varm["measured"] tells them apart.')
+    return {
+        "varm": {"measured": catalog.panels[catalog.panels_of(firsts)].T},
+        "uns": {"measured_sources": np.array([source.name for source in sources], object)},
+    }
+
+
+def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
+    """h5ad has no place for text with gaps, mixed types or dates, except as categories of text."""
+    frame, changed = frame.copy(deep=False), []
+    for name, column in frame.items():
+        categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        values = column.cat.categories if categorical else column
+        if values.dtype.kind in "biuf" or (isinstance(values.dtype, pd.StringDtype)):
+            continue
+        if pd.api.types.infer_dtype(values, skipna=True) not in ("string", "empty"):
+            changed.append(name)
+            frame[name] = column.astype(object).map(text, na_action="ignore").astype("category")
+        elif column.hasnans:
+            frame[name] = column.astype("category")
+    if changed:
+        note(f"h5ad cannot hold the types of {what}'s {listing(changed)}, so they become text.")
+    clash = frame.index.name in frame.columns
+    frame.index = pd.Index(frame.index.map(text), object, name=None if clash else frame.index.name)
+    return frame.rename(columns=str)
+
+
+class _SparseWriter:
+    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
+        self._field, self._width = field, catalog.width
+        stored = [
+            part.dtypes[field.name] for part in catalog.manifest.parts if field.name in part.dtypes
+        ]
+        self._exact = np.result_type(*stored)
+        group = file.create_group("X" if field.name == MATRIX else f"layers/{field.name}")
+        shape = len(catalog), catalog.width
+        group.attrs.update(
+            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
+        )
+        self._group = group
+        for name, dtype in (("indices", np.int32), ("data", np.dtype(field.dtype))):
+            group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK,))
+        group.create_dataset("indptr", (len(catalog) + 1,), np.int64)
+
+    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+        rows = scanned.sparse(self._field, picks, self._width, self._exact)
+        group, before = self._group, len(self._group["data"])
+        values = rows.values.astype(group["data"].dtype)
+        if not np.array_equal(values, rows.values, equal_nan=True):
+            # Genes that were summed have outgrown the input's type.
+            values, written = rows.values, group["data"][:].astype(self._exact)
+            del group["data"]
+            group.create_dataset("data", data=written, maxshape=(None,), chunks=(_CHUNK,))
+        for name, block in (("indices", rows.indices), ("data", values)):
+            group[name].resize((before + len(block),))
+            group[name][before:] = block
+        group["indptr"][first : first + len(picks) + 1] = rows.indptr.astype(np.int64) + before
+
+
+class _ArrayWriter:
+    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
+        if field.optional or field.kind != "array":
+            raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
+        self._field = field
+        self._array = file.create_dataset(
+            f"obsm/{field.name}", (len(catalog), *field.shape), field.dtype
+        )
+        self._array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+
+    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+        self._array[first : first + len(picks)] = np.stack(scanned.listed(self._field, picks))
+
+
+def _write_fields(file: h5py.File, catalog: Catalog, quiet: bool) -> None:
+    writers = [
+        (_SparseWriter if field.kind == "sparse" else _ArrayWriter)(file, field, catalog)
+        for field in catalog.manifest.fields
+    ]
+    storage, step = catalog.storage.fresh(), block_samples(catalog)
+    try:
+        with tqdm(desc="Export", total=len(catalog), unit="cell", disable=quiet or None) as bar:
+            for first in range(0, len(catalog), step):
+                rows = np.arange(first, min(first + step, len(catalog)))
+                positions = catalog.positions_in_order(storage, "all", rows)
+                scanned, picks, _ = read_block(catalog, storage, positions)
+                for writer in writers:
+                    writer.add(scanned, picks, first)
+                bar.update(len(rows))
+    finally:
+        storage.close()

@@ -1,0 +1,124 @@
+"""What a shard set holds, as data and as text."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from shardify._schema.classes import SPLITS, display
+from shardify._schema.options import flag_of
+from shardify._schema.units import in_bytes
+from shardify._store.manifest import VERSION, Manifest
+
+_PACK_FROM = 1_000_000
+_MOST_CLASSES = 40
+
+
+def class_sizes(manifest: Manifest) -> np.ndarray:
+    """Samples by class and split, with a last row for those that have no class."""
+    sizes = np.zeros((len(manifest.classes) + 1, len(SPLITS)), np.int64)
+    for part in manifest.parts:
+        np.add.at(sizes, (part.runs["label"], part.runs["split"]), part.runs["samples"])
+    return sizes
+
+
+def summarize(manifest: Manifest) -> dict[str, Any]:
+    """Fit for JSON."""
+    sizes, parts = class_sizes(manifest), manifest.parts
+    splits = {split: code for code, split in enumerate(SPLITS) if sizes[:, code].any()}
+    dropped: Counter[str] = Counter()
+    for part in parts:
+        dropped.update(part.provenance["dropped"])
+    return {
+        "format_version": VERSION,
+        "samples": int(sizes.sum()),
+        "genes": parts[-1].genes if manifest.values else None,
+        "values": manifest.values,
+        "fields": [
+            {"name": f.name, "kind": f.kind, "dtype": f.dtype or None, "shape": list(f.shape)}
+            for f in manifest.fields
+        ],
+        "label": list(manifest.label),
+        "splits": {split: int(sizes[:, code].sum()) for split, code in splits.items()},
+        "classes": [
+            {
+                "name": name,
+                "samples": sum(row),
+                **{split: row[code] for split, code in splits.items()},
+            }
+            for name, row in zip(manifest.classes, sizes.tolist(), strict=False)
+        ],
+        "unlabelled": int(sizes[-1].sum()),
+        "sources": [{"name": s.name, "samples": s.samples} for part in parts for s in part.sources],
+        "dropped": {name: count for name, count in dropped.items() if count},
+        "skipped": {k: v for part in parts for k, v in part.provenance["skipped"].items()},
+        "encodings": list(dict.fromkeys(part.encoding for part in parts)),
+        "parts": len(parts),
+        "shards": len(manifest.shardlist),
+        "bytes": sum(stored.filesize for stored in manifest.files()),
+    }
+
+
+def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
+    """`table` adds the classes' sizes."""
+    cells, classes = summary["values"] is not None, summary["classes"]
+    what = "cells" if cells else "samples"
+    splits = ", ".join(f"{split} {size:,}" for split, size in summary["splits"].items())
+    lines = {
+        what: f"{summary['samples']:,} ({splits}), from {_count(len(summary['sources']), 'input')}"
+    }
+    if cells:
+        kind = "counts" if summary["values"] == "counts" else "values that are not counts"
+        lines["genes"] = f"{summary['genes']:,}, holding {kind}"
+    if not cells or len(summary["fields"]) > 1:
+        lines["fields"] = ", ".join(f"{f['name']} ({f['kind']})" for f in summary["fields"])
+    by = f", by {' | '.join(summary['label'])}" if summary["label"] else ""
+    lines["classes"] = f"{len(classes):,}{by}"
+    if filled := [item for item in classes if item["samples"]]:
+        for title, choose in (("largest", max), ("smallest", min)):
+            item = choose(filled, key=lambda item: item["samples"])
+            lines[title] = f"{_name(item)} ({item['samples']:,})"
+    if summary["unlabelled"]:
+        lines["no label"] = f"{summary['unlabelled']:,} {what}, kept with label -1"
+    if summary["dropped"]:
+        lines["dropped"] = ", ".join(
+            f"{n:,} by {flag_of(k)}" for k, n in summary["dropped"].items()
+        )
+    if summary["skipped"]:
+        lines["skipped"] = "\n            ".join(summary["skipped"])
+    encodings = " and ".join(summary["encodings"])
+    if "estimate" in summary:
+        needs = {name: in_bytes(size) for name, size in summary["estimate"].items()}
+        lines["disk"] = (
+            f"about {needs['shards']} ({encodings}), and {needs['spill']} of spill meanwhile"
+        )
+    else:
+        lines["on disk"] = (
+            f"{in_bytes(summary['bytes'])} in {_count(summary['shards'], 'tar')} ({encodings})"
+        )
+    if cells and summary["samples"] > _PACK_FROM and "plain" in summary["encodings"]:
+        lines["tip"] = "at this size, --encoding packed takes a third of the disk and reads faster"
+    text = [f"  {title:<9} {value}" for title, value in lines.items()]
+    return "\n".join(text + (["", *_table(summary)] if table and classes else []))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _name(item: dict[str, Any]) -> str:
+    name = display(item["name"])
+    return name if name.isprintable() else repr(name)
+
+
+def _table(summary: dict[str, Any]) -> list[str]:
+    classes = sorted(summary["classes"], key=lambda item: -item["samples"])
+    lines = ["".join(f"{split:>12}" for split in summary["splits"]) + "  class"]
+    rows = [
+        "".join(f"{item[split]:>12,}" for split in summary["splits"]) + f"  {_name(item)}"
+        for item in classes
+    ]
+    if len(rows) > _MOST_CLASSES:
+        half = _MOST_CLASSES // 2
+        rows[half:-half] = [f"{'...':>12}  {len(rows) - 2 * half:,} more, which --json lists"]
+    return lines + rows

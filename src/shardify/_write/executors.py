@@ -1,0 +1,75 @@
+"""Running a pass's tasks: on threads, on Dask, or on any executor."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed, wait
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from shardify._schema.errors import InputError, ShardifyError, require
+from shardify._write import spill, tars
+from shardify._write.files import explained
+from shardify._write.job import Task
+
+_CONNECT_SECONDS = 20
+
+
+def run_task(task: Task) -> None:
+    with explained(task.job.out):
+        if task.stage == "prepare":
+            source, number = task.job.preparations[task.number]
+            task.sources[source].prepare(number, task.job.workspace(source))
+            task.job.record(task.stage, task.number)
+        elif task.stage == "encode":
+            spill.encode(task)
+        else:
+            tars.write(task)
+
+
+def run_tasks(tasks: Sequence[Task], executor: Executor | None, threads: int, quiet: bool) -> None:
+    """Run them all, or stop at the first failure and raise it. None of ours is left running."""
+    if not tasks:
+        return
+    stop = threading.Event()
+    with contextlib.ExitStack() as stack:
+        if executor is None:
+            executor = stack.enter_context(ThreadPoolExecutor(threads, "shardify"))
+        if isinstance(executor, ThreadPoolExecutor):
+            tasks = [replace(task, stop=stop) for task in tasks]
+        title = tasks[0].stage.capitalize()
+        bar = stack.enter_context(
+            tqdm(desc=title, total=len(tasks), unit="task", disable=quiet or None)
+        )
+        futures = []
+        try:
+            futures.extend(executor.submit(run_task, task) for task in tasks)
+            for future in as_completed(futures):
+                future.result()
+                bar.update()
+        except BrokenExecutor as error:
+            raise ShardifyError(
+                f"A worker died ({error}). Run the same command again to carry on."
+            ) from error
+        finally:
+            stop.set()
+            wait([future for future in futures if not future.cancel()])
+
+
+@contextlib.contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    """Dask reruns the tasks of a worker that dies, which is safe since tasks are repeatable."""
+    distributed = require("distributed", "dask", "--scheduler")
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Dask scheduler answers at {address} ({error}). Check it.") from error
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except distributed.KilledWorker as error:
+            raise ShardifyError(
+                f"A task killed several workers of {address}. Give them more memory than --memory "
+                "allows a task, and run the same command again to carry on."
+            ) from error

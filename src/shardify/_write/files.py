@@ -1,0 +1,82 @@
+"""Writing files so that each appears whole or not at all, and locking."""
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from shardify._schema.errors import ShardifyError, warn
+
+try:
+    import fcntl
+except ImportError:
+    fcntl = None  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if all goes well. `durable` flushes it first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as stream:
+        stream.write(data)
+
+
+def flush_folder(path: Path) -> None:
+    """Make the names in a folder durable, where the system can."""
+    with contextlib.suppress(OSError):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+@contextlib.contextmanager
+def locked(path: Path, busy: str | None, *, shared: bool = False) -> Iterator[None]:
+    """Hold a lock that ends with the process. If it is taken, raise `busy`, or if None, wait."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as stream:
+            try:
+                if fcntl is None:
+                    raise OSError(errno.ENOSYS, "no locks on this system")
+                kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+                fcntl.flock(stream, kind | (fcntl.LOCK_NB if busy else 0))
+            except BlockingIOError:
+                raise ShardifyError(busy) from None
+            except OSError as error:
+                warn(f"{path} cannot be locked ({error.strerror}). Run one conversion at a time.")
+            # The last holder removes the file, and a lock on a removed file guards nothing.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(stream.fileno())):
+                yield
+                return
+
+
+@contextlib.contextmanager
+def explained(place: object) -> Iterator[None]:
+    """Turn a failure of the file system into our own error."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or move the spill with --tmp" if full else "Put that right"
+        raise ShardifyError(
+            f"{error.filename or place}: {error.strerror or error}. {remedy}, and run the same "
+            "command again: it carries on from the finished tasks."
+        ) from error

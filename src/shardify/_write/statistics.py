@@ -1,0 +1,29 @@
+"""Storing gene statistics in a shard set."""
+
+import hashlib
+import io
+from dataclasses import replace
+
+from shardify._schema.frames import write_frame
+from shardify._store.checksum import crc32
+from shardify._store.gene_passes import with_statistics
+from shardify._store.manifest import Stored
+from shardify._store.shard_set import catalog_of, open_shards
+from shardify._write.files import write_bytes
+from shardify._write.target import Target
+
+
+def store_statistics(target: Target, batch: str | None) -> None:
+    """Compute them afresh. They hold until the next append, which drops them."""
+    with target.held():
+        shards = open_shards(target.root)
+        catalog = catalog_of(shards)
+        schema = with_statistics(catalog, replace(shards.schema, statistics=None), batch)
+        write_frame(schema.statistics, stream := io.BytesIO())
+        data = stream.getvalue()
+        path = f"meta/statistics-{hashlib.sha256(data).hexdigest()[:12]}.parquet"
+        write_bytes(target.work / "statistics" / path, data, durable=True)
+        manifest = replace(catalog.manifest, statistics=Stored(path, len(data), crc32(data)))
+        target.publish(manifest, target.work / "statistics")
+        (target.work / "statistics" / "meta").rmdir()
+        (target.work / "statistics").rmdir()

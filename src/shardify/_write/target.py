@@ -1,0 +1,129 @@
+"""The output folder: what may be in it, and how a new manifest takes over."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from shardify._schema.errors import DamageError, InputError, listing
+from shardify._store import manifest as names
+from shardify._store.manifest import Manifest
+from shardify._write.files import explained, flush_folder, locked, write_bytes
+
+WORK = ".shardify"
+"""Holds everything unfinished, and is gone once a conversion has ended."""
+
+_HARMLESS = {WORK, ".DS_Store", "lost+found"}
+
+
+class Target:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.work = root / WORK
+        self._litter = self.work / "litter.json"
+
+    @contextlib.contextmanager
+    def held(self, *, shared: bool = False) -> Iterator[None]:
+        """Keep other conversions out. A folder that we made, and left empty, is removed."""
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"{self.root} is a file. The output goes into a folder, named last.")
+        made = not self.root.exists()
+        busy = f"Another shardify is writing to {self.root}. Wait for it, or choose another folder."
+        with explained(self.root), locked(self.work / "lock", busy, shared=shared):
+            try:
+                yield
+            finally:
+                if [path.name for path in self.work.iterdir()] == ["lock"]:
+                    with contextlib.suppress(OSError):
+                        (self.work / "lock").unlink()
+                        self.work.rmdir()
+                        if made:
+                            self.root.rmdir()
+
+    def manifest(self) -> Manifest | None:
+        path = self.root / names.NAME
+        return names.parse(path.read_bytes(), str(path)) if path.exists() else None
+
+    def check_is_ours(self) -> Manifest | None:
+        """The manifest, if there is one. Raises if the folder holds anything that is not ours."""
+        try:
+            manifest = self.manifest()
+        except DamageError as error:
+            raise InputError(
+                f"{self.root} holds a {names.NAME} that is damaged or not ours, so we cannot tell "
+                "which files may be replaced. Remove the folder yourself, or choose another."
+            ) from error
+        ours = self._read_litter() | _paths(manifest) | {names.NAME}
+        ours |= {parent.as_posix() for path in ours for parent in Path(path).parents}
+        foreign = list(self._strangers(self.root, ours))
+        if foreign:
+            raise InputError(
+                f"{self.root} holds files that are not part of a shard set: {listing(foreign, 3)}. "
+                "Move them away, or choose a new or empty folder."
+            )
+        return manifest
+
+    def _strangers(self, folder: Path, ours: set[str]) -> Iterator[str]:
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(self.root).as_posix()
+            if name in ours and path.is_dir():
+                yield from self._strangers(path, ours)
+            elif name not in ours and path.name not in _HARMLESS:
+                yield name
+
+    def publish(self, manifest: Manifest, staged: Path) -> None:
+        """Move the staged files in, replace the manifest, and only then delete the old files.
+
+        Old and new files are first noted as litter, so that whichever a kill strands are still
+        known to be ours, and are swept away later.
+        """
+        litter = self._read_litter() | _paths(self.manifest()) | _paths(manifest)
+        write_bytes(self._litter, json.dumps(sorted(litter)).encode(), durable=True)
+        flush_folder(self.work)
+        for name in _paths(manifest):
+            if (staged / name).exists():
+                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                (staged / name).replace(self.root / name)
+        for stored in manifest.files():
+            if (self.root / stored.url).stat().st_size != stored.filesize:
+                raise DamageError(f"{self.root / stored.url} has the wrong size. Convert afresh.")
+        for folder in _folders(self.root, _paths(manifest)):
+            flush_folder(folder)
+        write_bytes(self.work / names.NAME, manifest.to_bytes(), durable=True)
+        (self.work / names.NAME).replace(self.root / names.NAME)
+        flush_folder(self.root)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Delete the files of ours that the manifest does not name."""
+        litter = self._read_litter() - _paths(self.manifest())
+        for name in litter:
+            (self.root / name).unlink(missing_ok=True)
+        for folder in _folders(self.root, litter):
+            if folder != self.root:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+        self._litter.unlink(missing_ok=True)
+
+    def clear_work(self) -> None:
+        """Remove all unfinished work. The job's own file goes last, as it vouches for the rest."""
+        self.sweep()
+        for path in sorted(self.work.iterdir(), key=lambda path: path.name == "job.json"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != "lock":
+                path.unlink()
+
+    def _read_litter(self) -> set[str]:
+        listed = json.loads(self._litter.read_bytes()) if self._litter.exists() else []
+        return {name for name in listed if names.is_inside(name)}
+
+
+def _paths(manifest: Manifest | None) -> set[str]:
+    return {stored.url for stored in manifest.files()} if manifest else set()
+
+
+def _folders(root: Path, paths: Iterable[str]) -> list[Path]:
+    """The folders above some files, deepest first."""
+    return sorted({root / parent for path in paths for parent in Path(path).parents}, reverse=True)
