@@ -1,0 +1,151 @@
+"""Serving an AnnData that is in memory, aligned to a schema. It needs both halves."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shardify._collate.base import Context
+from shardify._loading.batches import BatchMaker, obs_arrays
+from shardify._loading.build import Wanted, choose_fields, choose_genes, obs_columns, read_stage
+from shardify._loading.course import Course
+from shardify._loading.feed import Feed, Reads, Request
+from shardify._loading.loader import Loader, Running
+from shardify._resolve.outcome import ColumnMap
+from shardify._resolve.resolver import Resolver
+from shardify._sampling.options import Sampling
+from shardify._sampling.plan import Plan
+from shardify._sampling.population import Population
+from shardify._sampling.state import Cursor
+from shardify._schema.errors import InputError, suggest
+from shardify._schema.fields import MATRIX, Field
+from shardify._schema.options import Options
+from shardify._schema.schema import Schema
+from shardify._schema.variable_genes import has_ranks
+from shardify._sources.base import Source, Workspace
+from shardify._sources.discover import discover
+from shardify._store import row_codec
+from shardify._store.decode import SLACK, Scanned
+from shardify._store.members import Slots
+from shardify._store.pieces import Piece, join
+from shardify._store.shard_set import ShardSet, open_shards
+from shardify._write.records import encode_block
+
+_READ_MEMORY = 2**62
+"""The matrix is in memory already, so nothing is gained by reading it through scratch files."""
+
+
+@dataclass(frozen=True, eq=False)
+class _SourceFeed(Feed):
+    """Encodes rows as the converter would, so that they reach collators exactly as shards do."""
+
+    source: Source
+    fields: tuple[Field, ...]
+    maps: dict[str, ColumnMap]
+    width: int
+    labels: np.ndarray
+    counts: bool
+
+    def panels_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.zeros(len(rows), np.int64)
+
+    def request(self, numbers: np.ndarray) -> Request:
+        rows, picks = np.unique(numbers, return_inverse=True)
+        workspace, name = Workspace(_READ_MEMORY, Path(tempfile.gettempdir())), self.source.name
+        buffers, facts = [], []
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
+            for block in self.source.read(int(run[0]), int(run[-1]) + 1, workspace):
+                records = encode_block(block, self.fields, self.maps, self.width, name)
+                buffers.append(join(records.pieces).buffer)
+                facts.append(records.facts)
+        known = np.concatenate(facts)
+        if (
+            self.counts
+            and (known["needs"][:, 0] & (row_codec.NEGATIVE | row_codec.FRACTIONAL)).any()
+        ):
+            raise InputError(
+                f"{name} holds values that are not counts. Name the counts with layer=."
+            )
+        buffer = np.concatenate([*buffers, np.zeros(SLACK, np.uint8)])
+        scanned = Scanned.of_records(
+            Piece.of_ends(buffer, known["size"].cumsum()), Slots(self.fields)
+        )
+        return Request(
+            picks, numbers, self.labels[numbers], known["total"][picks], lambda: (scanned, ())
+        )
+
+
+def _given(value: Any, _: Any = None) -> Any:
+    return value
+
+
+def _statistics(like: Schema | ShardSet, batch: str | None = None) -> pd.DataFrame:
+    if isinstance(like, ShardSet):
+        return like.gene_statistics(batch)
+    if like.statistics is None or not (batch is None or has_ranks(like.statistics, batch)):
+        raise InputError(
+            "This schema was saved without those gene statistics. Run `shardify stats`, or call "
+            "shards.gene_statistics(), before saving it."
+        )
+    return like.statistics
+
+
+def _model(like: Any) -> Schema | ShardSet:
+    if like is None:
+        raise InputError(
+            "An AnnData is served aligned to the genes and classes that a model knows. Pass like=, "
+            "a shard set or its saved schema. To train on it, convert it first."
+        )
+    if isinstance(like, Schema):
+        return like
+    return (
+        Schema.load(like)
+        if isinstance(like, str | os.PathLike) and Path(like).is_file()
+        else open_shards(like)
+    )
+
+
+def adata_loader(
+    adata: Any, like: Any, layer: str | None, sampling: Sampling, wanted: Wanted, running: Running
+) -> Loader:
+    model = _model(like)
+    known = model if isinstance(model, Schema) else model.schema
+    extras = [field for field in choose_fields(known.fields, wanted.fields) if field.name != MATRIX]
+    options = Options.of(
+        counts=layer,
+        layer=[field.name for field in extras if field.kind == "sparse"],
+        obsm=[field.name for field in extras if field.kind != "sparse"],
+    )
+    (source,) = discover([adata], options.read).sources
+    resolver = Resolver([source], options, like=known)
+    outcome = resolver.preview()
+    schema, labels = outcome.schema, outcome.assignment.labels.astype(np.int64)
+    assert resolver.vocabulary is not None
+    statistics = partial(_statistics, model)
+    context = Context(
+        fields=choose_fields(resolver.fields, wanted.fields),
+        classes=schema.classes,
+        values=schema.values,
+        n_genes=len(resolver.vocabulary.var),
+        genes=choose_genes(wanted.genes, partial(_given, known), statistics),
+        panels=outcome.panels,
+        schema=partial(_given, known),
+        statistics=statistics,
+    )
+    batches = BatchMaker(wanted.recipe, context)
+    for column in obs_columns(batches):
+        if column not in outcome.obs:
+            raise InputError(
+                f"The AnnData has no obs column {column!r}. {suggest(column, outcome.obs)}"
+            )
+    obs = obs_arrays(outcome.obs[obs_columns(batches)], {**schema.encoders, **known.encoders})
+    maps, counts = resolver.vocabulary.maps[0], schema.values == "counts"
+    feed = _SourceFeed(source, tuple(resolver.fields), maps, context.n_genes, labels, counts)
+    plan = Plan(Population.from_labels(schema.classes, labels), sampling)
+    course = Course(Cursor(["memory"], partial(_given, plan)), 0, 1)
+    return Loader(course, read_stage(feed, batches, obs), running, Reads())

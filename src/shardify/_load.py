@@ -1,0 +1,151 @@
+"""`wds_loader`: the door to the online half."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from shardify._collate.base import Collator
+from shardify._loading.batches import Recipe
+from shardify._loading.build import Wanted, default_buffer, shard_loader
+from shardify._loading.loader import Loader, Running
+from shardify._loading.per_sample import PerSample
+from shardify._loading.selection import Selection
+from shardify._sampling.options import Sampling
+from shardify._sampling.policies import Ratios
+from shardify._schema.errors import InputError
+from shardify._schema.variable_genes import HighlyVariable
+from shardify._store.shard_set import catalog_of, open_shards
+
+_ADATA_BUFFER = 2048
+
+
+def _refuse(arguments: dict[str, Any], whom: str) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(f"{name}= applies to {whom}. Leave it out.")
+
+
+def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (
+        (names,) if isinstance(names, str) else tuple(dict.fromkeys(() if names is None else names))
+    )
+
+
+def wds_loader(
+    shards: Any,
+    *,
+    batch_size: int = 256,
+    split: str = "train",
+    ratios: Ratios | None = None,
+    epoch_size: int | str | None = None,
+    epoch_fraction: float | None = None,
+    shuffle: bool | Literal["stored"] | None = None,
+    shuffle_buffer: int | None = None,
+    seed: int = 0,
+    drop_last: bool = False,
+    classes_per_batch: int | None = None,
+    balance_by: str | Iterable[str] | None = None,
+    where: Any = None,
+    subset: float | None = None,
+    collate: str | Collator = "dense",
+    genes: Iterable[str] | HighlyVariable | None = None,
+    obs: str | Iterable[str] | None = None,
+    fields: str | Iterable[str] | None = None,
+    decode: Any = None,
+    field_transforms: Mapping[str, Any] | None = None,
+    sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    transform: Callable[[dict[str, Any]], Any] | None = None,
+    output: Literal["torch", "numpy"] = "torch",
+    rank: int | None = None,
+    world_size: int | None = None,
+    num_workers: int = 0,
+    threads: int | None = None,
+    in_memory: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    like: Any = None,
+    layer: str | None = None,
+) -> Loader:
+    """Batches from a shard set, at exact class ratios, shared over ranks, and resumable.
+
+    >>> loader = wds_loader("out/", batch_size=256, ratios="balanced")  # doctest: +SKIP
+    >>> for batch in loader:  # doctest: +SKIP
+    ...     loss = criterion(model(batch["x"]), batch["label"])
+
+    Args:
+        shards: A path, a URL or an open shard set. Or an AnnData, with `like`, which is served in
+            its own order and on one rank.
+        batch_size: For each rank.
+        split: `"train"`, `"val"`, `"test"` or `"all"`.
+        ratios: `"natural"`, `"balanced"`, a mapping of class to weight, or a policy. The default
+            is `"natural"`, or `"balanced"` with `balance_by`.
+        epoch_size: Samples an epoch over all ranks, `"oversample"` or `"undersample"`.
+        epoch_fraction: The same as a multiple of the split's size.
+        shuffle: True by default. False gives each sample once in the inputs' order. `"stored"`
+            gives each once in stored order, class by class, which reads fastest.
+        shuffle_buffer: In samples. The default is 16,384, or fewer where samples are large.
+        seed: With the epoch, decides the order.
+        drop_last: Keep only the steps in which every rank has a full batch.
+        classes_per_batch: Fill each batch equally from exactly this many classes.
+        balance_by: obs columns whose values take the place of classes in `ratios`.
+        where: An expression over obs, or a boolean for each of its rows.
+        subset: Keep this fraction (below 1) or count of each class, the same in every epoch.
+        collate: `"dense"`, `"sparse"` or a collator.
+        genes: Ids or symbols in the order wanted, or `HighlyVariable`.
+        obs: Columns to put under `batch["obs"]`, categories as codes.
+        fields: Those to deliver. The default leaves out layers and obsm.
+        decode: webdataset's decoders for bytes fields, such as `"torchrgb"`.
+        field_transforms: For each field, a function of one sample's array, or one for each class.
+        sample_transform: A function from one decoded sample's dict to another.
+        transform: A function of the finished batch. It runs on the loader's threads or workers.
+        output: `"numpy"` gives arrays in place of tensors.
+        rank: With `world_size`. The default is torch.distributed's, else `RANK` and `WORLD_SIZE`.
+        num_workers: Processes, for transforms that are heavy on Python.
+        threads: That read and collate. The default is this rank's part of the usable cores.
+        in_memory: Read the samples once, and keep them.
+        storage_options: For a URL's fsspec file system.
+        like: For an AnnData: the shard set or schema whose genes and encoders to align it to.
+        layer: For an AnnData: `"X"`, `"raw"` or a layer. The default is the one with counts.
+    """
+    if isinstance(shuffle, str) and shuffle != "stored":
+        raise InputError(f"shuffle is True, False or 'stored', not {shuffle!r}.")
+    is_adata = hasattr(shards, "obs_names")
+    if is_adata:
+        only = {
+            "shuffle": shuffle or None,
+            "where": where,
+            "balance_by": balance_by,
+            "subset": subset,
+        }
+        _refuse(
+            only | {"split": None if split in ("train", "all") else split}, "shards, not an AnnData"
+        )
+    else:
+        _refuse({"like": like, "layer": layer}, "an AnnData, not shards")
+        shards = open_shards(shards, storage_options=storage_options)
+    if shuffle is None:
+        shuffle = not is_adata
+    if shuffle_buffer is None:
+        first = None if is_adata else catalog_of(shards).manifest.parts[0]
+        shuffle_buffer = default_buffer(first.sample_bytes) if first else _ADATA_BUFFER
+    if ratios is None:
+        ratios = "balanced" if _names(balance_by) and shuffle is True else "natural"
+    sampling = Sampling(
+        batch_size=batch_size,
+        ratios=ratios,
+        epoch_size=epoch_size,
+        epoch_fraction=epoch_fraction,
+        shuffle=shuffle != "stored" and shuffle,
+        shuffle_buffer=shuffle_buffer,
+        seed=seed,
+        drop_last=drop_last,
+        classes_per_batch=classes_per_batch,
+    )
+    per_sample = PerSample(decode, field_transforms, sample_transform)
+    recipe = Recipe(collate, _names(obs), per_sample, output, transform)
+    wanted = Wanted(None if fields is None else _names(fields), genes, recipe)
+    running = Running(num_workers, threads)
+    if is_adata:
+        from shardify._in_memory import adata_loader
+
+        return adata_loader(shards, like, layer, sampling, wanted, running)
+    selection = Selection(split, where, _names(balance_by), subset, seed, not shuffle)
+    return shard_loader(shards, selection, sampling, wanted, running, (rank, world_size), in_memory)

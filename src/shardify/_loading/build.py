@@ -1,0 +1,141 @@
+"""Putting a loader together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardify._collate.base import Context
+from shardify._loading.batches import BatchMaker, Recipe, obs_arrays
+from shardify._loading.course import Course
+from shardify._loading.feed import Feed, HeldFeed, ShardFeed
+from shardify._loading.loader import Loader, Running
+from shardify._loading.pool import Pool
+from shardify._loading.samples import Surroundings
+from shardify._loading.selection import Selection
+from shardify._loading.stages import ReadStage
+from shardify._sampling.options import Sampling
+from shardify._sampling.plan import Plan
+from shardify._sampling.state import Cursor
+from shardify._schema.errors import InputError, suggest, warn
+from shardify._schema.fields import Field
+from shardify._schema.variable_genes import HighlyVariable, variable_columns
+from shardify._store.shard_set import ShardSet, catalog_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from shardify._schema.schema import Schema
+
+_BUFFER_SAMPLES = 16_384
+_BUFFER_BYTES = 512 << 20
+_POOLED_BLOCKS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Wanted:
+    """What a batch is to hold, as the user named it."""
+
+    fields: tuple[str, ...] | None
+    genes: Iterable[str] | HighlyVariable | None
+    recipe: Recipe
+
+
+def default_buffer(sample_bytes: int) -> int:
+    return min(max(_BUFFER_BYTES // sample_bytes, 1), _BUFFER_SAMPLES)
+
+
+def choose_fields(stored: Sequence[Field], names: tuple[str, ...] | None) -> tuple[Field, ...]:
+    if names is None:
+        return tuple(field for field in stored if not field.on_request)
+    known = {field.name: field for field in stored}
+    for name in names:
+        if name not in known:
+            raise InputError(f"There is no field {name!r}. {suggest(name, known)}")
+    return tuple(known[name] for name in names)
+
+
+def choose_genes(
+    genes: Iterable[str] | HighlyVariable | None,
+    schema: Callable[[], "Schema"],
+    statistics: Callable[[str | None], "pd.DataFrame"],
+) -> np.ndarray | None:
+    if genes is None:
+        return None
+    if not isinstance(genes, HighlyVariable):
+        columns = schema().gene_columns(genes)
+        if not len(columns):
+            raise InputError("genes is empty. Name some, or leave it out to load all.")
+        return columns
+    if schema().values != "counts":
+        raise InputError(
+            "HighlyVariable ranks genes by their counts, and these values are not counts."
+        )
+    return variable_columns(genes, statistics(genes.batch), schema().var)
+
+
+def obs_columns(batches: BatchMaker) -> list[str]:
+    return list(dict.fromkeys([*batches.recipe.obs, *batches.collation().needs_obs]))
+
+
+def read_stage(feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray]) -> ReadStage:
+    context = batches.context
+    fields = {field.name: field for field in context.fields}
+    return ReadStage(
+        Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_BLOCKS)), batches
+    )
+
+
+def _plan(shards: ShardSet, selection: Selection, sampling: Sampling, parts: int) -> Plan:
+    return Plan(selection.population(shards, parts), sampling)
+
+
+def _schema(shards: ShardSet) -> "Schema":
+    return shards.schema
+
+
+def shard_loader(
+    shards: ShardSet,
+    selection: Selection,
+    sampling: Sampling,
+    wanted: Wanted,
+    running: Running,
+    place: tuple[Any, Any],
+    in_memory: bool,
+) -> Loader:
+    catalog = catalog_of(shards)
+    manifest = catalog.manifest
+    cursor = Cursor(
+        [part.id for part in manifest.parts], partial(_plan, shards, selection, sampling)
+    )
+    course = Course(cursor, *place)
+    for remark in cursor.plan().remarks():
+        warn(remark)
+
+    schema = partial(_schema, shards)
+    context = Context(
+        fields=choose_fields(manifest.fields, wanted.fields),
+        classes=manifest.classes,
+        values=manifest.values,
+        n_genes=catalog.width,
+        genes=choose_genes(wanted.genes, schema, shards.gene_statistics),
+        panels=catalog.panels,
+        schema=schema,
+        statistics=shards.gene_statistics,
+    )
+    batches, obs = BatchMaker(wanted.recipe, context), {}
+    if columns := obs_columns(batches):
+        from shardify._store.tables import read_obs
+
+        obs = obs_arrays(read_obs(catalog, columns), shards.schema.encoders)
+
+    source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
+    feed: Feed = source
+    if in_memory:
+        # A state from before an append may draw on samples that today's subset leaves out.
+        whole = replace(selection, subset=None) if not selection.in_input_order else selection
+        population = whole.population(shards, len(manifest.parts))
+        feed = HeldFeed(source, population.ascending(np.arange(len(population))))
+    return Loader(course, read_stage(feed, batches, obs), running, source.reads)

@@ -1,0 +1,146 @@
+"""What `wds_loader` returns."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+import webdataset as wds
+
+from shardify._loading.course import Course, PlanStage
+from shardify._loading.dataset import Dataset
+from shardify._loading.feed import Reads
+from shardify._loading.stages import CollateStage, ReadStage
+from shardify._schema.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Running:
+    """Where batches are made. None of it changes them. `wds_loader` documents the options."""
+
+    num_workers: int = 0
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("num_workers", 0), ("threads", 1)):
+            value = getattr(self, name)
+            if (value is not None or not least) and (type(value) is not int or value < least):
+                raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class Loader:
+    """An iterable of batches, an epoch at a time. Build one with `wds_loader`.
+
+    It is no `DataLoader`, so that frameworks do not split it over ranks a second time.
+
+    Attributes:
+        reads: Counts of the requests, bytes and samples read so far in this process.
+    """
+
+    def __init__(self, course: Course, read: ReadStage, running: Running, reads: Reads) -> None:
+        self.reads = reads
+        self._course, self._read, self._running = course, read, running
+
+    def __repr__(self) -> str:
+        plan = self._course.cursor.plan()
+        return (
+            f"<Loader of {len(plan.population):,} samples in batches of {self.batch_size:,}, "
+            f"at epoch {self.epoch}>"
+        )
+
+    def __len__(self) -> int:
+        """The steps of an epoch, which are the same on every rank."""
+        return len(self._course)
+
+    def __iter__(self) -> Iterator[Any]:
+        stage = self._course.begin()
+        batches = self._batches(stage)
+        reach, steps = self._course.cursor.reach, 0
+        try:
+            for batch in batches:
+                steps += 1
+                reach(stage.start, stage.world_size, steps)
+                yield batch
+        finally:
+            # A traceback keeps this frame alive, and must not keep threads or workers with it.
+            stop = getattr(batches, "_shutdown_workers", None) or batches.close
+            stop()
+
+    def _batches(self, stage: PlanStage) -> Any:
+        running = self._running
+        pipeline = wds.DataPipeline(stage, self._read, CollateStage(running.threads))
+        if not running.num_workers:
+            return pipeline.iterator1()
+        # The workers' seeds, for the user's transforms, come from here and not from global state.
+        key = (stage.plan.sampling.seed, stage.start.progress.epoch, stage.rank)
+        generator = torch.Generator().manual_seed(hash(key) % 2**63)
+        return iter(
+            torch.utils.data.DataLoader(
+                pipeline,
+                batch_size=None,
+                collate_fn=_as_it_is,
+                num_workers=running.num_workers,
+                generator=generator,
+            )
+        )
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """The `webdataset.DataPipeline` of plan, read and collate stages."""
+        return Dataset(self._course, self._read, CollateStage(self._running.threads))
+
+    @property
+    def sampler(self) -> "Loader":
+        """Itself, for code that calls `loader.sampler.set_epoch`."""
+        return self
+
+    @property
+    def batch_size(self) -> int:
+        return self._course.cursor.plan().sampling.batch_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, or last set."""
+        return self._course.cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration that epoch. A loaded state in that epoch keeps its position."""
+        self._course.cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered: small, JSON-able, alike on all ranks."""
+        return self._course.cursor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on with the batch after the one where `state` was taken."""
+        self._course.cursor.load_state_dict(state)
+
+    def summary(self, epoch: int | None = None) -> "pd.DataFrame":
+        """Each class's size, share, draws over all ranks, and repeats, in this or that epoch."""
+        return self._course.cursor.plan().summary(self.epoch if epoch is None else epoch)
+
+    def class_weights(self, epoch: int | None = None) -> torch.Tensor:
+        """Weights by class that make a loss undo whatever imbalance the ratios leave."""
+        plan = self._course.cursor.plan()
+        return torch.from_numpy(plan.class_weights(self.epoch if epoch is None else epoch))
+
+    @property
+    def var(self) -> "pd.DataFrame":
+        """The rows of `var` for the genes being loaded, in the batches' order."""
+        context = self._read.batches.context
+        var = context.schema().var
+        if var is None:
+            raise InputError("These samples are not cells, and have no genes.")
+        return var if context.genes is None else var.iloc[context.genes]
+
+    def gene_embeddings(self) -> torch.Tensor:
+        """The rows of the table that `--genes` was given, for the genes being loaded."""
+        return torch.from_numpy(self._read.batches.context.schema().gene_embeddings(self.var.index))

@@ -1,0 +1,151 @@
+"""The loader's three stages: plan, read and collate. Each is a generator."""
+
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from shardify._loading.ahead import Job, run_ahead
+from shardify._loading.batches import BatchMaker
+from shardify._loading.feed import Feed, Request
+from shardify._loading.samples import Drawn, Surroundings
+from shardify._sampling.plan import Window
+from shardify._schema.cores import usable_cores
+
+_MOST_THREADS = 8
+"""Past this, threads mostly queue for the GIL."""
+
+
+def worker_share() -> tuple[int, int]:
+    """Which of a `DataLoader`'s workers this process is, and how many there are."""
+    info = get_worker_info()
+    return (info.id, info.num_workers) if info else (0, 1)
+
+
+def every_nth(windows: Iterator[Window], first: int, step: int) -> Iterator[Window]:
+    """Only the batches `first`, `first + step` and so on."""
+    for window in windows:
+        sizes = np.diff(window.offsets)
+        own = np.zeros(len(sizes), bool)
+        own[first::step] = True
+        first = first - len(sizes) if first >= len(sizes) else (first - len(sizes)) % step
+        if own.all():
+            yield window
+        elif own.any():
+            draws = np.repeat(own, sizes)
+            offsets = np.concatenate([[0], sizes[own].cumsum()])
+            yield Window(window.positions[draws], offsets, window.seeds[draws])
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class _Load:
+    """A window being read: the jobs that read it, and the jobs that make its batches."""
+
+    def __init__(self, window: Window, request: Request, feed: Feed) -> None:
+        self.window, self.request, self._feed = window, request, feed
+        self._pending: list[Future[None]] = []
+
+    def reads(self) -> list[Job]:
+        self._scanned, reads = self.request.start()
+        self._pending = [Future() for _ in reads]
+        pairs = zip(self._pending, reads, strict=True)
+        return [
+            Job(partial(_settle, future, read), False, self._feed.close) for future, read in pairs
+        ]
+
+    def batch(self, number: int, around: Surroundings, make: Callable[[Drawn], Any]) -> Any:
+        for future in self._pending:
+            future.result()
+        self._pending = []
+        part = slice(*self.window.offsets[number : number + 2].tolist())
+        return make(Drawn(around, self._scanned, self.request, self.window.seeds, part))
+
+
+@dataclass(frozen=True, eq=False)
+class ReadStage:
+    """Windows to jobs.
+
+    Among one window's batches come the reads of the next, and the look-up of the one after that.
+    So two windows are in memory, and the storage hears of a read a window before it is needed.
+    """
+
+    around: Surroundings
+    batches: BatchMaker
+
+    def __call__(self, windows: Iterator[Window]) -> Generator[Job, None, None]:
+        feed, make = self.around.feed.open(), self.batches.maker()
+
+        def look_up() -> _Load | None:
+            window = next(windows, None)
+            return window and _Load(window, feed.request(window.positions), feed)
+
+        def looking() -> tuple[Future[_Load | None], Job]:
+            future: Future[_Load | None] = Future()
+            return future, Job(partial(_settle, future, look_up), False, feed.close)
+
+        try:
+            future, job = looking()
+            yield job
+            current = None
+            while True:
+                count = len(current.window.offsets) - 1 if current else 0
+                batches = (
+                    Job(partial(current.batch, i, self.around, make), True) for i in range(count)
+                )
+                # A few batches first: by then the last window's buffer is free for the next.
+                lead = count // 8
+                yield from itertools.islice(batches, lead)
+                coming = None if future.exception() else future.result()
+                if coming is None:
+                    yield from batches
+                    future.result()
+                    return
+                future, job = looking()
+                others = coming.reads()
+                others.insert(0 if current else 1, job)
+                yield from _interleave(others, batches, (count - lead) * 3 // 4)
+                del others, batches
+                current = coming
+        finally:
+            feed.close()
+
+
+def _interleave(others: list[Job], batches: Iterator[Job], among: int) -> Iterator[Job]:
+    """All of both, with `others` spread over the first `among` batches."""
+    given = 0
+    for number, job in enumerate(others):
+        due = number * among // len(others)
+        yield from itertools.islice(batches, due - given)
+        given = due
+        yield job
+    yield from batches
+
+
+@dataclass(frozen=True)
+class CollateStage:
+    """Jobs to batches, on threads. None stands for this process's part of the usable cores."""
+
+    threads: int | None
+
+    def __call__(self, jobs: Generator[Job, None, None]) -> Generator[Any, None, None]:
+        sharers = _ranks_on_node() * worker_share()[1]
+        return run_ahead(jobs, self.threads or min(usable_cores(sharers), _MOST_THREADS))
+
+
+def _ranks_on_node() -> int:
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if os.environ.get(name, "").isdecimal():
+            return max(int(os.environ[name]), 1)
+    return 1
