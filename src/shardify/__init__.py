@@ -1,1 +1,102 @@
-"""Class-partitioned WebDataset shards, loaded fast at exact class ratios, with exact resume."""
+"""Class-partitioned WebDataset shards, loaded fast at exact class ratios, with exact resume.
+
+Names are imported when first used, so that `--help` and converting never import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardify._collate.matrices import Dense, Sparse
+    from shardify._collate.pad import Pad
+    from shardify._collate.soft_labels import SoftLabels
+    from shardify._collate.tokens import Tokens
+    from shardify._convert import convert, preview
+    from shardify._load import wds_loader
+    from shardify._loading.loader import Loader
+    from shardify._loading.per_sample import unit_scale
+    from shardify._sampling.policies import (
+        MaxRepeats,
+        MaxSamples,
+        Nested,
+        Saturating,
+        Schedule,
+        Subtree,
+        Temperature,
+    )
+    from shardify._sampling.samplers import BalancedBatchSampler, DistributedBalancedSampler
+    from shardify._schema.errors import DamageError, InputError, ShardifyError, ShardifyWarning
+    from shardify._schema.fields import Field
+    from shardify._schema.schema import Schema
+    from shardify._schema.variable_genes import HighlyVariable
+    from shardify._sources.base import Source, Workspace
+    from shardify._store.packed import unpack
+    from shardify._store.shard_set import ShardSet, open_shards
+
+_HOMES = {
+    "_collate.matrices": "Dense Sparse",
+    "_collate.pad": "Pad",
+    "_collate.soft_labels": "SoftLabels",
+    "_collate.tokens": "Tokens",
+    "_convert": "convert preview",
+    "_load": "wds_loader",
+    "_loading.loader": "Loader",
+    "_loading.per_sample": "unit_scale",
+    "_sampling.policies": "MaxRepeats MaxSamples Nested Saturating Schedule Subtree Temperature",
+    "_sampling.samplers": "BalancedBatchSampler DistributedBalancedSampler",
+    "_schema.errors": "DamageError InputError ShardifyError ShardifyWarning",
+    "_schema.fields": "Field",
+    "_schema.schema": "Schema",
+    "_schema.variable_genes": "HighlyVariable",
+    "_sources.base": "Source Workspace",
+    "_store.packed": "unpack",
+    "_store.shard_set": "ShardSet open_shards",
+}
+
+__all__ = [
+    "BalancedBatchSampler",
+    "DamageError",
+    "Dense",
+    "DistributedBalancedSampler",
+    "Field",
+    "HighlyVariable",
+    "InputError",
+    "Loader",
+    "MaxRepeats",
+    "MaxSamples",
+    "Nested",
+    "Pad",
+    "Saturating",
+    "Schedule",
+    "Schema",
+    "ShardSet",
+    "ShardifyError",
+    "ShardifyWarning",
+    "SoftLabels",
+    "Source",
+    "Sparse",
+    "Subtree",
+    "Temperature",
+    "Tokens",
+    "Workspace",
+    "convert",
+    "open_shards",
+    "preview",
+    "unit_scale",
+    "unpack",
+    "wds_loader",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("shardify")
+    for module, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = value = getattr(importlib.import_module(f"shardify.{module}"), name)
+            return value
+    raise AttributeError(f"module 'shardify' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+"""`python -m shardify`."""
+
+from shardify._cli.main import main
+
+main()

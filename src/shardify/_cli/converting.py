@@ -1,0 +1,145 @@
+"""The commands that write to a shard set."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from shardify._cli.parts import GroupedCommand, conversion_options, given, quiet_option, speaking
+from shardify._schema.errors import InputError
+from shardify._schema.options import flag_of
+
+_paths = click.argument("paths", nargs=-1, metavar="INPUT... OUT")
+
+
+def _inputs_and_out(paths: Sequence[str]) -> tuple[list[str], str]:
+    if len(paths) < 2:
+        raise click.UsageError(
+            "Give the inputs and then the output folder: shardify atlas.h5ad out/"
+        )
+    return list(paths[:-1]), paths[-1]
+
+
+@contextlib.contextmanager
+def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator[None]:
+    """Where no label is obvious, end the error with a command to paste."""
+    from shardify._resolve.label_choice import NoLabelError
+
+    try:
+        yield
+    except NoLabelError as error:
+        typed = ["shardify", *words]
+        for name, value in given(options).items():
+            for item in value if isinstance(value, tuple) else [value]:
+                typed += [flag_of(name)] if item is True else [flag_of(name), item]
+        typed += ["--label", error.candidates[0]] if error.candidates else ["--no-label"]
+        raise InputError(f"{error}\nFor example:\n  {shlex.join(typed)}") from None
+
+
+def _closing_summary(out: str) -> None:
+    from shardify._review.summary import as_text, summarize
+    from shardify._store.shard_set import catalog_of, open_shards
+
+    summary = summarize(catalog_of(open_shards(out)).manifest)
+    ratios = ', ratios="balanced"' if len(summary["classes"]) > 1 else ""
+    split = "" if "train" in summary["splits"] else ', split="all"'
+    click.echo(f"Wrote {out}\n{as_text(summary)}\nLoad it with:")
+    click.echo(f"  from shardify import wds_loader; loader = wds_loader({out!r}{split}{ratios})")
+
+
+@click.command(cls=GroupedCommand, short_help="Convert INPUT... into OUT. This is the default.")
+@_paths
+@conversion_options
+@click.option("--dry-run", is_flag=True, help="Print what would be done, and every problem found.")
+@quiet_option
+def convert(paths: Sequence[str], dry_run: bool, quiet: bool, **options: Any) -> None:
+    """Convert files, folders, patterns or an @list.txt into the folder OUT.
+
+    If it is stopped, the same command carries on from the tasks that had finished.
+    """
+    from shardify import _convert
+    from shardify._cli.reviewing import show_preview
+
+    inputs, out = _inputs_and_out(paths)
+    with speaking(quiet), _suggesting_label(paths, options):
+        if dry_run:
+            sys.exit(show_preview(_convert.preview(inputs, out, **given(options)), False))
+        _convert.convert(inputs, out, quiet=quiet, **given(options))
+    if not quiet:
+        _closing_summary(out)
+
+
+@click.command(short_help="Compute gene statistics, and store them.")
+@click.argument("out")
+@click.option(
+    "--batch", metavar="COL", help="Also rank variable genes within this column's values."
+)
+def stats(out: str, batch: str | None) -> None:
+    """Compute gene statistics from the training split, and store them in OUT.
+
+    Without them, each process that asks for variable genes or medians computes its own.
+    """
+    from shardify._convert import target_of
+    from shardify._write.statistics import store_statistics
+
+    with speaking(quiet=True):
+        store_statistics(target_of(out), batch)
+    click.echo(f"Stored gene statistics in {out}")
+
+
+@click.command(cls=GroupedCommand, short_help="Job arrays, step 1: plan a conversion.")
+@_paths
+@conversion_options
+def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
+    """Plan a conversion, for `shardify task` to carry out. --memory and --jobs are each task's."""
+    from shardify._convert import given_options, target_of
+    from shardify._write.conversion import Conversion
+
+    inputs, out = _inputs_and_out(paths)
+    target = target_of(out)
+    with speaking(), _suggesting_label(["plan", *paths], options), target.held():
+        job = Conversion.plan(target, inputs, given_options(config, given(options))).job
+    click.echo(
+        f"Planned {len(job.preparations):,} prepare and {len(job.stretches):,} encode tasks."
+    )
+    click.echo("Run each pass for every I from 0 to N - 1, and let it end before the next:")
+    for stage in ["prepare"] * bool(job.preparations) + ["encode", "write"]:
+        click.echo(f"  shardify task {shlex.quote(out)} {stage} --index I --of N")
+    click.echo(f"  shardify finish {shlex.quote(out)}")
+
+
+@click.command(short_help="Job arrays, step 2: run a share of a pass.")
+@click.argument("out")
+@click.argument("stage", type=click.Choice(["prepare", "encode", "write"]))
+@click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This share, from 0.")
+@click.option("--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="All shares.")
+def task(out: str, stage: str, index: int, shares: int) -> None:
+    """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again."""
+    from shardify._convert import target_of
+    from shardify._write.conversion import Conversion
+
+    if index >= shares:
+        raise click.UsageError(f"--index counts from 0, so it must be below --of {shares}.")
+    target = target_of(out)
+    with speaking(), target.held(shared=True):
+        conversion = Conversion.reopen(target)
+        conversion.run(stage, None, conversion.job.jobs, False, slice(index, None, shares))
+
+
+@click.command(short_help="Job arrays, step 3: publish the shard set.")
+@click.argument("out")
+def finish(out: str) -> None:
+    """Write the index and the manifest, once every task in OUT has run."""
+    from shardify._convert import target_of
+    from shardify._write.conversion import Conversion
+
+    target = target_of(out)
+    with speaking(), target.held():
+        Conversion.reopen(target).finish()
+    _closing_summary(out)
+
+
+OTHERS = [stats, plan, task, finish]

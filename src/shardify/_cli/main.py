@@ -1,0 +1,72 @@
+"""The `shardify` command. Each subcommand imports what it needs when it runs."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from shardify._cli import converting, reviewing
+from shardify._cli.parts import format_groups
+from shardify._schema.errors import ShardifyError
+
+_EXAMPLES = """\b
+Examples:
+  shardify atlas.h5ad out/
+  shardify 'atlas/*.h5ad' out/ --encoding packed --val 0.1 --split-by donor_id
+  shardify more.h5ad out/ --append
+  shardify inspect atlas.h5ad --label cell_type
+  shardify verify out/
+"""
+
+
+class _Shardify(click.Group):
+    """Takes a first word that is no command as the start of `convert`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
+            args = ["convert", *args]
+        return super().parse_args(ctx, args or ["--help"])
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage("shardify", "INPUT... OUT [OPTIONS]")
+        formatter.write_usage("shardify", "COMMAND [ARGS]...", prefix="   or: ")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        format_groups(converting.convert, ctx, formatter)
+
+
+@click.group(
+    cls=_Shardify,
+    commands=[converting.convert, *reviewing.COMMANDS, *converting.OTHERS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_EXAMPLES,
+)
+@click.version_option(package_name="shardify", message="shardify %(version)s")
+def cli() -> None:
+    """Convert imbalanced data into class-partitioned WebDataset shards.
+
+    INPUT is a file, a folder, a pattern or @list.txt. OUT is a new or empty folder.
+    """
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    try:
+        cli.main(args, "shardify", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Stopped. A conversion carries on when the same command is run again.", err=True)
+        sys.exit(130)
+    except (ShardifyError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+    except MemoryError:
+        click.echo(
+            "Error: Out of memory. Lower --memory or --jobs, or use a larger machine.", err=True
+        )
+        sys.exit(1)

@@ -1,0 +1,122 @@
+"""The commands that only read."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardify._cli.parts import (
+    GroupedCommand,
+    conversion_options,
+    given,
+    json_option,
+    quiet_option,
+    speaking,
+)
+from shardify._schema.errors import InputError
+from shardify._schema.options import flag_of
+
+_overwrite_option = click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+
+
+def show_preview(preview: dict[str, Any], as_json: bool) -> int:
+    """Print what a conversion would do, and return the exit status."""
+    from shardify._review.summary import as_text
+
+    if as_json:
+        click.echo(json.dumps(preview, indent=2))
+    else:
+        if "samples" in preview:
+            click.echo(f"Converting would write:\n{as_text(preview, table=True)}")
+        for problem in preview["problems"]:
+            click.echo(f"Problem: {problem}")
+    return 1 if preview["problems"] else 0
+
+
+def _new_file(name: str, overwrite: bool) -> Path:
+    path = Path(name)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{name} cannot be written. Name a file in a folder that exists.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{name} exists. Add --overwrite to replace it.")
+    return path
+
+
+@click.command(
+    cls=GroupedCommand, short_help="Show a shard set, or what converting inputs would do."
+)
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@conversion_options
+@json_option
+def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
+    """For a shard set, show what is in it. For inputs, show what converting them would do."""
+    from shardify._review.summary import as_text, summarize
+    from shardify._store.shard_set import catalog_of, is_shard_set, open_shards
+
+    if len(paths) > 1 or not is_shard_set(paths[0]):
+        from shardify._convert import preview
+
+        with speaking():
+            sys.exit(show_preview(preview(list(paths), None, **given(options)), as_json))
+    if typed := list(given(options)):
+        raise click.UsageError(f"{paths[0]} is a shard set, and {flag_of(typed[0])} is for inputs.")
+    summary = summarize(catalog_of(open_shards(paths[0])).manifest)
+    click.echo(
+        json.dumps(summary, indent=2) if as_json else f"{paths[0]}\n{as_text(summary, table=True)}"
+    )
+
+
+@click.command(short_help="Check every byte of a shard set.")
+@click.argument("out")
+@json_option
+def verify(out: str, as_json: bool) -> None:
+    """Check every byte of OUT, a folder or a URL. Exits with 1 and names each damaged file."""
+    from shardify._review.verify import verify
+    from shardify._store.storage import open_storage
+
+    checked, damaged = verify(open_storage(out, None))
+    if as_json:
+        click.echo(json.dumps({"ok": not damaged, "files": checked, "damaged": damaged}, indent=2))
+    elif damaged:
+        click.echo(
+            "\n".join([*damaged.values(), f"Damaged: {len(damaged):,} of {checked:,} files."])
+        )
+    else:
+        click.echo(f"All {checked:,} files of {out} are whole.")
+    sys.exit(1 if damaged else 0)
+
+
+@click.command(short_help="Write a shard set back to AnnData.")
+@click.argument("out")
+@click.argument("file", metavar="FILE.h5ad")
+@_overwrite_option
+@quiet_option
+def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
+    """Write the cells of OUT to an h5ad file, in the inputs' order, with their obs and var."""
+    from shardify._review.export import export
+    from shardify._store.shard_set import open_shards
+
+    with speaking(quiet):
+        export(shards := open_shards(out), _new_file(file, overwrite), quiet=quiet)
+    if not quiet:
+        click.echo(f"Wrote {len(shards):,} cells to {file}")
+
+
+@click.command(short_help="Write one page of plots.")
+@click.argument("out")
+@click.argument("file", metavar="FILE.html")
+@_overwrite_option
+def report(out: str, file: str, overwrite: bool) -> None:
+    """Write one self-contained page that shows what is in OUT."""
+    from shardify._review.report import write_report
+    from shardify._store.shard_set import open_shards
+
+    with speaking():
+        write_report(open_shards(out), _new_file(file, overwrite))
+    click.echo(f"Wrote {file}")
+
+
+COMMANDS = [inspect, verify, export, report]
