@@ -1,0 +1,63 @@
+"""Small inputs and shard sets for tests."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from shardify._cli.main import main
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def make_adata(counts=(40, 12, 5, 1), *, genes=30, donors=4, seed=0, prefix="cell"):
+    """Counts in CSR, with `counts[i]` cells of `cell_type` "type i", ordered by `donor_id`."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    cells = len(labels)
+    values = rng.geometric(0.3, (cells, genes)) * (rng.random((cells, genes)) < 0.4)
+    obs = pd.DataFrame(
+        {
+            "cell_type": pd.Categorical([f"type {label}" for label in labels]),
+            "donor_id": pd.Categorical([f"donor {i * donors // cells}" for i in range(cells)]),
+            "age": rng.integers(20, 80, cells),
+        },
+        index=pd.Index([f"{prefix}{i}" for i in range(cells)], dtype=object),
+    )
+    var = pd.DataFrame(index=pd.Index([f"ENSG{i:011d}" for i in range(genes)], dtype=object))
+    return ad.AnnData(sp.csr_matrix(values.astype(np.float32)), obs=obs, var=var)
+
+
+def write_adata(path, *args, **kwargs):
+    """`make_adata`, also saved at `path`."""
+    adata = make_adata(*args, **kwargs)
+    adata.write_h5ad(path)
+    return adata
+
+
+def files_of(folder):
+    """Every file's bytes, by its path inside the folder."""
+    paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_cli(*words):
+    """Run `shardify WORDS...` in this process. An exception that it lets through fails the test."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+    return Ran(status, out.getvalue(), err.getvalue())
