@@ -48,7 +48,7 @@ FORMS = {
         f"Gene positions\n\nGENE ID;Chr;Start;End;Strand\n{A};1;999;2,000;+\n"
         f"{B};X;1.199.999;1 300 000;-\n"
     ),
-    "pandas": f",chrom,start,end,strand\n{A},1,999.0,2000.0,+\n{B},X,1199999.0,1300000.0,-\n",
+    "pandas": f",chrom,start,end,strand\n{A},1.0,999.0,2000.0,1.0\n{B},X,1199999.0,1300000.0,-\n",
 }
 
 
@@ -96,6 +96,7 @@ def test_real_annotations_give_what_pandas_reads_from_their_gene_lines(shared_da
         ("gene_id,chrom,start,end\nA,1,5,9\nB,1,1.23E+08,9\n", "row 2: '1.23E\\+08'"),
         ("gene_id,chrom,start,end\nA,1,1.234,9000\n", "'1.234' in column 'start'"),
         ("gene_id,chrom,start,end\nA,1,9,5\n", "before it starts"),
+        ("gene_id,chrom,start,strand\nA,1,9,(1)\n", "not a strand"),
         ("gene_id,chrom,start,end\n", "gives no gene a position"),
         (FORMS["GTF"][:-60], "line 5: .* cut short"),
         (FORMS["GTF"].replace("\t1200000", "\t12x"), "line 4: '12x'"),

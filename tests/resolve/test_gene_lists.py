@@ -90,6 +90,7 @@ def test_embeddings_come_back_aligned_to_the_genes(tmp_path, layout):
         ("A\nB\nA\n", "'A' more than once"),
         ("gene_id,n\nA,1\n,2\n", "row 2 names no gene"),
         ('{"A": 0, "B"', "not valid JSON"),
+        ('// tokens\n{"A": 0, "B": 1}', "not valid JSON"),
         ('{"A": "B"}', "whole number"),
         ("1,2\n3,4\n5,6\n", "no column of genes"),
         (b"\x80\x04\x95\x10\x00\x00\x00\x00\x00\x00\x00}\x94", "pickle"),

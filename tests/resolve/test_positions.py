@@ -26,7 +26,7 @@ def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
     var = resolve(*sources, gene_positions=path).var
 
     table = pd.read_csv(path)
-    table.index = table["gene_id"].str.split(".").str[0]
+    table.index = [name.partition(".")[0] for name in table["gene_id"]]
     ids = anndata.read_h5ad(file).var["ensembl_id"]
     genes = table.loc[ids[ids.isin(table.index)]].sort_values(["chrom", "start"])
     opens = (genes["chrom"] != genes["chrom"].shift()) | (genes["start"].diff() > 10_000)

@@ -124,6 +124,18 @@ def test_stated_organisms_share_a_vocabulary_and_intersect_apart():
     assert var["organism"].tolist() == ["Homo sapiens"] * 3 + ["Mus musculus"] * 3
 
 
+def test_an_input_of_symbols_is_of_the_organism_that_most_of_them_match():
+    known = GeneSource(human(range(3)), "ABC", organism="human")
+    var = resolve(known, GeneSource(mouse([1]), organism="mouse"), GeneSource("ABZ")).var
+    assert var.loc["Z", "organism"] == "Homo sapiens"
+
+
+def test_a_feature_with_a_blank_id_goes_by_its_name():
+    source = GeneSource("ABC")
+    source._genes.ids[:2] = None, ""
+    assert list(resolve(source).var.index) == ["A", "B", "C"]
+
+
 def test_one_symbol_in_two_organisms_is_two_genes():
     sources = [GeneSource(["C3", "F8"], organism=name) for name in ("Homo sapiens", "Mus musculus")]
     first = resolve(*sources)

@@ -155,7 +155,7 @@ def test_each_organism_has_its_own_variable_genes_and_antibodies_are_never_chose
 
 def test_a_batch_too_small_to_fit_is_left_out_with_a_warning():
     matrix, batches = counts(4), np.r_[np.arange(297) % 2, 2, -1, -1]
-    with pytest.warns(ShardifyWarning, match="1 batches of 'donor' are too small"):
+    with pytest.warns(ShardifyWarning, match="in 1 of the 'donor' batches"):
         frame = statistics(matrix, batches=batches)
     expected = np.flatnonzero(seurat_v3(matrix[:297], 30, batches[:297])["highly_variable"])
     chosen = variable_columns(HighlyVariable(30, "donor"), frame, genes(400))

@@ -1,5 +1,6 @@
 """Gene positions from GTF, GFF3, BED and tables, all as BED counts: from 0, the end left out."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
@@ -35,7 +36,11 @@ _ROLES = {
     ),
     "strand": ("strand", "seq strand"),
 }
-_STRANDS = {"+": "+", "1": "+", "+1": "+", "1.0": "+", "-": "-", "−": "-", "-1": "-", "-1.0": "-"}
+_STRANDS = (
+    dict.fromkeys(("+", "1", "+1", "plus", "forward"), "+")
+    | dict.fromkeys(("-", "-1", "minus", "reverse"), "-")
+    | dict.fromkeys(("", ".", "*", "?", "0", "na", "nan"), "")
+)
 _ABSENT = r"(?i)^(?:|na|n/a|#n/a|nan|none|null|\.|-|-1|-1\.0)$"
 _GROUPED = r"^[0-9]{1,3}(?:(?:[,' \x{a0}\x{202f}][0-9]{3})+|(?:\.[0-9]{3}){2,})$"
 # R writes 100000 as 1e+05, exactly. A spreadsheet's 1.23E+08 has lost digits.
@@ -69,11 +74,8 @@ def coordinates(frame: pd.DataFrame, columns: dict[str, Any], path: str | None) 
 
     What is not a position is an error in a file, and no position where `path` is None.
     """
-    blank = np.full(len(frame), "", object)
-    chromosome, strand = (
-        _words(frame[columns[role]]) if role in columns else blank
-        for role in ("chromosome", "strand")
-    )
+    chromosome = _words(frame[columns["chromosome"]])
+    strand = _strands(frame[columns["strand"]], path) if "strand" in columns else ""
     start = _numbers(frame[columns["start"]], path)
     end = _numbers(frame[columns["end"]], path) if "end" in columns else np.full(len(frame), -1)
     if find_column(frame[[columns["start"]]], _FROM_ONE, path, required=False) is not None:
@@ -91,7 +93,7 @@ def coordinates(frame: pd.DataFrame, columns: dict[str, Any], path: str | None) 
             "chromosome": np.where(placed, chromosome, ""),
             "start": np.where(placed, start, -1),
             "end": np.where(placed, end, -1),
-            "strand": np.where(placed, texts(pd.Series(strand).map(_STRANDS)), ""),
+            "strand": np.where(placed, strand, "").astype(object),
         }
     )
 
@@ -133,8 +135,20 @@ def _read_table(path: str) -> pd.DataFrame:
 def _words(column: pd.Series) -> np.ndarray:
     """A column as text, in which a chromosome that was read as the float 1.0 is `1`."""
     codes, values = pd.factorize(column)
-    words = [f"{v:.0f}" if isinstance(v, float | np.floating) else str(v).strip() for v in values]
+    words = [re.sub(r"^(-?[0-9]+)\.0+$", r"\1", str(value).strip()) for value in values]
     return np.array([*words, ""], object)[codes]
+
+
+def _strands(column: pd.Series, path: str | None) -> np.ndarray:
+    words = _words(column)
+    meanings = {word: _STRANDS.get(word.lower().replace("−", "-")) for word in set(words)}
+    strands = pd.Series(words).map(meanings)
+    if path is not None and strands.isna().any():
+        row = strands.isna().argmax()
+        raise InputError(
+            f"{path}, row {row + 1}: {words[row][:40]!r} is not a strand. Write + or -, or 1 or -1."
+        )
+    return texts(strands)
 
 
 def _numbers(column: pd.Series, path: str | None) -> np.ndarray:

@@ -82,6 +82,8 @@ class Census:
             self.inputs.append(None)
             return
         ids = texts(genes.ids)
+        if (blank := ids == "").any():
+            ids = np.where(blank, texts(genes.var.index), ids)
         kinds = stated_kinds(genes.var)
         stated = organism_name(organism or genes.organism or "")
         told, by_ids = _judge(ids if kinds is None else ids[kinds == ""])
@@ -118,6 +120,8 @@ class Census:
     ) -> np.ndarray:
         # The antibody CD4 is not the gene CD4.
         keys = ids if kinds is None else np.where(kinds != "", kinds + "\t" + ids, ids)
+        if len(keys) and np.array_equal(keys, family.keys):
+            return family.features
         places = np.full(len(keys), -1)
         if len(family.keys):
             places = family.keys.get_indexer(pd.Index(keys, dtype=object))

@@ -49,10 +49,10 @@ def report_genes(
         warn(f"The layers {listing(sorted(cut))} lose the genes that the main matrix lacks.")
     if dropped:
         note(f"{dropped:,} of the inputs' genes are left out. They still count in a cell's total.")
-    if inputs > 1 and common < len(var):
-        note(f"{common:,} of the {len(var):,} genes are measured in every input.")
     if len(organisms) > 1:
         note(f"The genes are of several organisms: {_tally(organisms)}.")
+    elif inputs > 1 and common < len(var):
+        note(f"{common:,} of the {len(var):,} genes are measured in every input.")
     if others:
         note(f"These features are not genes, and count in no cell's total: {_tally(others)}.")
     if geneless:

@@ -18,6 +18,7 @@ from shardify._sources.tables import find_column, read_table, read_text
 from shardify._sources.text import read_bytes
 
 _PLAIN_NAMES = ("genes", "feature", "features", "var names", "token", "index", "x")
+_JSON = re.compile(r'^[ \t]*(?:\{|\[\s*["\]])', re.MULTILINE)
 _SPECIAL = r"^(?:<[^>]*>|\[[^\]]*\])$"
 
 
@@ -53,7 +54,7 @@ def read_gene_list(path: str) -> GeneList:
         raise InputError(f"{path} is a pickle, which could run code. Save it with json.dump.")
     parquet = is_parquet(path)
     symbols = embeddings = None
-    if not parquet and re.match(r'\s*(\{|\[\s*["\]])', text := read_text(path)):
+    if not parquet and _JSON.search(text := read_text(path)):
         ids = _from_json(text, path)
     else:
         frame = read_table(path, expect=(*ID_NAMES, *SYMBOL_NAMES, *_PLAIN_NAMES))

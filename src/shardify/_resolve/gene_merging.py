@@ -37,6 +37,7 @@ def merge_features(base: GeneTable, census: Census) -> tuple[GeneTable, np.ndarr
         table = replace(table, symbols=_filled(table.symbols, found, genes.symbols))
         rows[members] = found
     table = replace(table, organisms=_filled(table.organisms, rows, features.organisms))
+    table = replace(table, organisms=_adopted(table, rows, census))
     if by_symbol:
         note(f"{by_symbol:,} genes were matched by symbol, for lack of a common id.")
     if ambiguous:
@@ -55,6 +56,19 @@ def _filled(known: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarr
     filled = known.copy()
     filled[rows[use]] = values[use]
     return filled
+
+
+def _adopted(table: GeneTable, rows: np.ndarray, census: Census) -> np.ndarray:
+    """The organisms, where an input that names none has that of most of its genes."""
+    codes, names = pd.factorize(table.organisms)
+    unknown = (table.organisms == "") & table.is_gene & ~table.stable
+    organisms = table.organisms.copy()
+    for layout in (layout for layout in census.layouts if not layout.organism):
+        own = rows[layout.features[MATRIX]]
+        counts = np.bincount(codes[own], minlength=1)
+        if 2 * counts.max() > len(own) and names[counts.argmax()]:
+            organisms[own[unknown[own]]] = names[counts.argmax()]
+    return organisms
 
 
 def organisms_of_layouts(census: Census, table: GeneTable, rows: np.ndarray) -> list[str]:

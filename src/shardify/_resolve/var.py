@@ -86,7 +86,7 @@ def _beside(theirs: pd.DataFrame, ours: pd.DataFrame) -> pd.DataFrame:
             f"The var columns {listing(renamed)} differ from shardify's own of the same names, "
             f"and are kept as {listing(renamed.values())}."
         )
-    return pd.concat([theirs.rename(columns=renamed), ours], axis=1)
+    return pd.concat([theirs.rename(columns=renamed), ours], axis=1) if theirs.shape[1] else ours
 
 
 def _is_reserved(name: str, ours: pd.DataFrame) -> bool:

@@ -188,7 +188,7 @@ def _ranks(
             columns[rank_column(None if group == 0 else batch, group - 1)] = ranks
         unfit += bool(group and cells and ranks.max() < 0)
     if unfit:
-        warn(f"{unfit:,} batches of {batch!r} are too small to rank genes by, and are left out.")
+        warn(f"Too few counts to rank genes in {unfit:,} of the {batch!r} batches: left out.")
     return columns
 
 
