@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import anndata as ad
@@ -105,7 +106,10 @@ def test_scaled_values_are_not_normalised_again(shared_data, tmp_path):
         wds_loader(shards, collate=Dense(normalize=1e4))
 
 
-def test_the_transformer_example_learns_mouse_cell_types(shared_data, monkeypatch, capsys):
+def test_the_transformer_example_learns_mouse_cell_types(shared_data, monkeypatch, capsys, request):
+    # torch's threads spin while they wait, which is very slow beside other test processes.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     example = Path(__file__).parents[2] / "examples" / "train_transformer.py"
     files = [str(shared_data / name) for name in (MOUSE, POSITIONS)]
     monkeypatch.setattr(sys, "argv", [example.name, *files, "--epochs", "4"])

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from shardify._collate.tokens import Tokens
 
-_NO_SEEDS = np.empty(0, np.uint64)
 _NO_PANELS = np.empty(0, np.int64)
 
 
@@ -58,7 +57,6 @@ class Tokeniser:
             True if options.select == "random" else False if options.ties == "random" else None
         )
         self.binning = (options.bins, options.bins_over == "expressed") if options.bins else None
-        self.draws = any(x is not None for x in (self.random_among_all, self.binning, self.pools))
         self.layout = Layout(
             k=options.k or int(eligible.sum()),
             zeros=options.zeros,
@@ -75,7 +73,7 @@ class Tokeniser:
         cells = Cells(
             *_rows(samples, MATRIX),
             depths=options._depths(samples),
-            seeds=samples.seeds() if self.draws else _NO_SEEDS,
+            seeds=samples.seeds(),
             panels=_NO_PANELS if self.pools is None else samples.panels(),
         )
         most = layout.k if options.k or options.fill else int(np.diff(cells.indptr).max())
