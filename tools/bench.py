@@ -69,7 +69,7 @@ def measure(space: Workspace, trials: list[Trial], results: Results, repeats: in
     failed = []
     for round_ in range(repeats):
         for trial in trials:
-            if trial in failed or (trial.once and round_):
+            if trial in failed or round_ >= trial.most_runs:
                 continue
             name = f"{space.name} / {trial.row} / {trial.who}"
             settings = results.tuned.get(trial.tuning, trial.settings[0])
@@ -82,11 +82,17 @@ def measure(space: Workspace, trials: list[Trial], results: Results, repeats: in
                 failed.append(trial)
                 continue
             results.add(space.name, trial.row, trial.who, settings, figures)
-            shown = ", ".join(
-                f"{key} {value:,.{3 * (value < 100)}f}" for key, value in figures.items()
+            print(
+                f"[{time.perf_counter() - start:3.0f} s] {name}: {_brief(figures)}", file=sys.stderr
             )
-            print(f"[{time.perf_counter() - start:3.0f} s] {name}: {shown}", file=sys.stderr)
     return len(failed)
+
+
+def _brief(figures: dict) -> str:
+    return ", ".join(
+        f"{key} {value:,.0f}" if value >= 100 else f"{key} {value:.3g}"
+        for key, value in figures.items()
+    )
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from benchmark import disk
 from benchmark.child import peak_memory
 
 SLOW_RATE = 10_000
-SECONDS = 1.5
+SECONDS = 1
 PAGE = 4_096
 
 

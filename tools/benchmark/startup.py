@@ -5,7 +5,7 @@ from itertools import islice
 
 from benchmark.consumer import touch
 from benchmark.loaders.shardify import load
-from shardify import convert, wds_loader  # noqa: F401
+from shardify import wds_loader  # noqa: F401  (names are lazy, so this is what imports it)
 
 OPTIONS = {"output": "sparse", "ratios": "balanced"}
 
@@ -29,6 +29,8 @@ def first_batch(store: str, state: dict | None = None) -> dict:
 
 def first_run(source: str, store: str, encoding: str) -> dict:
     """Convert a small file and take a batch. With no cached kernel, that is mostly compiling."""
+    from shardify import convert
+
     start = time.perf_counter()
     convert(source, store, encoding=encoding)
     first_batch(store)

@@ -218,7 +218,7 @@ def _notes(results: Results, table: str) -> Iterator[str]:
             "it misses cells by design, and a cold one finds the repeats in the page cache."
         )
     if "‡" in table:
-        yield "‡ Slower than 10,000 a second, so stopped within the epoch, after 1.5 s or more."
+        yield "‡ Slower than 10,000 a second, so stopped within the epoch, after a second or more."
     if "†" in table:
         yield "† The two sides were measured by separate commands, not interleaved."
     if used := results.settings():

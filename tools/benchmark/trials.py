@@ -1,5 +1,7 @@
 """Everything that is measured, as a list of trials. Each run of one is a fresh process."""
 
+import math
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -31,6 +33,7 @@ SECTIONS = (
     "images",
 )
 SMALL_CELLS = 1_000
+BALANCED = {"ratios": "balanced", "output": "sparse"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Trial:
     who: str
     run: Callable[..., dict]
     peer: bool = False
-    once: bool = False
+    most_runs: float = math.inf
     settings: tuple[dict, ...] = ({},)
     tuning: str = ""
 
@@ -51,23 +54,28 @@ class Trial:
 
 
 def trials_of(space: Workspace) -> list[Trial]:
-    """The synthetic input gets every trial. The real one gets those that could depend on cells."""
+    """The synthetic input gets every trial. The real one guards against tuning to a generator."""
     trials = [*_conversions(space), *_rates(space), *_limits(space), *_quality(space)]
     if space.synthetic:
-        trials += [*_startup(space), *_other_samples(space)]
+        trials += [*_more_rates(space), *_startup(space), *_other_samples(space)]
     if not disk.CAN_EVICT:
         trials = [trial for trial in trials if trial.row not in ("cold", "limits, disk")]
     return sorted(trials, key=lambda trial: SECTIONS.index(trial.section))
 
 
 def _loading(
-    space: Workspace, row: str, who: Contender, function: str = "consumer.rate", **options: Any
+    space: Workspace,
+    row: str,
+    who: Contender,
+    function: str = "consumer.rate",
+    most_runs: float = math.inf,
+    **options: Any,
 ) -> Trial:
     def run(**settings: Any) -> dict:
         return who.run(function, space, **_spelt_for(who, space, options), **settings)
 
     tuning = f"{who.name}, cold" if options.get("cold") else who.name
-    return Trial(row, who.name, run, not who.ours, False, who.settings, tuning)
+    return Trial(row, who.name, run, not who.ours, most_runs, who.settings, tuning)
 
 
 def _spelt_for(who: Contender, space: Workspace, options: dict) -> dict:
@@ -85,37 +93,41 @@ def _spelt_for(who: Contender, space: Workspace, options: dict) -> dict:
     return options
 
 
+@cache
 def _class_urls(store: Path) -> list[list[str]]:
     return call("loaders.shardify.class_urls", store=store)
 
 
 def _rates(space: Workspace) -> Iterator[Trial]:
     trial = partial(_loading, space)
-    balanced = {"ratios": "balanced", "output": "sparse"}
-    distant = (c.SCDATASET_BALANCED, c.RANDOM_MIX, c.PER_CELL) if space.synthetic else ()
-    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED, *distant):
-        yield trial("balanced", who, **balanced)
-        yield replace(trial("cold", who, cold=True, **balanced), once=who in distant)
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED):
+        yield trial("balanced", who, **BALANCED)
+        yield trial("cold", who, cold=True, **BALANCED)
+    for who in (c.PACKED, c.ANNBATCH_RANDOM):
+        yield trial("natural", who, ratios="natural", output="sparse")
+        for output in ("genes", "dense", "tokens"):
+            yield trial(output, who, ratios="natural", output=output)
 
-    natural = {"ratios": "natural"}
-    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_RANDOM):
-        yield trial("natural", who, output="sparse", **natural)
-    for output in ("genes", "dense", "tokens"):
-        for who in (c.PACKED, c.ANNBATCH_RANDOM):
-            yield trial(output, who, output=output, **natural)
+
+def _more_rates(space: Workspace) -> Iterator[Trial]:
+    trial = partial(_loading, space)
+    yield trial("natural", c.PLAIN, ratios="natural", output="sparse")
     yield trial("tokens", c.ARGSORT)
-    yield trial("classes", c.MANY_CLASSES, **balanced)
-    if c.CORES > 1 and disk.CAN_EVICT:
-        yield trial("cores, one", c.PACKED, cores=1, **balanced)
+    yield trial("classes", c.MANY_CLASSES, **BALANCED)
+    if hasattr(os, "sched_setaffinity") and c.CORES > 1:
+        yield trial("cores, one", c.PACKED, cores=1, **BALANCED)
         if c.CORES > 2:
-            yield trial("cores, two", c.PACKED, cores=2, **balanced)
+            yield trial("cores, two", c.PACKED, cores=2, **BALANCED)
+    waiting = partial(trial, "waiting", function="consumer.waiting", **BALANCED)
+    yield waiting(c.PACKED)
+    yield waiting(c.ANNBATCH_WEIGHTED, most_runs=1)
 
-    if space.synthetic:
-        yield trial("natural", c.SCDATASET_BLOCKS, output="sparse", **natural)
-        yield replace(trial("tokens", c.SCDATASET_BLOCKS, output="tokens", **natural), once=True)
-        yield trial("waiting", c.PACKED, "consumer.waiting", **balanced)
-        waiting = trial("waiting", c.ANNBATCH_WEIGHTED, "consumer.waiting", **balanced)
-        yield replace(waiting, once=True)
+    # These peers are slow, and far behind the best, so fewer runs place them.
+    for who in (c.SCDATASET_BALANCED, c.RANDOM_MIX, c.PER_CELL):
+        yield trial("balanced", who, most_runs=2, **BALANCED)
+        yield trial("cold", who, most_runs=1, cold=True, **BALANCED)
+    yield trial("natural", c.SCDATASET_BLOCKS, most_runs=2, ratios="natural", output="sparse")
+    yield trial("tokens", c.SCDATASET_BLOCKS, most_runs=1, ratios="natural", output="tokens")
 
 
 def _quality(space: Workspace) -> Iterator[Trial]:
@@ -129,12 +141,11 @@ def _quality(space: Workspace) -> Iterator[Trial]:
         for who in (c.RANDOM_MIX, c.PER_CELL):
             on_obs = replace(who, store=Workspace.h5ad)
             run = partial(on_obs.run, "quality.measure", space, balanced=True)
-            yield Trial("quality, balanced", who.name, run, peer=True, once=True)
+            yield Trial("quality, balanced", who.name, run, peer=True, most_runs=1)
     for ratios, group in contenders.items():
         for who in group:
             options = {"ratios": ratios, "balanced": ratios == "balanced"}
-            trial = _loading(space, f"quality, {ratios}", who, "quality.measure", **options)
-            yield replace(trial, once=True)
+            yield _loading(space, f"quality, {ratios}", who, "quality.measure", 1, **options)
 
 
 def _conversions(space: Workspace) -> Iterator[Trial]:
@@ -144,10 +155,10 @@ def _conversions(space: Workspace) -> Iterator[Trial]:
 
     for gzip in (True, False) if space.synthetic else (False,):
         row = "conversion, gzip" if gzip else "conversion, plain"
-        yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), once=True)
-        yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), once=True)
+        yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), most_runs=1)
+        yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), most_runs=1)
         theirs = partial(space.time_conversion, "annbatch", gzip=gzip)
-        yield Trial(row, "annbatch", theirs, peer=True, once=True)
+        yield Trial(row, "annbatch", theirs, peer=True, most_runs=1)
 
 
 def _limits(space: Workspace) -> Iterator[Trial]:
@@ -175,7 +186,7 @@ def _startup(space: Workspace) -> Iterator[Trial]:
 
     yield Trial("startup, first", c.PACKED.name, partial(first_batch, False))
     yield Trial("startup, resume", c.PACKED.name, partial(first_batch, True))
-    yield Trial("startup, compile", c.PACKED.name, partial(first_ever, "packed"), once=True)
+    yield Trial("startup, compile", c.PACKED.name, partial(first_ever, "packed"), most_runs=1)
 
 
 @cache

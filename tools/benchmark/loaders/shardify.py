@@ -19,7 +19,7 @@ def make_loader(store: str, output: str, **options: Any) -> Any:
     if output == "genes":
         options["collate"] = shardify.Dense(normalize=TARGET_SUM, log1p=True)
     elif output == "tokens":
-        options["collate"] = shardify.Tokens(TOKENS)
+        options["collate"] = shardify.Tokens(k=TOKENS)
     elif output == "padded":
         options["collate"] = shardify.Pad()
     elif output != "stored":

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from benchmark.loaders import BATCH_SIZE
 from benchmark.loaders.torch_rows import CsrBatches, read_obs, stack_rows, worker_options
 
-BURST = 8
+# Longer than it need be, so that opening every stream is a small part of a run that is cut short.
+BURST = 64
 
 
 class _Mix(IterableDataset):
