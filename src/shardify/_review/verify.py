@@ -11,10 +11,11 @@ from shardify._schema.cores import usable_cores
 from shardify._schema.errors import DamageError
 from shardify._store import entries, tar
 from shardify._store import manifest as names
-from shardify._store.catalog import Catalog
+from shardify._store.catalog import Catalog, NoManifestError
 from shardify._store.checksum import crc32
 from shardify._store.manifest import Stored
-from shardify._store.storage import Ranges, Storage
+from shardify._store.shard_set import is_shard_set
+from shardify._store.storage import Folder, Ranges, Storage
 from shardify._store.sweep import block_samples, read_block
 from shardify._store.tables import read_obs, read_schema
 
@@ -25,6 +26,10 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
         catalog = Catalog.open(storage)
     except DamageError as error:
         return 1, {names.NAME: str(error)}
+    except NoManifestError as error:
+        if isinstance(storage, Folder) and is_shard_set(storage.url()):
+            return 1, {names.NAME: str(error)}
+        raise
     manifest, damaged = catalog.manifest, dict[str, str]()
     files = list(manifest.files())
 

@@ -21,6 +21,10 @@ from shardify._store.storage import Ranges, Storage
 _BLOCK_BYTES = 16 << 20
 
 
+class NoManifestError(InputError):
+    """A place has no manifest: it never held a shard set, or has lost the file."""
+
+
 class Runs(NamedTuple):
     """Stretches of positions, each of one split and one class."""
 
@@ -62,8 +66,13 @@ class Catalog:
     def open(cls, storage: Storage) -> "Catalog":
         try:
             data = storage.read(names.NAME)
-        except (FileNotFoundError, NotADirectoryError):
+        except NotADirectoryError:
             raise InputError(
+                f"{storage.url()} is a file, and a shard set is a folder. Give the folder, or to "
+                f"make one from this file, run `shardify {storage.url()} OUT`."
+            ) from None
+        except FileNotFoundError:
+            raise NoManifestError(
                 f"{storage.url()} is not a shard set: it has no {names.NAME}. To make one, or to "
                 f"finish a conversion that was stopped, run `shardify INPUT {storage.url()}`."
             ) from None

@@ -17,7 +17,7 @@ ROW = "/row"
 def sections_of(field: Field) -> tuple[str, ...]:
     """The names under which a field may stand inside a packed sample."""
     if field.kind == "bytes":
-        return field.extensions
+        return tuple(f"{field.stem}.{name}" if field.stem else name for name in field.extensions)
     return (field.stem + (ROW if field.kind == "sparse" else ".npy"),)
 
 
@@ -29,7 +29,7 @@ def plain_pair(stem: str) -> tuple[str, str]:
 
 def own_member(extension: str, fields: Sequence[Field]) -> str:
     """The name of our `cls` or `json` member, which gives way to a field of that extension."""
-    taken = {name.lower() for field in fields for name in field.extensions}
+    taken = {name.lower() for field in fields for name in sections_of(field)}
     while extension in taken:
         extension = f"shardify.{extension}"
     return extension
@@ -48,6 +48,7 @@ class Slots:
             own = sections_of(field) + (plain_pair(field.stem) if field.kind == "sparse" else ())
             self.of[field.name] = slice(len(names), len(names) + len(own))
             names += own
+        self.names = names
         encoded = [name.encode() for name in names]
         self.text = np.frombuffer(bytearray(b"".join(encoded) + b"\0"), np.uint8)
         self.edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)

@@ -49,7 +49,10 @@ def unpack(sample: dict[str, Any]) -> dict[str, Any]:
     if at != len(data):
         raise _malformed(sample)
     label = int.from_bytes(data[:CLASS_BYTES], "little", signed=True)
-    members["shardify.cls" if "cls" in members else "cls"] = str(label).encode()
+    name = "cls"
+    while name in members:
+        name = f"shardify.{name}"
+    members[name] = str(label).encode()
     return members
 
 

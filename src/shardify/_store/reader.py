@@ -43,6 +43,8 @@ class Reading:
         sizes = ends - offsets
         self._blame = partial(_blame, catalog, positions)
         bad = (offsets < 0) | (ends > catalog.shard_sizes[shards]) | (ends < 0) | (sizes < BLOCK)
+        # Samples that overlap could ask for a tar's worth of memory each.
+        bad[1:] |= (offsets[1:] < ends[:-1]) & (shards[1:] == shards[:-1])
         if bad.any():
             self._blame(int(bad.argmax()))
 

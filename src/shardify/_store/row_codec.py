@@ -180,7 +180,7 @@ def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) 
     if size < HEADER:
         return -1
     n, gap_patches, value_patches = load_u32(at), load_u32(at + 4), load_u32(at + 8)
-    code, layout = load_u8(at + 12), native.load_u16(at + 13)
+    code, layout = load_u8(at + 12), load_u32(at + 12) >> 8
     column_bytes = n + 4 * gap_patches if layout == _GAPS else 4 * n
     value_bytes = (n + 1) // 2 + 4 * value_patches if code == NIBBLES else n * itemsize(code)
     if HEADER + column_bytes + value_bytes != size or code > F64 or n > len(values):

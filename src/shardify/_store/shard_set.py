@@ -1,5 +1,6 @@
 """An open shard set."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from shardify._schema.errors import InputError, suggest
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
 from shardify._store.decode import Scanned
-from shardify._store.manifest import INDEX, NAME
+from shardify._store.manifest import INDEX, NAME, ORDER
 from shardify._store.storage import is_url, open_storage
 from shardify._store.sweep import read_block
 
@@ -140,17 +141,23 @@ class ShardSet:
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Each row's `label`, `index` and fields. Sparse rows come dense, as float32."""
-        wanted = np.array([operator.index(row) for row in rows], np.int64)
-        if ((wanted < -len(self)) | (wanted >= len(self))).any():
-            raise IndexError(f"{self.path} has rows 0 to {len(self) - 1:,}, not all of {rows}.")
-        if not len(wanted):
+        numbers, size = [operator.index(row) for row in rows], len(self)
+        if not numbers:
             return []
+        for row in min(numbers), max(numbers):
+            if not -size <= row < size:
+                raise IndexError(f"{self.path} has rows 0 to {size - 1:,}, and no row {row:,}.")
+        wanted = np.array(numbers, np.int64) % size
         catalog, storage = self._catalog, self._catalog.storage.fresh()
         try:
-            positions = catalog.positions_in_order(storage, "all", wanted % len(self))
+            positions = catalog.positions_in_order(storage, "all", wanted)
             scanned, picks, found = read_block(catalog, storage, positions)
         finally:
             storage.close()
+        if (found != wanted).any():
+            part = catalog.part_edges.searchsorted(wanted[found != wanted][0], "right") - 1
+            path = catalog.manifest.parts[part].files[ORDER].url
+            raise storage.damaged(path, "disagrees with the index")
         columns = {field.name: self._values(scanned, field, picks) for field in self.fields}
         columns["label"] = catalog.labels_at(positions).tolist()
         columns["index"] = found.tolist()
@@ -194,7 +201,14 @@ def open_shards(path: Shards, *, storage_options: Mapping[str, Any] | None = Non
 def is_shard_set(path: str) -> bool:
     """Whether a path is meant as a shard set, sound or not, rather than as an input."""
     folder = Path(path)
-    return is_url(path) or (folder / NAME).is_file() or any(folder.glob(f"meta/*/{INDEX}"))
+    if is_url(path) or any(folder.glob(f"meta/*/{INDEX}")):
+        return True
+    # A folder of inputs may well have a manifest.json of its own.
+    with contextlib.suppress(OSError):
+        if (folder / NAME).is_file():
+            with (folder / NAME).open("rb") as stream:
+                return b'"shardify"' in stream.read(256)
+    return False
 
 
 def catalog_of(shards: ShardSet) -> Catalog:

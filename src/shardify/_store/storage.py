@@ -1,7 +1,10 @@
 """Bytes by name and range, from a folder. `remote` does the same for URLs."""
 
+import contextlib
+import itertools
 import os
 import re
+import stat
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -140,6 +143,7 @@ class Folder(Storage):
         self.root = root
         self._lock = threading.Lock()
         self._budget = min(open_files, _open_file_budget())
+        self._at_once = min(max(_open_file_budget() // 8, 1), _FILES_AT_ONCE)
         self._fds: dict[str, int] = {}
         self._users: dict[str, int] = {}
 
@@ -153,6 +157,7 @@ class Folder(Storage):
         return str(self.root / path)
 
     def read(self, path: str) -> bytes:
+        self._check_is_file(path, (self.root / path).stat())
         return (self.root / path).read_bytes()
 
     def fetch(self, ranges: Ranges) -> Fetch:
@@ -195,18 +200,20 @@ class Folder(Storage):
     def _read(self, ranges: Ranges, part: slice, fds: np.ndarray, out: np.ndarray) -> None:
         offsets, sizes = ranges.offsets[part], ranges.sizes[part]
         done = _read_ranges(_PREAD, fds, offsets, sizes, out) if _PREAD else 0
+        if done == len(sizes):
+            return
         # What the kernel left is read from Python, which retries and knows the cause of a failure.
-        for i in range(done, len(sizes)):
-            path = ranges.files[ranges.which[part][i]].path
-            at = int(sizes[:i].sum())
+        targets = sizes.cumsum() - sizes
+        for which, some in itertools.groupby(range(done, len(sizes)), ranges.which[part].item):
+            path = ranges.files[which].path
             try:
                 with (self.root / path).open("rb") as stream:
-                    stream.seek(int(offsets[i]))
-                    got = stream.readinto(out[at : at + sizes[i]].data)
+                    for i in some:
+                        stream.seek(int(offsets[i]))
+                        if stream.readinto(out[targets[i] :][: sizes[i]].data) != sizes[i]:
+                            raise self.damaged(path, "is cut short")
             except OSError as error:
                 raise self.damaged(path, f"cannot be read ({error.strerror})") from error
-            if got != sizes[i]:
-                raise self.damaged(path, "is cut short")
 
     def _over_files(
         self,
@@ -218,8 +225,8 @@ class Folder(Storage):
         """Call `act` on stretches of the ranges, each with its files open."""
         which = ranges.which[first:last]
         edges = [0, *(np.flatnonzero(which[1:] != which[:-1]) + 1).tolist(), len(which)]
-        for group in range(0, len(edges) - 1 if len(which) else 0, _FILES_AT_ONCE):
-            bounds = edges[group : group + _FILES_AT_ONCE + 1]
+        for group in range(0, len(edges) - 1 if len(which) else 0, self._at_once):
+            bounds = edges[group : group + self._at_once + 1]
             files = [ranges.files[which[edge]] for edge in bounds[:-1]]
             fds: list[int] = []
             try:
@@ -255,16 +262,24 @@ class Folder(Storage):
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)  # a FIFO in a file's place must not hang
         try:
             fd = os.open(self.root / file.path, flags)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             raise self.damaged(file.path, "is missing") from None
         except OSError as error:
             message = f"{self.url(file.path)} cannot be opened: {error.strerror}."
             raise DamageError(message, file.path) from error
-        size = os.fstat(fd).st_size
-        if size != file.size:
+        try:
+            self._check_is_file(file.path, status := os.fstat(fd))
+            if status.st_size != file.size:
+                raise self.wrong_size(file, status.st_size)
+        except BaseException:
             os.close(fd)
-            raise self.wrong_size(file, size)
+            raise
         if _FADVISE:
             # We announce what we need. The system's guesses would read what we do not.
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
         return fd
+
+    def _check_is_file(self, path: str, status: os.stat_result) -> None:
+        if not stat.S_ISREG(status.st_mode):
+            raise self.damaged(path, "is not a regular file")

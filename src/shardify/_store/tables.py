@@ -19,6 +19,15 @@ from shardify._store.manifest import Stored
 from shardify._store.storage import Folder
 
 _SMALL = 32 << 20
+_UNPARSABLE = (
+    pa.ArrowException,
+    AttributeError,
+    LookupError,
+    OSError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 @contextlib.contextmanager
@@ -41,7 +50,7 @@ def _checked(catalog: Catalog, stored: Stored) -> Iterator[IO[bytes]]:
             yield stream
         except ShardifyError:
             raise
-        except (pa.ArrowException, OSError, LookupError, TypeError, ValueError) as error:
+        except _UNPARSABLE as error:
             raise storage.damaged(stored.url, f"cannot be parsed ({error!s:.200})") from error
 
 
