@@ -11,14 +11,14 @@ from typing import Any
 
 from shardify._review.summary import summarize
 from shardify._schema.errors import InputError, log
-from shardify._schema.options import Options
+from shardify._schema.options import Options, overlaid
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.config import read_config
-from shardify._write.conversion import Conversion
 from shardify._write.executors import dask_executor
 from shardify._write.job import PASSES
 from shardify._write.planning import threads_and_memory
 from shardify._write.preview import dry_run
+from shardify._write.start import start
 from shardify._write.target import Target
 
 Place = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def convert(
         if run.scheduler:
             executor = stack.enter_context(dask_executor(run.scheduler))
         stack.enter_context(target.held())
-        conversion = Conversion.plan(target, listed(inputs), given)
+        conversion = start(target, listed(inputs), given)
         threads = threads_and_memory(Options.of(**given), conversion.job.memory)[0]
         try:
             for stage in PASSES:
@@ -88,7 +88,7 @@ def preview(
 def target_of(out: Place) -> Target:
     if not isinstance(out, str | os.PathLike) or not str(out):
         raise InputError(f"The output is the path of a folder, not {out!r}.")
-    if "://" in str(out):
+    if "://" in os.fspath(out):
         raise InputError(f"{out} is a URL. Convert into a local folder, and then copy that.")
     return Target(Path(out).expanduser().resolve())
 
@@ -100,11 +100,12 @@ def listed(inputs: Any) -> Sequence[Any]:
 
 
 def given_options(config: Place | None, options: dict[str, Any]) -> dict[str, Any]:
-    given = read_config(Path(config)) if config is not None else {}
-    given |= {name: value for name, value in options.items() if value is not None}
+    if "dry_run" in options:
+        raise InputError("There is no option 'dry_run' in Python. Call shardify.preview instead.")
+    given = {name: value for name, value in options.items() if value is not None}
     if isinstance(given.get("like"), ShardSet):
         given["like"] = given["like"].path
-    return given
+    return overlaid({} if config is None else read_config(Path(config)), given)
 
 
 @contextlib.contextmanager

@@ -96,12 +96,15 @@ def stats(out: str, batch: str | None) -> None:
 def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
     """Plan a conversion, for `shardify task` to carry out. --memory and --jobs are each task's."""
     from shardify._convert import given_options, target_of
-    from shardify._write.conversion import Conversion
+    from shardify._write.start import start
 
     inputs, out = _inputs_and_out(paths)
-    target = target_of(out)
-    with speaking(), _suggesting_label(["plan", *paths], options), target.held():
-        job = Conversion.plan(target, inputs, given_options(config, given(options))).job
+    target, chosen = target_of(out), given_options(config, given(options))
+    if chosen.get("scheduler"):
+        raise click.UsageError("--scheduler is for `shardify convert`. A job array needs none.")
+    typed = options | {"config": config}
+    with speaking(), _suggesting_label(["plan", *paths], typed), target.held():
+        job = start(target, inputs, chosen).job
     click.echo(
         f"Planned {len(job.preparations):,} prepare and {len(job.stretches):,} encode tasks."
     )

@@ -1,7 +1,10 @@
 """The `shardify` command. Each subcommand imports what it needs when it runs."""
 
+import difflib
+import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
@@ -24,6 +27,10 @@ class _Shardify(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
+            word = args[0]
+            close = difflib.get_close_matches(word, self.commands, 1, 0.8)
+            if close and word.isalpha() and not Path(word).exists():
+                ctx.fail(f"There is no command or input {word!r}. Did you mean {close[0]!r}?")
             args = ["convert", *args]
         return super().parse_args(ctx, args or ["--help"])
 
@@ -54,6 +61,9 @@ def cli() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Class names may hold letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli.main(args, "shardify", standalone_mode=False)
     except click.ClickException as error:

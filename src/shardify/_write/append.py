@@ -1,5 +1,6 @@
 """What an append inherits, and what it may not change."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,27 +8,31 @@ from typing import Any
 
 from shardify._schema.errors import InputError, note
 from shardify._schema.fields import Field
-from shardify._schema.options import Options, flag_of
+from shardify._schema.options import Options, flag_of, overlaid
 from shardify._sources.base import Source
 from shardify._store.manifest import Input, Manifest
 
 _NOT_INHERITED = {"from_", "root", "labels", "allow_pickle", "skip_bad"}
 """These describe particular files, or grant something that must be granted each time."""
 
+_SPOTS, _SPOT_BYTES = 16, 1 << 16
 
-def inherit(given: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+
+def inherit(given: dict[str, Any], manifest: Manifest, out: Path) -> dict[str, Any]:
     """The options given, and those of the last part wherever they add to them."""
-    defaults, merged, taken = Options().flat(), dict(given), []
-    for name, value in manifest.parts[-1].provenance["options"].items():
-        if name in given or name in _NOT_INHERITED or value == defaults.get(name, value):
-            continue
-        try:
-            Options.of(**merged, **{name: value})
-        except InputError:
-            continue
-        merged[name] = value
-        taken.append(flag_of(name))
-    if taken:
+    defaults, recorded = Options().flat(), manifest.parts[-1].provenance["options"]
+    if (like := given.get("like")) and like != recorded.get("like") and Path(like).resolve() != out:
+        raise InputError(
+            f"An append keeps the genes and classes of {out}, so it cannot be --like {like}. "
+            f"To add no gene and no class, give --like {out}."
+        )
+    chosen = {
+        name: value
+        for name, value in recorded.items()
+        if name not in _NOT_INHERITED and value != defaults.get(name, value)
+    }
+    merged = overlaid(chosen, given)
+    if taken := [flag_of(name) for name in merged if name not in given]:
         note(f"Keeping the shard set's {', '.join(taken)}.")
     return merged
 
@@ -41,25 +46,49 @@ def locate(source: Source) -> tuple[str | None, int]:
     return str(place), sum(path.stat().st_size for path in files)
 
 
+def _file_digest(source: Source) -> str:
+    """Of the size and some bytes of a file of cells. Empty for any other source."""
+    files = source.files()
+    if len(files) != 1 or not any(field.kind == "sparse" for field in source.fields()):
+        return ""
+    size = files[0].stat().st_size
+    hashed = hashlib.sha256(str(size).encode())
+    with files[0].open("rb") as stream:
+        for spot in range(_SPOTS):
+            stream.seek(max(size - _SPOT_BYTES, 0) * spot // (_SPOTS - 1))
+            hashed.update(stream.read(_SPOT_BYTES))
+    return hashed.hexdigest()[:16]
+
+
+def input_digest(source: Source, samples: str) -> str:
+    """`SAMPLES-FILE`. One knows an input that was saved anew, the other one filtered otherwise."""
+    return f"{samples[:16]}-{_file_digest(source)}"
+
+
 def _repeated(name: str, old: Input, out: str) -> InputError:
     return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
 
 
 def check_files_are_new(sources: Sequence[Source], manifest: Manifest, out: str) -> None:
-    """The quick check, before anything is read."""
-    known = {(old.name, old.path, old.filesize): old for p in manifest.parts for old in p.sources}
+    """The quick check, before any sample is read: by a file's digest, or else by its place."""
+    known = {
+        old.digest.partition("-")[2] or (old.name, old.path, old.filesize): old
+        for part in manifest.parts
+        for old in part.sources
+        if old.path and old.samples
+    }
     for source in sources:
-        old = known.get((source.name, *locate(source)))
-        if old and old.path:
+        if old := known.get(_file_digest(source) or (source.name, *locate(source))):
             raise _repeated(source.name, old, out)
 
 
 def check_contents_are_new(inputs: Sequence[Input], manifest: Manifest, out: str) -> None:
-    """Finds an input that was moved or renamed."""
-    known = {old.digest: old for part in manifest.parts for old in part.sources if old.samples}
+    """Finds the same samples under another name or in another format."""
+    olds = [old for part in manifest.parts for old in part.sources if old.samples]
+    known = {old.digest.partition("-")[0]: old for old in olds}
     for new in inputs:
-        if new.digest in known:
-            raise _repeated(new.name, known[new.digest], out)
+        if old := known.get(new.digest.partition("-")[0]):
+            raise _repeated(new.name, old, out)
 
 
 def check_fields(fields: Sequence[Field], manifest: Manifest, out: str) -> None:

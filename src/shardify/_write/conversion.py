@@ -1,132 +1,69 @@
-"""The steps of a conversion. One process can take them all, or many can share them."""
+"""The steps of a conversion. One process can take them all, or many can share them.
 
-import contextlib
+Tasks write only into the job's own folders. Once all have finished, the job is *sealed*: its file
+is saved again with the manifest to come. From then on no task runs, and what is left (publish,
+then tidy up) can be repeated from any point.
+"""
+
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from shardify._resolve.outcome import Existing
+import numpy as np
+
 from shardify._resolve.resolver import Resolver
-from shardify._schema.errors import InputError, note
+from shardify._schema.errors import DamageError, InputError
 from shardify._schema.options import Options
-from shardify._schema.schema import Schema
 from shardify._sources.base import Source
-from shardify._sources.discover import discover, revive
+from shardify._sources.discover import revive
 from shardify._store import manifest as names
 from shardify._store.manifest import Manifest
-from shardify._store.shard_set import catalog_of, open_shards
-from shardify._store.tables import read_obs
-from shardify._write import append, planning
+from shardify._write import disk, stamps
 from shardify._write.executors import run_tasks
 from shardify._write.files import locked
-from shardify._write.job import Job, Task
-from shardify._write.layout import lay_out, stage_entries
+from shardify._write.job import JOB_FILE, Job, Task
+from shardify._write.layout import lay_out
+from shardify._write.settings import resolver_for
 from shardify._write.spill import is_spilled
-from shardify._write.target import Target
+from shardify._write.staging import stage_entries
+from shardify._write.target import Target, part_ids
 from shardify._write.tars import Layout
 
 _WORTH_KEEPING_SECONDS = 60
 
 
-def resolver_for(
-    sources: Sequence[Source], options: Options, out: Path | None, problems: list[str] | None = None
-) -> Resolver:
-    """`out` is the shard set to append to, if any."""
-    existing = like = None
-    if out is not None:
-        shards = open_shards(out)
-        columns = ["_source", "_split", "_label", *options.splits.split_by, *options.splits.test_by]
-        existing = Existing(
-            shards.schema, read_obs(catalog_of(shards), list(dict.fromkeys(columns)))
-        )
-    if (place := options.genes.like) and not existing:
-        like = Schema.load(place) if Path(place).is_file() else open_shards(place).schema
-    return Resolver(sources, options, existing=existing, like=like, problems=problems)
-
-
-def settle_options(given: dict[str, Any], manifest: Manifest | None, out: object) -> Options:
-    options = Options.of(**given)
-    if not options.run.append:
-        return options
-    if manifest is None:
-        raise InputError(f"{out} holds no shard set to append to. Leave out --append.")
-    return Options.of(**append.inherit(given, manifest))
-
-
-def check_is_free(target: Target, manifest: Manifest | None, options: Options) -> None:
-    if manifest and not (options.run.overwrite or options.run.append):
-        raise InputError(
-            f"{target.root} already holds a shard set. Add --overwrite to replace it, or --append "
-            "to add to it."
-        )
-
-
 class Conversion:
-    """A job in a folder that the caller holds."""
+    """A job in a folder that the caller holds. Sources and resolver are rebuilt if not given."""
 
-    def __init__(self, target: Target, job: Job, sources: Sequence[Source] = ()) -> None:
+    def __init__(
+        self,
+        target: Target,
+        job: Job,
+        sources: Sequence[Source] = (),
+        resolver: Resolver | None = None,
+    ) -> None:
         self.target = target
         self.job = job
         self._sources = dict(enumerate(sources))
-
-    @classmethod
-    def plan(cls, target: Target, inputs: Sequence[Any], given: dict[str, Any]) -> "Conversion":
-        """Plan a job, or take up the one that the same command left unfinished."""
-        manifest = target.check_is_ours()
-        options = settle_options(given, manifest, target.root)
-        run, old = options.run, Job.load(target.root)
-        if not old:
-            check_is_free(target, manifest, options)
-        discovery = discover(inputs, options.read, tmp=run.tmp)
-        sources = discovery.sources
-        stamps = [planning.stamp(source) for source in sources]
-        if old and old.key == planning.job_key(discovery, stamps, options):
-            resumed = cls(target, old, sources)
-            if resumed.is_published():
-                return resumed
-            check_is_free(target, manifest, options)
-            same_spill = not run.tmp or old.spill == str(planning.spill_folder(target, options))
-            if old.base == _part_ids(manifest) and same_spill:
-                note("Carrying on from the tasks that an earlier run finished.")
-                return resumed
-        check_is_free(target, manifest, options)
-        if manifest and run.append:
-            append.check_files_are_new(sources, manifest, str(target.root))
-        resolver = resolver_for(sources, options, target.root if run.append else None)
-        if manifest and run.append:
-            append.check_fields(resolver.fields, manifest, str(target.root))
-        if old:
-            note(
-                "An input or an option has changed since the unfinished run, so this starts afresh."
-            )
-            cls(target, old).discard()
-        target.clear_work()
-        job = planning.plan_job(target, discovery, stamps, resolver, options, _part_ids(manifest))
-        conversion = cls(target, job, sources)
-        conversion._resolver = resolver
-        return conversion
+        self._resolver = resolver
 
     @classmethod
     def reopen(cls, target: Target) -> "Conversion":
         job = Job.load(target.root)
         if job is None:
-            raise InputError(f"{target.root} has no planned job. Run `shardify plan` first.")
+            done = (target.root / names.NAME).exists()
+            remedy = "Its shard set is finished" if done else "Run `shardify plan` first"
+            raise InputError(f"{target.root} has no planned job. {remedy}.")
         return cls(target, job)
 
     def is_published(self) -> bool:
-        """Whether the manifest already names this job's part, so that only tidying is left."""
-        layout, ids = Layout.load(self.job), _part_ids(self.target.manifest())
-        started = (self.job.work / "publishing").exists()
-        return (
-            started
-            and ids != self.job.base
-            and (not layout or ids[-1:] == _part_ids(layout.addition))
-        )
+        """Whether the folder's manifest is already the one that this job makes."""
+        path = self.target.root / names.NAME
+        sealed = self.job.manifest
+        return sealed is not None and path.exists() and path.read_bytes() == sealed.encode()
 
     def run(
         self,
@@ -137,8 +74,8 @@ class Conversion:
         share: slice = slice(None),
     ) -> None:
         """Run the unfinished tasks of a pass, or of a share of it."""
-        job = self.job
-        if (job.work / "publishing").exists():
+        job, layout = self.job, None
+        if job.manifest:
             return
         if stage == "prepare":
             sources = [[source] for source, _ in job.preparations]
@@ -147,11 +84,12 @@ class Conversion:
             for number in range(len(job.preparations)):
                 job.finished("prepare", number)
         else:
-            sources = [[] for _ in self._layout().tasks]
+            layout = self._layout()
+            sources = [[] for _ in layout.tasks]
         tasks = [
             Task(job, stage, number, {source: self._source(source) for source in sources[number]})
             for number in range(len(sources))[share]
-            if not self._is_done(stage, number)
+            if not self._is_done(stage, number, layout)
         ]
         run_tasks(tasks, executor, threads, quiet)
         for source in {source for task in tasks for source in task.sources}:
@@ -159,110 +97,104 @@ class Conversion:
 
     def finish(self) -> None:
         """Write the index, publish the part, and remove all traces of the work."""
-        job = self.job
-        if not self.is_published():
-            layout = Layout.load(job)
-            if layout is None:
-                raise InputError(
-                    f"The write pass has not run. Run `shardify task {job.out} write`."
-                )
-            manifest = self._complete(layout)
-            (job.work / "publishing").touch()
-            self.target.publish(manifest, job.staged)
+        previous = None if self.is_published() else self._previous()
+        if (sealed := self.job.manifest) is None:
+            sealed = self._complete(previous).to_bytes().decode()
+            self.job = replace(self.job, manifest=sealed)
+            self.job.save()
+        try:
+            self.target.publish(names.parse(sealed.encode(), names.NAME), self.job.staged)
+        except DamageError:
+            self.discard()
+            raise
         self.discard()
 
     def discard(self) -> None:
-        # Without its job file, what is left is never taken up again.
+        """Remove the job. A published one goes last, so that the same command can still end it."""
         if not self.is_published():
-            (self.job.work / "job.json").unlink(missing_ok=True)
-        if Path(self.job.spill).name.startswith("shardify-"):
-            shutil.rmtree(self.job.spill, ignore_errors=True)
-        self.target.clear_work()
+            (self.target.work / JOB_FILE).unlink(missing_ok=True)
+        spills = Path(self.job.spill).parent
+        if spills.name == disk.spill_name(self.target):
+            shutil.rmtree(spills, ignore_errors=True)
+        self.target.clear_work(last=JOB_FILE)
 
     def is_worth_keeping(self) -> bool:
         """After bad input: a read may have failed by chance, and long work should outlive that."""
-        planned = (self.job.work / "job.json").stat().st_mtime
+        planned = (self.target.work / JOB_FILE).stat().st_mtime
         return time.time() - planned > _WORTH_KEEPING_SECONDS
 
-    def _is_done(self, stage: str, number: int) -> bool:
-        job = self.job
+    def _is_done(self, stage: str, number: int, layout: Layout | None) -> bool:
         if stage == "encode":
-            return is_spilled(job, number)
-        if stage == "prepare" and not job.workspace(job.preparations[number][0]).scratch.exists():
-            return False
-        return job.result(stage, number) is not None
+            return is_spilled(self.job, number)
+        shards = layout.addition.shardlist[slice(*layout.tasks[number])] if layout else ()
+        staged = all((self.job.staged / shard.url).exists() for shard in shards)
+        return staged and self.job.result(stage, number) is not None
 
     def _source(self, number: int) -> Source:
         if number not in self._sources:
             description = self.job.sources[number]
-            assert description is not None
+            if description is None:
+                raise InputError(
+                    f"An input of the job in {self.job.out} exists only in the program that "
+                    "planned it. Run that program again."
+                )
             self._sources[number] = revive(description)
             self._check_unchanged(number)
         return self._sources[number]
 
     def _check_unchanged(self, number: int) -> None:
         source = self._sources[number]
-        if source.files() and planning.stamp(source) != self.job.stamps[number]:
-            raise InputError(
-                f"{source.name} has changed since the job was planned. Start it again."
-            )
+        if source.files() and stamps.of_source(source) != self.job.stamps[number]:
+            raise _changed(source.name)
 
     def _previous(self) -> Manifest | None:
+        """The manifest to append to, if any."""
         manifest = self.target.manifest()
-        if _part_ids(manifest) != self.job.base:
-            raise InputError(
-                f"{self.job.out} has changed since the job was planned. Plan it again."
-            )
+        if part_ids(manifest) != self.job.base:
+            raise _changed(self.job.out)
         return manifest if self.job.append else None
-
-    def _all_sources(self) -> list[Source]:
-        return [self._source(number) for number in range(len(self.job.sizes))]
-
-    @cached_property
-    def _resolver(self) -> Resolver:
-        job = self.job
-        moved = Path.cwd() != Path(job.cwd) and Path(job.cwd).is_dir()
-        with contextlib.chdir(job.cwd) if moved else contextlib.nullcontext():
-            out = self.target.root if job.append else None
-            return resolver_for(self._all_sources(), Options.of(**job.options), out)
 
     def _layout(self) -> Layout:
         """Whoever comes first lays the part out, and the others wait for it."""
         job = self.job
         with locked(job.work / "layout.lock", None):
-            layout = Layout.load(job)
-            if layout is None:
-                try:
-                    layout = lay_out(job, self._resolver, self._all_sources(), self._previous())
-                finally:
-                    self.__dict__.pop("_resolver", None)
-        size = sum(
-            s.filesize for s in layout.addition.shardlist if not (job.staged / s.url).exists()
-        )
-        planning.check_disk([(job.work, size)])
+            layout = Layout.load(job) or self._lay_out()
+        missing = [s for s in layout.addition.shardlist if not (job.staged / s.url).exists()]
+        disk.check([(job.work, sum(shard.filesize for shard in missing))])
         return layout
 
-    def _complete(self, layout: Layout) -> Manifest:
-        job, addition, crcs = self.job, layout.addition, []
+    def _lay_out(self) -> Layout:
+        job, previous = self.job, self._previous()
+        sources = [self._source(number) for number in range(len(job.sizes))]
+        # It holds all of obs, which the write pass has no room for.
+        resolver, self._resolver = self._resolver, None
+        if resolver is None:
+            options = Options.of(**job.options, append=job.append)
+            if stamps.of_job(sources, job.stamps, options) != job.key:
+                raise _changed("A file that an option names, or shardify's version,")
+            resolver = resolver_for(sources, options, self.target.root if job.append else None)
+        return lay_out(job, resolver, sources, previous)
 
-        def blocks() -> Any:
+    def _complete(self, previous: Manifest | None) -> Manifest:
+        """Stage the index, and give the manifest of the whole shard set."""
+        job, layout, crcs = self.job, Layout.load(self.job), list[int]()
+        if layout is None:
+            raise InputError(f"The write pass has not run. Run `shardify task {job.out} write`.")
+
+        def blocks() -> Iterator[np.ndarray]:
             for number in range(len(layout.tasks)):
                 result = job.finished("write", number)
                 crcs.extend(result["crcs"].tolist())
                 yield result["index"]
 
+        addition = layout.addition
         (part,) = addition.parts
         index = stage_entries(job, part.id, names.INDEX, blocks())
-        parts = (replace(part, files={**part.files, names.INDEX: index}),)
-        shards = tuple(
-            replace(s, crc32=crc) for s, crc in zip(addition.shardlist, crcs, strict=True)
-        )
-        if previous := self._previous():
-            return replace(
-                addition, parts=previous.parts + parts, shardlist=previous.shardlist + shards
-            )
-        return replace(addition, parts=parts, shardlist=shards)
+        part = replace(part, files={**part.files, names.INDEX: index})
+        shards = [replace(s, crc32=crc) for s, crc in zip(addition.shardlist, crcs, strict=True)]
+        old_parts, old_shards = (previous.parts, previous.shardlist) if previous else ((), ())
+        return replace(addition, parts=(*old_parts, part), shardlist=(*old_shards, *shards))
 
 
-def _part_ids(manifest: Manifest | None) -> list[str]:
-    return [part.id for part in manifest.parts] if manifest else []
+def _changed(what: str) -> InputError:
+    return InputError(f"{what} has changed since the job was planned. Start it again.")

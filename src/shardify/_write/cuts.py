@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._resolve.outcome import Assignment
 from shardify._schema.classes import SPLITS, UNKNOWN, ClassName, display
 from shardify._store import tar
 from shardify._store.manifest import Shard
@@ -24,6 +25,11 @@ class Cut(NamedTuple):
     label: int | None
     samples: int
     size: int
+
+
+def stored_order(assignment: Assignment) -> np.ndarray:
+    """Places in the assignment, by split, class and key."""
+    return np.lexsort((assignment.keys, assignment.labels, assignment.splits))
 
 
 def runs_of(splits: np.ndarray, labels: np.ndarray) -> dict[str, list[int]]:

@@ -1,17 +1,28 @@
 """Running a pass's tasks: on threads, on Dask, or on any executor."""
 
 import contextlib
+import socket
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed, wait
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
 from dataclasses import replace
+from pathlib import Path
 
 from tqdm import tqdm
 
 from shardify._schema.errors import InputError, ShardifyError, require
+from shardify._sources.base import Source
 from shardify._write import spill, tars
 from shardify._write.files import explained
-from shardify._write.job import Task
+from shardify._write.job import Job, Task
 
 _CONNECT_SECONDS = 20
 
@@ -28,6 +39,19 @@ def run_task(task: Task) -> None:
             tars.write(task)
 
 
+def run_elsewhere(
+    out: str, name: str, stage: str, number: int, sources: Mapping[int, Source]
+) -> None:
+    """A job lists all its sources and tasks, so a worker reads it rather than being sent it."""
+    job = Job.load(Path(out))
+    if job is None or job.name != name:
+        raise ShardifyError(
+            f"A worker on {socket.gethostname()} does not find the job in {out}. All workers must "
+            "see the inputs, the output and --tmp under the same paths."
+        )
+    run_task(Task(job, stage, number, sources))
+
+
 def run_tasks(tasks: Sequence[Task], executor: Executor | None, threads: int, quiet: bool) -> None:
     """Run them all, or stop at the first failure and raise it. None of ours is left running."""
     if not tasks:
@@ -36,25 +60,31 @@ def run_tasks(tasks: Sequence[Task], executor: Executor | None, threads: int, qu
     with contextlib.ExitStack() as stack:
         if executor is None:
             executor = stack.enter_context(ThreadPoolExecutor(threads, "shardify"))
-        if isinstance(executor, ThreadPoolExecutor):
-            tasks = [replace(task, stop=stop) for task in tasks]
         title = tasks[0].stage.capitalize()
         bar = stack.enter_context(
             tqdm(desc=title, total=len(tasks), unit="task", disable=quiet or None)
         )
-        futures = []
+        futures: list[Future[None]] = []
         try:
-            futures.extend(executor.submit(run_task, task) for task in tasks)
+            futures.extend(_submit(executor, task, stop) for task in tasks)
             for future in as_completed(futures):
                 future.result()
                 bar.update()
-        except BrokenExecutor as error:
+        except (BrokenExecutor, CancelledError) as error:
             raise ShardifyError(
-                f"A worker died ({error}). Run the same command again to carry on."
+                f"A worker or its scheduler died ({error!r}). Run the same command again to "
+                "carry on."
             ) from error
         finally:
             stop.set()
             wait([future for future in futures if not future.cancel()])
+
+
+def _submit(executor: Executor, task: Task, stop: threading.Event) -> "Future[None]":
+    if isinstance(executor, ThreadPoolExecutor):
+        return executor.submit(run_task, replace(task, stop=stop))
+    job = task.job
+    return executor.submit(run_elsewhere, job.out, job.name, task.stage, task.number, task.sources)
 
 
 @contextlib.contextmanager

@@ -37,6 +37,12 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
         stream.write(data)
 
 
+def remove_temporaries(*folders: Path) -> None:
+    """Remove what `replacing` left behind in a process that was killed."""
+    for path in [path for folder in folders for path in folder.rglob(".*.tmp")]:
+        path.unlink(missing_ok=True)
+
+
 def flush_folder(path: Path) -> None:
     """Make the names in a folder durable, where the system can."""
     with contextlib.suppress(OSError):

@@ -13,10 +13,11 @@ import numpy as np
 from shardify._schema.errors import InputError
 from shardify._schema.fields import Field
 from shardify._sources.base import Source, Workspace
-from shardify._write.files import replacing, write_bytes
+from shardify._write.files import flush_folder, replacing, write_bytes
 from shardify._write.target import WORK
 
 PASSES = ("prepare", "encode", "write")
+JOB_FILE = "job.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Job:
     """The contents of `job.json`.
 
     Attributes:
+        name: Of its own folders. No other job has it, so a task that outlives its job, as on a
+            cluster, spoils nothing.
         key: A hash of the inputs' sizes and times, and of the options that bear on the bytes.
         base: The parts that were in the folder when the job was planned.
         sources: What reopens each source, or None where only this process has it.
@@ -32,11 +35,12 @@ class Job:
         memory: Bytes for one task.
         preparations: `(source, number)` for each task of the first pass.
         stretches: For each task of the second, the `(source, start, stop)` that it encodes.
+        manifest: The text of the manifest to publish, once every task has finished.
     """
 
     out: str
     spill: str
-    cwd: str
+    name: str
     key: str
     base: list[str]
     options: dict[str, Any]
@@ -52,10 +56,11 @@ class Job:
     jobs: int
     preparations: list[tuple[int, int]]
     stretches: list[list[tuple[int, int, int]]]
+    manifest: str | None = None
 
     @property
     def work(self) -> Path:
-        return Path(self.out) / WORK
+        return Path(self.out) / WORK / self.name
 
     @property
     def staged(self) -> Path:
@@ -67,13 +72,14 @@ class Job:
         return Workspace(self.memory // 2, Path(self.spill) / f"source-{source}")
 
     def save(self) -> None:
-        write_bytes(self.work / "job.json", json.dumps(asdict(self)).encode(), durable=True)
+        write_bytes(self.work.parent / JOB_FILE, json.dumps(asdict(self)).encode(), durable=True)
+        flush_folder(self.work.parent)
 
     @classmethod
     def load(cls, out: Path) -> "Job | None":
-        """None unless there is a job that this release wrote in this very folder."""
+        """None unless there is a job that was planned in this very folder."""
         try:
-            content = json.loads((out / WORK / "job.json").read_bytes())
+            content = json.loads((out / WORK / JOB_FILE).read_bytes())
             job = cls(**content | {"fields": tuple(map(Field.from_json, content["fields"]))})
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
             return None
@@ -87,7 +93,9 @@ class Job:
         return np.array(np.load(self.work / f"{name}.npy", mmap_mode="r")[rows])
 
     def result_path(self, stage: str, task: int) -> Path:
-        return self.work / "done" / f"{stage}-{task}.npz"
+        # What `prepare` writes may be wiped with the spill, and then its record must go too.
+        folder = Path(self.spill) if stage == "prepare" else self.work
+        return folder / "done" / f"{stage}-{task}.npz"
 
     def record(self, stage: str, task: int, **arrays: np.ndarray) -> None:
         """Mark a task as finished."""
@@ -118,7 +126,7 @@ class Stopped(Exception):
 
 @dataclass
 class Task:
-    """One repeatable piece of a pass. It is small enough to send to another machine."""
+    """One repeatable piece of a pass."""
 
     job: Job
     stage: str

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from shardify._resolve.remarks import Problems
 from shardify._schema.errors import InputError
+from shardify._schema.options import Options
 from shardify._sources.discover import discover
 from shardify._store.manifest import Input, Manifest, Part
-from shardify._write import append, cuts, planning
-from shardify._write.conversion import check_is_free, resolver_for, settle_options
+from shardify._write import append, cuts, disk, planning
 from shardify._write.job import first_rows
-from shardify._write.layout import provenance, stored_order
+from shardify._write.layout import provenance
+from shardify._write.settings import check_is_free, resolver_for, settle
 from shardify._write.target import Target
 
 
@@ -21,32 +23,39 @@ class Preview:
     """`manifest` describes the new part and names no file. It is None if problems hide it."""
 
     manifest: Manifest | None
-    needs: planning.Needs | None
+    needs: disk.Needs | None
     problems: list[str]
 
 
 def dry_run(inputs: Sequence[Any], target: Target | None, given: dict[str, Any]) -> Preview:
     problems: list[str] = []
     manifest = needs = previous = None
-    if target and target.root.exists():
-        try:
-            previous = target.check_is_ours()
-            check_is_free(target, previous, settle_options(given, previous, target.root))
-        except InputError as error:
-            problems.append(str(error))
-    options = settle_options(given, previous, target.root if target else "OUT")
+    typed = Options.of(**given)
     try:
+        if target:
+            previous = target.check_is_ours()
+            check_is_free(target, previous, typed)
+    except InputError as error:
+        problems.append(str(error))
+        if typed.run.append:
+            return Preview(None, None, problems)
+    try:
+        options = settle(given, previous, target)
         discovery = discover(inputs, options.read, problems=problems, tmp=options.run.tmp)
         sources = discovery.sources
         if not sources:
             return Preview(None, None, problems)
         out = target.root if target and options.run.append else None
         if previous and out:
-            append.check_files_are_new(sources, previous, str(out))
+            for source in sources:
+                with Problems(problems).tolerated():
+                    append.check_files_are_new([source], previous, str(out))
         resolver = resolver_for(sources, options, out, problems)
+        if previous and out:
+            append.check_fields(resolver.fields, previous, str(out))
         outcome = resolver.preview()
         assignment, schema = outcome.assignment, outcome.schema
-        order = stored_order(assignment)
+        order = cuts.stored_order(assignment)
         kept = np.diff(assignment.rows.searchsorted(first_rows(resolver.sizes))).tolist()
         sizes = zip(resolver.names, resolver.sizes, kept, strict=True)
         part = Part(
@@ -62,10 +71,10 @@ def dry_run(inputs: Sequence[Any], target: Target | None, given: dict[str, Any])
             provenance=provenance(options.flat(run=False), discovery.skipped, outcome),
         )
         manifest = Manifest(schema.fields, schema.label, schema.classes, schema.values, (part,), ())
-        needs = planning.disk_needed(sources, resolver, options)
+        needs = disk.needed(sources, resolver, options, planning.threads_and_memory(options)[1])
         if target:
-            spill = planning.spill_folder(target, options)
-            planning.check_disk([(spill, needs.spill), (target.root, needs.shards)])
+            spill = disk.spill_folder(target, options)
+            disk.check([(spill, needs.spill), (target.root, needs.shards)])
     except InputError as error:
         problems.append(str(error))
     return Preview(manifest, needs, list(dict.fromkeys(problems)))

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import shutil
 from dataclasses import replace
 
 from shardify._schema.frames import write_frame
@@ -22,8 +23,10 @@ def store_statistics(target: Target, batch: str | None) -> None:
         write_frame(schema.statistics, stream := io.BytesIO())
         data = stream.getvalue()
         path = f"meta/statistics-{hashlib.sha256(data).hexdigest()[:12]}.parquet"
-        write_bytes(target.work / "statistics" / path, data, durable=True)
+        staged = target.work / "statistics"
         manifest = replace(catalog.manifest, statistics=Stored(path, len(data), crc32(data)))
-        target.publish(manifest, target.work / "statistics")
-        (target.work / "statistics" / "meta").rmdir()
-        (target.work / "statistics").rmdir()
+        try:
+            write_bytes(staged / path, data, durable=True)
+            target.publish(manifest, staged)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)

@@ -26,16 +26,15 @@ class Target:
     @contextlib.contextmanager
     def held(self, *, shared: bool = False) -> Iterator[None]:
         """Keep other conversions out. A folder that we made, and left empty, is removed."""
-        if self.root.exists() and not self.root.is_dir():
-            raise InputError(f"{self.root} is a file. The output goes into a folder, named last.")
+        self._check_is_no_file()
         made = not self.root.exists()
         busy = f"Another shardify is writing to {self.root}. Wait for it, or choose another folder."
         with explained(self.root), locked(self.work / "lock", busy, shared=shared):
             try:
                 yield
             finally:
-                if [path.name for path in self.work.iterdir()] == ["lock"]:
-                    with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):
+                    if [path.name for path in self.work.iterdir()] == ["lock"]:
                         (self.work / "lock").unlink()
                         self.work.rmdir()
                         if made:
@@ -47,6 +46,7 @@ class Target:
 
     def check_is_ours(self) -> Manifest | None:
         """The manifest, if there is one. Raises if the folder holds anything that is not ours."""
+        self._check_is_no_file()
         try:
             manifest = self.manifest()
         except DamageError as error:
@@ -56,13 +56,18 @@ class Target:
             ) from error
         ours = self._read_litter() | _paths(manifest) | {names.NAME}
         ours |= {parent.as_posix() for path in ours for parent in Path(path).parents}
-        foreign = list(self._strangers(self.root, ours))
+        foreign = list(self._strangers(self.root, ours)) if self.root.exists() else []
         if foreign:
             raise InputError(
                 f"{self.root} holds files that are not part of a shard set: {listing(foreign, 3)}. "
                 "Move them away, or choose a new or empty folder."
             )
         return manifest
+
+    def _check_is_no_file(self) -> None:
+        for path in (self.root, *self.root.parents):
+            if path.exists() and not path.is_dir():
+                raise InputError(f"{path} is a file. The output goes into a folder, named last.")
 
     def _strangers(self, folder: Path, ours: set[str]) -> Iterator[str]:
         for path in sorted(folder.iterdir()):
@@ -78,6 +83,14 @@ class Target:
         Old and new files are first noted as litter, so that whichever a kill strands are still
         known to be ours, and are swept away later.
         """
+        for stored in manifest.files():
+            places = [folder / stored.url for folder in (staged, self.root)]
+            sizes = [place.stat().st_size for place in places if place.exists()]
+            if sizes[:1] != [stored.filesize]:
+                raise DamageError(
+                    f"{places[1]} is missing or has the wrong size, so nothing was published. If "
+                    "`shardify verify` finds no fault in the folder, run the same command again."
+                )
         litter = self._read_litter() | _paths(self.manifest()) | _paths(manifest)
         write_bytes(self._litter, json.dumps(sorted(litter)).encode(), durable=True)
         flush_folder(self.work)
@@ -85,9 +98,6 @@ class Target:
             if (staged / name).exists():
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).replace(self.root / name)
-        for stored in manifest.files():
-            if (self.root / stored.url).stat().st_size != stored.filesize:
-                raise DamageError(f"{self.root / stored.url} has the wrong size. Convert afresh.")
         for folder in _folders(self.root, _paths(manifest)):
             flush_folder(folder)
         write_bytes(self.work / names.NAME, manifest.to_bytes(), durable=True)
@@ -106,10 +116,10 @@ class Target:
                     folder.rmdir()
         self._litter.unlink(missing_ok=True)
 
-    def clear_work(self) -> None:
-        """Remove all unfinished work. The job's own file goes last, as it vouches for the rest."""
+    def clear_work(self, *, last: str) -> None:
+        """Remove all unfinished work, and the file named `last` after the rest."""
         self.sweep()
-        for path in sorted(self.work.iterdir(), key=lambda path: path.name == "job.json"):
+        for path in sorted(self.work.iterdir(), key=lambda path: path.name == last):
             if path.is_dir():
                 shutil.rmtree(path)
             elif path.name != "lock":
@@ -118,6 +128,10 @@ class Target:
     def _read_litter(self) -> set[str]:
         listed = json.loads(self._litter.read_bytes()) if self._litter.exists() else []
         return {name for name in listed if names.is_inside(name)}
+
+
+def part_ids(manifest: Manifest | None) -> list[str]:
+    return [part.id for part in manifest.parts] if manifest else []
 
 
 def _paths(manifest: Manifest | None) -> set[str]:

@@ -1,0 +1,60 @@
+"""Starting a conversion: afresh, or where the same command left off."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardify._schema.errors import note
+from shardify._schema.options import Options
+from shardify._sources.discover import discover
+from shardify._store.manifest import Manifest
+from shardify._write import append, disk, planning, stamps
+from shardify._write.conversion import Conversion
+from shardify._write.files import remove_temporaries
+from shardify._write.job import JOB_FILE, Job
+from shardify._write.settings import check_is_free, resolver_for, settle
+from shardify._write.target import Target, part_ids
+
+
+def start(target: Target, inputs: Sequence[Any], given: dict[str, Any]) -> Conversion:
+    """An unfinished job is given up only once the new command is known to be sound."""
+    manifest = target.check_is_ours()
+    options = settle(given, manifest, target)
+    old = Job.load(target.root)
+    published = old is not None and Conversion(target, old).is_published()
+    if not published:
+        check_is_free(target, manifest, options)
+
+    discovery = discover(inputs, options.read, tmp=options.run.tmp)
+    sources = discovery.sources
+    stamped = [stamps.of_source(source) for source in sources]
+    same = old is not None and old.key == stamps.of_job(sources, stamped, options)
+    if old and same and (published or _can_go_on(old, target, manifest, options)):
+        note("Carrying on from the tasks that an earlier run finished.")
+        remove_temporaries(old.work, Path(old.spill))
+        return Conversion(target, old, sources)
+
+    check_is_free(target, manifest, options)
+    base = manifest if options.run.append else None
+    if base:
+        append.check_files_are_new(sources, base, str(target.root))
+    resolver = resolver_for(sources, options, target.root if base else None)
+    if base:
+        append.check_fields(resolver.fields, base, str(target.root))
+    if old and not published:
+        note("An input or an option has changed since the unfinished run, so this starts afresh.")
+    if old:
+        Conversion(target, old).discard()
+    target.clear_work(last=JOB_FILE)
+    shutil.rmtree(disk.spill_folder(target, options), ignore_errors=True)
+    job = planning.plan_job(target, discovery, stamped, resolver, options, part_ids(manifest))
+    return Conversion(target, job, sources, resolver)
+
+
+def _can_go_on(job: Job, target: Target, manifest: Manifest | None, options: Options) -> bool:
+    """Whether a job of the same command also suits the folder, --tmp and --memory as they are."""
+    if job.base != part_ids(manifest):
+        return False
+    moved = options.run.tmp and Path(job.spill).parent != disk.spill_folder(target, options)
+    return bool(job.manifest) or (not moved and job.memory <= planning.spare_memory(options))
