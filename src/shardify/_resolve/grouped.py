@@ -9,7 +9,6 @@ removal or swap until none lowers the cost.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from shardify._resolve.draws import shuffled
 
@@ -76,6 +75,8 @@ class _Search:
     """Sums avoid BLAS, whose results depend on the number of threads."""
 
     def __init__(self, groups: np.ndarray, strata: np.ndarray, goal: Goal) -> None:
+        from scipy import sparse
+
         self.goal = goal
         self.sizes = np.bincount(groups)
         # No choice comes near the share of a class of a few samples, so it counts for less.

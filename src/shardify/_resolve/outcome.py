@@ -1,6 +1,7 @@
 """What the resolver hands to the writer, and the one thing that the writer hands back."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,15 @@ class ColumnMap:
     targets: np.ndarray
     flags: np.ndarray
 
+    @cached_property
+    def keeps_columns(self) -> bool:
+        return bool((self.targets == np.arange(len(self.targets))).all())
+
+    @cached_property
+    def all_alike(self) -> bool:
+        """Whether every column is a gene, and none is flagged further."""
+        return bool((self.flags == GENE).all())
+
 
 @dataclass(frozen=True)
 class Measures:
@@ -34,7 +44,7 @@ class Measures:
     Attributes:
         total: float64 sum over the genes, before any selection.
         genes: int32 number of genes that are not zero, likewise.
-        mito: float64 part of `total`.
+        mito: float64 part of `total`, where `--max-mito` is given.
         digest: uint64 hash of the stored sample, or 0 where it is empty.
         values: For each source, `counts` or `other`, now that every value has been seen.
     """

@@ -77,6 +77,23 @@ def _address_of(typing: Any, array: Any) -> Any:
     return types.int64(array), generate
 
 
+def _view(typing: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """An array over raw memory. LLVM vectorises a loop that writes only if it goes through one."""
+    kind = types.Array(dtype.instance_type, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        element = context.get_data_type(kind.dtype)
+        size = _I64(context.get_abi_sizeof(element))
+        data = _pointer(builder, args[0], element)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, dtype), generate
+
+
 def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         to, origin = (_pointer(builder, address, _I8) for address in args[:2])
@@ -148,10 +165,35 @@ def _add_up_gaps(typing: Any, target: Any, source: Any, before: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), generate
 
 
+def _spread_nibbles(typing: Any, values: Any, first: Any, source: Any) -> Any:
+    """Write 16 values from `first` on: each nibble of 8 bytes plus one, low nibbles first."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        half, wide = ir.VectorType(_I8, LANES // 2), ir.VectorType(_I32, LANES)
+        pairs = builder.load(_pointer(builder, args[2], half), align=1)
+        low = builder.and_(pairs, ir.Constant(half, [15] * half.count))
+        high = builder.lshr(pairs, ir.Constant(half, [4] * half.count))
+        turns = ir.Constant(wide, [i // 2 + i % 2 * half.count for i in range(LANES)])
+        nibbles = builder.zext(builder.shuffle_vector(low, high, turns), wide)
+        counts = builder.add(nibbles, ir.Constant(wide, [1] * LANES))
+        result = ir.VectorType(context.get_data_type(values.dtype), LANES)
+        if isinstance(values.dtype, types.Float):
+            counts = builder.sitofp(counts, result)
+        elif result != wide:
+            counts = (builder.zext if values.dtype.bitwidth > 32 else builder.trunc)(counts, result)
+        data = context.make_array(values)(context, builder, args[0]).data
+        target = builder.bitcast(builder.gep(data, [args[1]]), result.as_pointer())
+        builder.store(counts, target, align=1)
+
+    return types.void(values, types.int64, types.int64), generate
+
+
 address_of: Any = intrinsic(_address_of)
+view: Any = intrinsic(_view)
 copy: Any = intrinsic(_copy)
 lowest_bit: Any = intrinsic(_lowest_bit)
 call_pread: Any = intrinsic(_call_pread)
 call_fadvise: Any = intrinsic(_call_fadvise)
 call_crc: Any = intrinsic(_call_crc)
+spread_nibbles: Any = intrinsic(_spread_nibbles)
 add_up_gaps: Any = intrinsic(_add_up_gaps)

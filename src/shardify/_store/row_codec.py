@@ -9,7 +9,7 @@ import numpy as np
 
 from shardify._schema.kernels import kernel
 from shardify._store import native
-from shardify._store.native import LANES, address_of, load_u8, load_u32, store_32
+from shardify._store.native import LANES, address_of, load_u8, load_u32, store_32, view
 
 NIBBLES, U16, I16, U32, I32, F32, I64, F64 = range(8)
 DTYPES = ("", "uint16", "int16", "uint32", "int32", "float32", "int64", "float64")
@@ -55,48 +55,73 @@ def narrowest(needs: int) -> int:
 
 
 def most_bytes(rows: int, nonzeros: int) -> int:
-    """Room for any such rows."""
-    return HEADER * rows + 13 * nonzeros + 1
+    """Room for any such rows, and for the scratch that `encode_row` keeps past the end of one."""
+    return HEADER * rows + 13 * nonzeros + 8
+
+
+@kernel
+def _flagged(flags: int, start: int, n: int) -> int:
+    """The first of `n` bytes from `start` on that is set, or `n`. Eight zeros must follow them."""
+    for i in range(start, n, 8):
+        word = native.load_i64(flags + i)
+        if word:
+            return i + (native.lowest_bit(word) >> 3)
+    return n
 
 
 @kernel
 def encode_row(at: int, columns: np.ndarray, values: np.ndarray, n: int, code: int) -> int:
     """Write `n` sorted columns and their non-zero values, which fit `code`. Return the end."""
-    header, at = at, at + HEADER
+    header, at, source = at, at + HEADER, address_of(columns)
+    # What needs a patch is only flagged at first, so that the long loops can be vectorised.
+    flags = at + 12 * n
+    marks = view(flags, n, np.uint8)
+    native.store_64(flags + n, 0)
     gap_patches, layout = 0, _GAPS if n <= _MAX_PATCHED else _WHOLE_COLUMNS
-    if layout == _GAPS:
-        previous = -1
-        for i in range(n):
-            gap = columns[i] - previous - 1
-            native.store_u8(at + i, gap)
-            if gap > 255:
-                store_32(at + n + 4 * gap_patches, i | gap >> 8 << 16)
-                gap_patches += 1
-            previous = columns[i]
+    if layout == _GAPS and n:
+        gaps = view(at, n, np.uint8)
+        gaps[0], marks[0] = columns[0], columns[0] > 255
+        for i in range(n - 1):
+            gap = np.int32(columns[i + 1] - columns[i] - 1)
+            gaps[i + 1], marks[i + 1] = gap, gap > 255
+        i = _flagged(flags, 0, n)
+        while i < n:
+            high = columns[i] - (columns[i - 1] + 1 if i else 0) >> 8
+            store_32(at + n + 4 * gap_patches, i | high << 16)
+            gap_patches += 1
+            i = _flagged(flags, i + 1, n)
         at += n + 4 * gap_patches
     else:
-        native.copy(at, address_of(columns), 4 * n)
+        native.copy(at, source, 4 * n)
         at += 4 * n
 
-    large = huge = 0
-    for i in range(n):
-        large += values[i] > 16
-        huge += values[i] > _MAX_NIBBLED
+    large, huge = np.int32(0), False
+    if code in (U16, U32):
+        for i in range(n):
+            marks[i] = values[i] > np.float32(16)
+        for i in range(n):
+            large = np.int32(large + marks[i])
+        for i in range(n if code == U32 else 0):
+            huge |= values[i] > _MAX_NIBBLED
     compact = (n + 1) // 2 + 4 * large <= n * itemsize(code)
     if code in (U16, U32) and layout == _GAPS and compact and not huge:
         code = NIBBLES
-        for j in range(n // 2):
-            pair = np.int32(values[2 * j]) - 1 & 15 | np.int32(values[2 * j + 1]) - 1 << 4
-            native.store_u8(at + j, pair)
-        if n % 2:
-            native.store_u8(at + n // 2, np.int32(values[n - 1]) - 1 & 15)
-        at += (n + 1) // 2
+        # A byte a value first, in the room that the patches will take, and then two to a byte.
+        singles = view(at + n, n + 1, np.uint8)
         for i in range(n):
-            if values[i] > 16:
-                store_32(at, i | np.int64(values[i]) - 1 >> 4 << 16)
-                at += 4
+            singles[i] = np.int32(values[i]) - 1 & 15
+        singles[n] = 0
+        pairs, nibbles = view(at + n, (n + 1) // 2, np.uint16), view(at, (n + 1) // 2, np.uint8)
+        for j in range(len(pairs)):
+            nibbles[j] = pairs[j] | pairs[j] >> 4
+        at += (n + 1) // 2
+        i = _flagged(flags, 0, n)
+        while i < n:
+            store_32(at, i | np.int64(values[i]) - 1 >> 4 << 16)
+            at += 4
+            i = _flagged(flags, i + 1, n)
     else:
-        large = 0
+        large = np.int32(0)
         for i in range(n):
             if code == F32:
                 native.store_f32(at + 4 * i, values[i])
@@ -120,24 +145,27 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, n: int, code: i
 def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
     """Widen `n` columns of `size` bytes each to int32. False unless they rise within `width`."""
     if size == 2:
+        narrow, wide = view(at, n, np.uint16), view(target, n, np.int32)
         for i in range(n):
-            store_32(target + 4 * i, native.load_u16(at + 2 * i))
+            wide[i] = narrow[i]
     else:
         native.copy(target, at, 4 * n)
-    falls = False
+    columns, falls = view(target, n, np.int32), np.int32(0)
     for i in range(n - 1):
-        falls |= np.int32(load_u32(target + 4 * i)) >= np.int32(load_u32(target + 4 * i + 4))
-    return not falls and (n == 0 or max(load_u32(target), load_u32(target + 4 * n - 4)) < width)
+        falls = np.int32(falls + (columns[i] >= columns[i + 1]))
+    return not falls and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
 
 
 @kernel
 def read_values(at: int, code: int, out: np.ndarray) -> None:
     if code == U16:
+        counts = view(at, len(out), np.uint16)
         for i in range(len(out)):
-            out[i] = native.load_u16(at + 2 * i)
+            out[i] = counts[i]
     elif code == F32:
+        reals = view(at, len(out), np.float32)
         for i in range(len(out)):
-            out[i] = native.load_f32(at + 4 * i)
+            out[i] = reals[i]
     else:
         for i in range(len(out)):
             if code == I16:
@@ -195,12 +223,11 @@ def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) 
     if code != NIBBLES:
         read_values(at, code, values[:n])
         return n
-    for j in range(n // 2):
-        pair = load_u8(at + j)
-        values[np.uint64(2 * j)] = (pair & 15) + 1
-        values[np.uint64(2 * j + 1)] = (pair >> 4) + 1
-    if n % 2:
-        values[n - 1] = (load_u8(at + n // 2) & 15) + 1
+    whole = n // LANES * LANES
+    for i in range(0, whole, LANES):
+        native.spread_nibbles(values, i, at + i // 2)
+    for i in range(whole, n):
+        values[i] = (load_u8(at + i // 2) >> 4 * (i % 2) & 15) + 1
     for patch in range(value_patches):
         word = load_u32(at + (n + 1) // 2 + 4 * patch)
         if word & 0xFFFF >= n:

@@ -23,40 +23,79 @@ class EncodedRows(NamedTuple):
 
 @kernel
 def _sort(
-    columns: np.ndarray, values: np.ndarray, n: int, sums: np.ndarray, seen: np.ndarray
+    columns: np.ndarray,
+    values: np.ndarray,
+    out_columns: np.ndarray,
+    out_values: np.ndarray,
+    sums: np.ndarray,
+    seen: np.ndarray,
 ) -> int:
-    """Sort a row in place, sum repeats and drop zeros, through scratch that is left zeroed."""
-    for i in range(n):
-        sums[columns[i]] += values[i]
-        seen[columns[i] >> 6] |= 1 << (columns[i] & 63)
+    """Sort a row, sum repeats and drop zeros, through `sums` and `seen`, which are left zeroed."""
+    for i in range(len(columns)):
+        column = np.uint32(columns[i])
+        sums[column] += values[i]
+        seen[np.uint32(column >> 6)] |= 1 << (column & 63)
     n = 0
     for word in range(len(seen)):
         bits, seen[word] = seen[word], 0
         while bits:
-            column = word * 64 + lowest_bit(bits)
+            column = np.uint32(word * 64 + lowest_bit(bits))
             bits &= bits - 1
-            columns[n], values[n] = column, sums[column]
+            out_columns[np.uint64(n)], out_values[np.uint64(n)] = column, sums[column]
             n += sums[column] != 0
             sums[column] = 0
     return n
 
 
 @kernel
-def _is_canonical(columns: np.ndarray, values: np.ndarray, n: int) -> bool:
+def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
     faults = False
-    for i in range(n - 1):
+    for i in range(len(columns) - 1):
         faults |= columns[i] >= columns[i + 1]
-    for i in range(n):
-        faults |= values[i] == 0
+    for i in range(len(values)):
+        faults |= values[i] == np.float32(0)
     return not faults
 
 
 @kernel
-def _needs(values: np.ndarray, n: int, integers: bool) -> int:
-    unusual = False
+def _total(values: np.ndarray) -> float:
+    """Four sums at once, which is faster, and in a fixed order, so the same on every machine."""
+    a = b = c = d = 0.0
+    for i in range(len(values) // 4):
+        j = np.uint64(4 * i)
+        a, b = a + values[j], b + values[j + np.uint64(1)]
+        c, d = c + values[j + np.uint64(2)], d + values[j + np.uint64(3)]
+    for i in range(len(values) // 4 * 4, len(values)):
+        a += values[i]
+    return (a + b) + (c + d)
+
+
+@kernel
+def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, facts: np.ndarray) -> None:
+    """`flags` is empty where every column is a gene and none is to be told apart."""
+    total = mito = 0.0
+    others = 0
+    if not len(flags):
+        total = _total(values)
+    for i in range(len(columns) if len(flags) else 0):
+        flag = flags[np.uint32(columns[i])]
+        if flag & GENE:
+            total += values[i]
+            if flag & MITOCHONDRIAL:
+                mito += values[i]
+        else:
+            others += 1
+    facts[TOTAL], facts[GENES], facts[MITO] = total, len(columns) - others, mito
+
+
+@kernel
+def _needs(values: np.ndarray, integers: bool) -> int:
+    unusual, n = False, len(values)
     for i in range(n):
         value = values[i]
-        unusual |= (value < 0) | (value > 32767) | (value != np.floor(value))
+        unusual |= (
+            (value < np.float32(0)) | (value > np.float32(32767)) | (value != np.floor(value))
+        )
     if not unusual:
         return 0
     low = high = 0.0
@@ -75,51 +114,47 @@ def _encode(
     indices: np.ndarray,
     data: np.ndarray,
     integers: bool,
+    width: int,
     targets: np.ndarray,
     flags: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
+    spare_columns: np.ndarray,
+    spare_values: np.ndarray,
     sums: np.ndarray,
     seen: np.ndarray,
     out: np.ndarray,
     ends: np.ndarray,
     facts: np.ndarray,
 ) -> int:
-    """Return the first row that has a column out of range, or -1."""
+    """Return the first row with a column past `width`, or -1. No `targets` keeps the columns."""
     at = address_of(out)
     for row in range(len(ends)):
-        own_columns = indices[indptr[row] : indptr[row + 1]]
-        own_values = data[indptr[row] : indptr[row + 1]]
-        n, outside = len(own_columns), False
+        columns, values = (
+            indices[indptr[row] : indptr[row + 1]],
+            data[indptr[row] : indptr[row + 1]],
+        )
+        n, outside = len(columns), False
         for i in range(n):
-            outside |= np.uint32(own_columns[i]) >= np.uint32(len(targets))
-            columns[i], values[i] = own_columns[i], own_values[i]
+            outside |= np.uint32(columns[i]) >= np.uint32(width)
         if outside:
             return row
-        if not _is_canonical(columns, values, n):
-            n = _sort(columns, values, n, sums, seen)
-
-        total = mito = 0.0
-        kept = others = 0
-        for i in range(n):
-            column, value = np.uint32(columns[i]), values[i]
-            if flags[column] == GENE:
-                total += value
-            elif flags[column] == GENE | MITOCHONDRIAL:
-                total += value
-                mito += value
-            else:
-                others += 1
-            target = targets[column]
-            columns[np.uint64(kept)], values[np.uint64(kept)] = target, value
-            kept += target >= 0
-        facts[row, TOTAL], facts[row, GENES], facts[row, MITO] = total, n - others, mito
-        if not _is_canonical(columns, values, kept):
-            kept = _sort(columns, values, kept, sums, seen)
-
-        needs = _needs(values, kept, integers)
-        at = row_codec.encode_row(at, columns, values, kept, row_codec.narrowest(needs))
-        ends[row], facts[row, NONZEROS], facts[row, NEEDS] = at - address_of(out), kept, needs
+        if not _is_canonical(columns, values):
+            n = _sort(columns, values, spare_columns, spare_values, sums, seen)
+            columns, values = spare_columns[:n], spare_values[:n]
+        _measure(columns, values, flags, facts[row])
+        if len(targets):
+            n = 0
+            for i in range(len(columns)):
+                target, value = targets[np.uint32(columns[i])], values[i]
+                spare_columns[np.uint64(n)], spare_values[np.uint64(n)] = target, value
+                n += target >= 0
+            if not _is_canonical(spare_columns[:n], spare_values[:n]):
+                n = _sort(
+                    spare_columns[:n], spare_values[:n], spare_columns, spare_values, sums, seen
+                )
+            columns, values = spare_columns[:n], spare_values[:n]
+        needs = _needs(values, integers)
+        at = row_codec.encode_row(at, columns, values, n, row_codec.narrowest(needs))
+        ends[row], facts[row, NONZEROS], facts[row, NEEDS] = at - address_of(out), n, needs
     return -1
 
 
@@ -148,8 +183,9 @@ def encode_rows(rows: SparseRows, where: ColumnMap, width: int, source: str) -> 
         np.require(_as_int32(rows.indices), requirements="CAW"),
         np.require(data, dtype, "CAW"),
         integers,
-        where.targets,
-        where.flags,
+        len(where.targets),
+        where.targets[: 0 if where.keeps_columns else None],
+        where.flags[: 0 if where.all_alike else None],
         np.empty(longest, np.int32),
         np.empty(longest, dtype),
         np.zeros(reach, dtype),

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardify._resolve.outcome import ColumnMap
+from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
 from shardify._schema.errors import DamageError, InputError, ShardifyError
 from shardify._store.decode import SLACK
 from shardify._store.pieces import Piece, join
@@ -101,6 +101,8 @@ def _records(task: Task, number: int, start: int, stop: int) -> Iterator[Records
     maps = {}
     for name, which in job.maps[number].items():
         targets, flags = job.array(f"map-{which}")
+        if job.options["max_mito"] is None:
+            flags &= ~MITOCHONDRIAL  # Nothing else needs their sum, which costs a pass.
         maps[name] = ColumnMap(targets, flags.astype(np.uint8))
     for block in source.read(start, stop, job.workspace(number)):
         task.check()
