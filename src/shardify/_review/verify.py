@@ -35,7 +35,7 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
 
     def attempt(stored: Stored, check: Callable[[], object]) -> int:
         try:
-            check()
+            storage.insist(check)
         except DamageError as error:
             damaged.setdefault(error.path or stored.url, str(error))
         return stored.filesize

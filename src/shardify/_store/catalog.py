@@ -16,7 +16,7 @@ from shardify._store import entries
 from shardify._store import manifest as names
 from shardify._store.checksum import crc32
 from shardify._store.manifest import Manifest, Stored
-from shardify._store.storage import Ranges, Storage
+from shardify._store.storage import Ranges, Storage, is_url
 
 _BLOCK_BYTES = 16 << 20
 
@@ -65,22 +65,28 @@ class Catalog:
     @classmethod
     def open(cls, storage: Storage) -> "Catalog":
         try:
-            data = storage.read(names.NAME)
+            url = storage.url(names.NAME)
+            manifest = storage.insist(lambda: names.parse(storage.read(names.NAME), url))
         except NotADirectoryError:
             raise InputError(
                 f"{storage.url()} is a file, and a shard set is a folder. Give the folder, or to "
                 f"make one from this file, run `shardify {storage.url()} OUT`."
             ) from None
         except FileNotFoundError:
+            remedy = (
+                "Check the URL, or upload the whole folder of a conversion there."
+                if is_url(storage.url())
+                else "To make one, or to finish a conversion that was stopped, run "
+                f"`shardify INPUT {storage.url()}`."
+            )
             raise NoManifestError(
-                f"{storage.url()} is not a shard set: it has no {names.NAME}. To make one, or to "
-                f"finish a conversion that was stopped, run `shardify INPUT {storage.url()}`."
+                f"{storage.url()} is not a shard set: it has no {names.NAME}. {remedy}"
             ) from None
         except OSError as error:
             raise InputError(f"{storage.url(names.NAME)} cannot be read: {error}.") from error
         finally:
             storage.close()
-        return cls(storage, names.parse(data, storage.url(names.NAME)))
+        return cls(storage, manifest)
 
     def __len__(self) -> int:
         return int(self.part_edges[-1])
@@ -163,7 +169,7 @@ class Catalog:
 
     def read(self, stored: Stored) -> bytes:
         """A whole file, checked."""
-        return b"".join(block.tobytes() for block in self.blocks(stored))
+        return self.storage.insist(lambda: b"".join(block.data for block in self.blocks(stored)))
 
     def blocks(self, stored: Stored) -> Iterator[np.ndarray]:
         """A whole file in blocks. If it is not what the manifest says, the last step raises."""

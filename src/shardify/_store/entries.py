@@ -4,6 +4,8 @@ The checksum is seeded with the entry's number and the file's name, so an entry 
 that comes from another file, fails as an altered one does.
 """
 
+from functools import partial
+
 import numpy as np
 
 from shardify._schema.kernels import kernel
@@ -65,13 +67,17 @@ def read_entries(storage: Storage, file: File, dtype: np.dtype, numbers: np.ndar
     places = numbers + np.repeat(before[:-1] - firsts, np.diff(edges))
     fetch = storage.fetch(Ranges([file], np.zeros_like(firsts), firsts * size, counts * size))
     seed, first = crc32(file.path.encode()), 0
-    while first < len(counts):
-        last = int(before.searchsorted(before[first] + _MOST_BYTES // size, "right")) - 1
+
+    def collect(first: int, last: int) -> None:
         raw = np.empty((before[last] - before[first]) * size, np.uint8)
         fetch(first, last, raw)
         part = slice(edges[first], edges[last])
         target = out[part].view(np.uint8)
         if not _pick(raw, places[part] - before[first], numbers[part], size, seed, target):
             raise storage.damaged(file.path, "is altered: an entry fails its checksum")
+
+    while first < len(counts):
+        last = int(before.searchsorted(before[first] + _MOST_BYTES // size, "right")) - 1
+        storage.insist(partial(collect, first, last))
         first = last
     return out

@@ -63,7 +63,7 @@ class Reading:
         self.requests = len(firsts)
         lengths = np.diff(starts[firsts], append=self.nbytes)
         ranges = Ranges(catalog.shard_files, shards[firsts], offsets[firsts], lengths)
-        self._fetch = storage.fetch(ranges)
+        self._fetch, self._insist = storage.fetch(ranges), storage.insist
         self._samples = [*np.flatnonzero(opens_chunk).tolist(), len(positions)]
         self._ranges = [*np.flatnonzero(opens_chunk[firsts]).tolist(), len(firsts)]
         self.chunks = len(self._samples) - 1
@@ -74,6 +74,9 @@ class Reading:
         return Scanned(buffer, len(self.rows), slots, self._blame)
 
     def read_chunk(self, chunk: int, into: Scanned) -> None:
+        self._insist(partial(self._read_chunk, chunk, into))
+
+    def _read_chunk(self, chunk: int, into: Scanned) -> None:
         first, last = self._samples[chunk : chunk + 2]
         table, slots = self._table[first:last], into.slots
         self._fetch(*self._ranges[chunk : chunk + 2], into.buffer[table[0, scan.START] :])

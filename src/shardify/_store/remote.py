@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,7 @@ from shardify._schema.errors import DamageError, warn
 from shardify._store.remote_clients import Fault
 from shardify._store.remote_link import WHOLE, Closed, Link, Piece
 from shardify._store.remote_place import S3, Place, RemoteError
-from shardify._store.storage import Fetch, Ranges, Storage
-
-T = TypeVar("T")
+from shardify._store.storage import Fetch, Ranges, Storage, T
 
 _PIECE_BYTES = 4 << 20
 """A longer range is split, so that it comes over several connections."""
@@ -54,7 +52,6 @@ class Remote(Storage):
         return b"".join(piece.chunks)
 
     def fetch(self, ranges: Ranges) -> Fetch:
-        """A range that is collected a second time is fetched again."""
         link = self._link()
         which, starts = ranges.which.tolist(), ranges.offsets.tolist()
         stops = (ranges.offsets + ranges.sizes).tolist()

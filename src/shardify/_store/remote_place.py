@@ -14,8 +14,8 @@ HTTP = ("http", "https")
 S3 = ("s3", "s3a")
 
 # The second form is a password with an unescaped slash. A port is not one.
-_USER = re.compile(r"(?<=://)([^/?#\s]*|[^/:@\[\s]*:(?!:|\d*/)[^@\s]*)@")
-_QUERY = re.compile(r"(://[^?\s]*)\?([^\s'\"]*)")
+_USER = re.compile(r"(?<=://)([^/?#]*|[^/:@\[]*:(?!:|\d*[/?])[^@]*)@")
+_QUERY = re.compile(r"(://[^?]*)\?(.*)", re.DOTALL)
 _PUBLIC_OPTIONS = ("endpoint_url", "region_name", "profile", "host")
 _SHORTEST_SECRET = 4
 
@@ -80,6 +80,8 @@ class Place:
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give storage_options="
                 "{'key': ..., 'secret': ...}."
             )
+        if self.protocols[-1] in HTTP and any("/" in user for user in _USER.findall(links[-1])):
+            raise InputError(f"The password for {self.shown()} has a '/'. Write it as %2F.")
 
     def _require(self) -> None:
         purpose = f"Reading {self.shown()}"

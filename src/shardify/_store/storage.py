@@ -9,13 +9,15 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from shardify._schema.errors import DamageError
 from shardify._schema.kernels import kernel
 from shardify._store.native import address_of, c_function, call_fadvise, call_pread
+
+T = TypeVar("T")
 
 REMEDY = "Restore it from a copy, or convert again."
 
@@ -67,7 +69,7 @@ class Storage(ABC):
 
     @abstractmethod
     def fetch(self, ranges: Ranges) -> Fetch:
-        """Set the ranges on their way, without waiting for them. Each can be collected once."""
+        """Set the ranges on their way, without waiting. One collected twice is read twice."""
 
     @abstractmethod
     def fresh(self) -> "Storage":
@@ -75,7 +77,11 @@ class Storage(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Give back every file, thread and connection. The storage can still be used."""
+        """Give back every file, thread and connection. To read on, take a `fresh` handle."""
+
+    def insist(self, attempt: Callable[[], T]) -> T:
+        """Read and check something: again, where the damage may have been done on the way."""
+        return attempt()
 
     def damaged(self, path: str, cause: str) -> DamageError:
         return DamageError(f"{self.url(path)} {cause}. {REMEDY}", path)
@@ -85,7 +91,7 @@ class Storage(ABC):
 
 
 def is_url(place: object) -> bool:
-    return isinstance(place, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", place))
+    return isinstance(place, str) and bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", place))
 
 
 def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Storage:

@@ -44,14 +44,19 @@ def _checked(catalog: Catalog, stored: Stored) -> Iterator[IO[bytes]]:
             stream = stack.enter_context((storage.root / stored.url).open("rb"))
         else:
             stream = stack.enter_context(tempfile.TemporaryFile())
-            stream.writelines(block.data for block in catalog.blocks(stored))
-            stream.seek(0)
+            storage.insist(lambda: _download(catalog, stored, stream))
         try:
             yield stream
         except ShardifyError:
             raise
         except _UNPARSABLE as error:
             raise storage.damaged(stored.url, f"cannot be parsed ({error!s:.200})") from error
+
+
+def _download(catalog: Catalog, stored: Stored, stream: IO[bytes]) -> None:
+    stream.seek(0)
+    stream.writelines(block.data for block in catalog.blocks(stored))
+    stream.seek(0)
 
 
 def _read(catalog: Catalog, stored: Stored, rows: int) -> pd.DataFrame:
