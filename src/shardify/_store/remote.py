@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from shardify._schema.errors import DamageError, warn
-from shardify._store.remote_clients import Fault
+from shardify._store.remote_client import Client, Fault
 from shardify._store.remote_link import WHOLE, Closed, Link, Piece
-from shardify._store.remote_place import S3, Place, RemoteError
+from shardify._store.remote_place import HTTP, S3, Place, RemoteError
 from shardify._store.storage import Fetch, Ranges, Storage, T
 
 _PIECE_BYTES = 4 << 20
@@ -21,6 +21,21 @@ _S3_ACCESS = (
     "Check the AWS credentials, or for a public bucket give storage_options={'anon': True} or set "
     "FSSPEC_S3_ANON=true."
 )
+
+
+def _client_for(place: Place) -> Client:
+    protocol = "::".join(place.protocols)
+    if protocol in HTTP:
+        from shardify._store.remote_http import HttpClient
+
+        return HttpClient(place)
+    if protocol in S3:
+        from shardify._store.remote_s3 import S3Client
+
+        return S3Client(place)
+    from shardify._store.remote_any import AnyClient
+
+    return AnyClient(place)
 
 
 class Remote(Storage):
@@ -101,7 +116,7 @@ class Remote(Storage):
         # There is no lock, since a fork could leave it held.
         link = self._links.get(os.getpid())
         if link is None:
-            new = Link(self._place)
+            new = Link(_client_for(self._place))
             if (link := self._links.setdefault(new.pid, new)) is not new:
                 new.close()
         if self._is_spent:

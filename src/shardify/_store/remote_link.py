@@ -12,8 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from shardify._store.remote_clients import Fault, client_for
-from shardify._store.remote_place import Place
+from shardify._store.remote_client import Client, Fault
 
 WHOLE = -1
 """In place of a file's size: it is not known, and all of the file is wanted."""
@@ -57,11 +56,11 @@ class _Wait:
 
 
 class Link:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, client: Client) -> None:
         self.pid = os.getpid()
         self.ignores_ranges = False
-        self._limits = place.limits
-        self._client = client_for(place)
+        self._limits = client.place.limits
+        self._client = client
         self._queue: deque[Piece] = deque()
         self._workers: set[asyncio.Task[None]] = set()
         self._waits: set[_Wait] = set()

@@ -15,7 +15,7 @@ S3 = ("s3", "s3a")
 
 # The second form is a password with an unescaped slash. A port is not one.
 _USER = re.compile(r"(?<=://)([^/?#]*|[^/:@\[]*:(?!:|\d*[/?])[^@]*)@")
-_QUERY = re.compile(r"(://[^?]*)\?(.*)", re.DOTALL)
+_QUERY = re.compile(r"(://[^?]*)\?([^\s'\"]*)")
 _PUBLIC_OPTIONS = ("endpoint_url", "region_name", "profile", "host")
 _SHORTEST_SECRET = 4
 
@@ -45,10 +45,6 @@ class Limits:
                 )
 
 
-def _public(text: str) -> str:
-    return _QUERY.sub(r"\1", _USER.sub("", text))
-
-
 def _secrets(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         yield from _secrets([item for name, item in value.items() if name not in _PUBLIC_OPTIONS])
@@ -72,7 +68,7 @@ class Place:
         self.url = f"{scheme.lower()}://{rest}"
         links = re.split(r"::(?=[A-Za-z][A-Za-z0-9+.-]*(?:::|://))", self.url)
         self.protocols = [re.split("::|://", link)[0] for link in links]
-        self._shown = [_public(link) for link in links]
+        self._shown = [_USER.sub("", link).partition("?")[0] for link in links]
         self._require()
         if self.protocols[-1] in S3 and _USER.search(links[-1]):
             raise InputError(
@@ -112,7 +108,7 @@ class Place:
         """Another library's words, without what may be secret in the URL or the options."""
         users = [user.split(":", 1) for user in _USER.findall(self.url)]
         queries = [re.findall(r"=([^&]+)", query) for _, query in _QUERY.findall(self.url)]
-        text = _public(text)
+        text = _QUERY.sub(r"\1", _USER.sub("", text))
         for secret in sorted(_secrets([self.options, users, queries]), key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
