@@ -1,8 +1,8 @@
 """Serving an AnnData that is in memory, aligned to a schema. It needs both halves."""
 
+import hashlib
 import os
-import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from shardify._collate.base import Context
 from shardify._loading.batches import BatchMaker, obs_arrays
 from shardify._loading.build import Wanted, choose_fields, choose_genes, obs_columns, read_stage
 from shardify._loading.course import Course
-from shardify._loading.feed import Feed, Reads, Request
+from shardify._loading.feed import Feed, Reads, Request, at_hand
 from shardify._loading.loader import Loader, Running
 from shardify._resolve.outcome import ColumnMap
 from shardify._resolve.resolver import Resolver
@@ -28,6 +28,8 @@ from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._schema.variable_genes import has_ranks
 from shardify._sources.base import Source, Workspace
+from shardify._sources.cells.objects import Live
+from shardify._sources.cells.source import CellObject
 from shardify._sources.discover import discover
 from shardify._store import row_codec
 from shardify._store.decode import SLACK, Scanned
@@ -36,8 +38,24 @@ from shardify._store.pieces import Piece, join
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.records import encode_block
 
-_READ_MEMORY = 2**62
-"""The matrix is in memory already, so nothing is gained by reading it through scratch files."""
+_WORKSPACE = Workspace(2**30, Path())
+"""Matrices that go by row use no scratch files."""
+
+
+class _ByRow(Live):
+    """Turns a CSC matrix into CSR once, in memory, since every window reads a few of its rows."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByRow, (self.adata,)
+
+    def value(self, key: str) -> Any:
+        super().value(key)
+        with self._lock:
+            value = self._values[key]
+            if getattr(value, "format", None) == "csc":
+                loaded = value.to_memory() if hasattr(value, "to_memory") else value
+                self._values[key] = loaded.tocsr()
+            return self._values[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,28 +74,25 @@ class _SourceFeed(Feed):
 
     def request(self, numbers: np.ndarray) -> Request:
         rows, picks = np.unique(numbers, return_inverse=True)
-        workspace, name = Workspace(_READ_MEMORY, Path(tempfile.gettempdir())), self.source.name
-        buffers, facts = [], []
+        name, buffers, facts = self.source.name, [], []
         for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
-            for block in self.source.read(int(run[0]), int(run[-1]) + 1, workspace):
+            for block in self.source.read(int(run[0]), int(run[-1]) + 1, _WORKSPACE):
                 records = encode_block(block, self.fields, self.maps, self.width, name)
                 buffers.append(join(records.pieces).buffer)
                 facts.append(records.facts)
         known = np.concatenate(facts)
-        if (
-            self.counts
-            and (known["needs"][:, 0] & (row_codec.NEGATIVE | row_codec.FRACTIONAL)).any()
-        ):
+        others = known["needs"][:, 0] & (row_codec.NEGATIVE | row_codec.FRACTIONAL)
+        if self.counts and others.any():
             raise InputError(
-                f"{name} holds values that are not counts. Name the counts with layer=."
+                f"Row {rows[others.argmax()]:,} of the AnnData holds values that are not counts. "
+                "Name the counts with layer=."
             )
         buffer = np.concatenate([*buffers, np.zeros(SLACK, np.uint8)])
         scanned = Scanned.of_records(
             Piece.of_ends(buffer, known["size"].cumsum()), Slots(self.fields)
         )
-        return Request(
-            picks, numbers, self.labels[numbers], known["total"][picks], lambda: (scanned, ())
-        )
+        totals = known["total"][picks]
+        return Request(picks, numbers, self.labels[numbers], totals, partial(at_hand, scanned))
 
 
 def _given(value: Any, _: Any = None) -> Any:
@@ -103,11 +118,20 @@ def _model(like: Any) -> Schema | ShardSet:
         )
     if isinstance(like, Schema):
         return like
-    return (
-        Schema.load(like)
-        if isinstance(like, str | os.PathLike) and Path(like).is_file()
-        else open_shards(like)
-    )
+    if isinstance(like, str | os.PathLike) and Path(like).expanduser().is_file():
+        return Schema.load(Path(like).expanduser())
+    return open_shards(like)
+
+
+def _source(adata: Any, options: Options) -> Source:
+    (source,) = discover([adata], options.read).sources
+    assert isinstance(source, CellObject)
+    return replace(source, live=_ByRow(adata))
+
+
+def _name_of(cells: pd.Index) -> str:
+    """What tells a state of these cells from one of others."""
+    return hashlib.sha256("\0".join(cells).encode()).hexdigest()[:16]
 
 
 def adata_loader(
@@ -121,7 +145,7 @@ def adata_loader(
         layer=[field.name for field in extras if field.kind == "sparse"],
         obsm=[field.name for field in extras if field.kind != "sparse"],
     )
-    (source,) = discover([adata], options.read).sources
+    source = _source(adata, options)
     resolver = Resolver([source], options, like=known)
     outcome = resolver.preview()
     schema, labels = outcome.schema, outcome.assignment.labels.astype(np.int64)
@@ -147,5 +171,5 @@ def adata_loader(
     maps, counts = resolver.vocabulary.maps[0], schema.values == "counts"
     feed = _SourceFeed(source, tuple(resolver.fields), maps, context.n_genes, labels, counts)
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)
-    course = Course(Cursor(["memory"], partial(_given, plan)), 0, 1)
+    course = Course(Cursor([_name_of(outcome.obs.index)], partial(_given, plan)), 0, 1)
     return Loader(course, read_stage(feed, batches, obs), running, Reads())

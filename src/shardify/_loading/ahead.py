@@ -1,12 +1,19 @@
 """Running jobs on threads, ahead of the consumer, with their results in order."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from shardify._schema.errors import ShardifyError
+
 _READY_BYTES = 64 << 20
 _MOST_READY = 32
+_MOST_BYTES = 512 << 20
+"""Threads are left idle sooner than results of more than this, or two results, are under way."""
+
+_LEAST_DEPTH = 2
 
 
 class Job(NamedTuple):
@@ -29,6 +36,11 @@ class _Failure(NamedTuple):
 _END = object()
 
 
+def _depth(size: int, busy: int) -> int:
+    """How many results of this size may be ready or under way."""
+    return max(min(_READY_BYTES // size, _MOST_READY), min(_MOST_BYTES // size, busy), _LEAST_DEPTH)
+
+
 class _Crew:
     """Threads take the next job themselves, so that the consumer only picks up results."""
 
@@ -37,12 +49,18 @@ class _Crew:
         self.results: dict[int, Any] = {}
         self.running: dict[int, Job] = {}
         self.issued = self.consumed = self.resting = 0
-        self.least = self.depth = threads + 1
+        self.busy, self.depth = threads + 1, _LEAST_DEPTH
         self.stopped = self.exhausted = False
         self.awaited = -1
         self.taking = threading.Lock()
-        lock = threading.Lock()
-        self.room, self.arrived = threading.Condition(lock), threading.Condition(lock)
+        # Taken directly: Ctrl-C inside a condition's own `__enter__` could leave it held.
+        self.lock = threading.Lock()
+        self.room, self.arrived = threading.Condition(self.lock), threading.Condition(self.lock)
+        self.pid = os.getpid()
+        self.threads = [
+            threading.Thread(target=self.work, args=(worker,), name="shardify", daemon=True)
+            for worker in range(threads)
+        ]
 
     def work(self, worker: int) -> None:
         while self._work_once(worker):
@@ -55,6 +73,8 @@ class _Crew:
             if self.stopped or self.exhausted:
                 return False
             number = self.issued
+            if number - self.consumed >= self.depth:
+                return True
             try:
                 job = self.running[worker] = next(self.jobs)
             except BaseException as error:
@@ -65,7 +85,7 @@ class _Crew:
         try:
             result = job.run()
             if job.delivers:
-                self.depth = max(min(_READY_BYTES // (result[1] + 1), _MOST_READY), self.least)
+                self.depth = _depth(result[1] + 1, self.busy)
                 self._deliver(number, result[0])
         except BaseException as error:
             if not job.delivers:
@@ -76,7 +96,7 @@ class _Crew:
         return True
 
     def _rest(self) -> None:
-        with self.room:
+        with self.lock:
             self.resting += 1
             while self.issued - self.consumed >= self.depth and not self.stopped:
                 self.room.wait()
@@ -85,13 +105,18 @@ class _Crew:
     def _deliver(self, number: int, result: Any) -> None:
         self.results[number] = result
         if self.awaited == number:
-            with self.arrived:
+            with self.lock:
                 self.arrived.notify()
 
     def next(self) -> Any:
         number = self.consumed
         if number not in self.results:
-            with self.arrived:
+            if os.getpid() != self.pid:
+                raise ShardifyError(
+                    "This iteration began before a fork, and its threads stayed in the parent. "
+                    "Iterate over the loader afresh in the child."
+                )
+            with self.lock:
                 self.awaited = number
                 self.room.notify_all()
                 while number not in self.results:
@@ -99,29 +124,48 @@ class _Crew:
         self.consumed += 1
         # Waking a thread costs the consumer more than all else here, so it is done seldom.
         if self.resting and self.issued - self.consumed <= self.depth - max(self.depth // 3, 1):
-            with self.room:
+            with self.lock:
                 self.room.notify_all()
         return self.results.pop(number)
 
     def stop(self) -> None:
-        with self.room:
+        """Wait for the threads to end, and close the jobs."""
+        if os.getpid() != self.pid:
+            return
+        with self.lock:
             self.stopped = True
             self.room.notify_all()
-        for job in list(self.running.values()):
-            if job.interrupt:
-                job.interrupt()
+        for thread in self.threads:
+            while thread.is_alive():
+                # Again each time, since a thread may have been just about to start its job.
+                for job in list(self.running.values()):
+                    if job.interrupt:
+                        job.interrupt()
+                thread.join(0.05)
+        with self.taking:
+            self.jobs.close()
+        self.results.clear()
+        _crews.discard(self)
+
+
+_crews: set[_Crew] = set()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside torch when the interpreter ends aborts the process."""
+    for crew in list(_crews):
+        crew.stop()
 
 
 def run_ahead(jobs: Generator[Job, None, None], threads: int) -> Generator[Any, None, None]:
     """The results of the jobs that deliver. However it ends, no thread is left."""
-    crew, pid, started = _Crew(jobs, threads), os.getpid(), []
+    crew, consumer = _Crew(jobs, threads), threading.get_ident()
+    _crews.add(crew)
+    stop = crew.stop
     try:
-        for worker in range(threads):
-            thread = threading.Thread(
-                target=crew.work, args=(worker,), name="shardify", daemon=True
-            )
+        for thread in crew.threads:
             thread.start()
-            started.append(thread)
         while True:
             result = [crew.next()]
             if result[0] is _END:
@@ -130,12 +174,10 @@ def run_ahead(jobs: Generator[Job, None, None], threads: int) -> Generator[Any, 
                 raise result.pop().error
             # Nothing here may hold on to a batch, or its memory could not be used again.
             yield result.pop()
+    except GeneratorExit:
+        # The garbage collector can get here on any thread, even one that the crew is waiting for.
+        if threading.get_ident() != consumer and not crew.stopped:
+            stop = threading.Thread(target=crew.stop, name="shardify", daemon=True).start
+        raise
     finally:
-        if os.getpid() == pid:
-            crew.stop()
-            others = [thread for thread in started if thread is not threading.current_thread()]
-            for thread in others:
-                thread.join()
-            crew.results.clear()
-            if len(others) == len(started):
-                jobs.close()
+        stop()

@@ -1,7 +1,9 @@
 """From a batch's samples to what the training loop gets."""
 
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -19,6 +21,14 @@ from shardify._schema.errors import InputError, ShardifyWarning
 from shardify._schema.fields import Field
 
 _MOST_BINDINGS = 64
+_MUTING = threading.Lock()
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Binding warns about genes, and once is enough. Two threads would garble the filters."""
+    with _MUTING, warnings.catch_warnings(action="ignore", category=ShardifyWarning):
+        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +64,7 @@ class BatchMaker:
         fields = self.context.fields if fields is None else fields
         collation = self._bound.get(fields)
         if collation is None:
-            with warnings.catch_warnings(action="ignore", category=ShardifyWarning):
+            with _muted() if any(f.kind == "sparse" for f in fields) else contextlib.nullcontext():
                 collation = self.collator.bind(replace(self.context, fields=fields))
             if len(self._bound) < _MOST_BINDINGS:
                 self._bound[fields] = collation
@@ -89,7 +99,9 @@ def _size(value: Any) -> int:
     if isinstance(value, SparseRows):
         return value.indices.nbytes + value.values.nbytes
     if isinstance(value, list):
-        return len(value) * _size(value[0])
+        # A few stand for all: this runs for every batch.
+        some = value[:: -(-len(value) // 8)]
+        return sum(map(_size, some)) * len(value) // len(some)
     return len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
 
 
@@ -131,24 +143,28 @@ def _as_numpy(value: Any) -> Any:
     if isinstance(value, SparseRows):
         from scipy.sparse import csr_array
 
+        if value.values.dtype == np.float16:
+            raise InputError("SciPy has no sparse float16. Use float32 with output='numpy'.")
         shape = len(value.indptr) - 1, value.width
         return csr_array((value.values, value.indices, value.indptr), shape)
     return value
 
 
 def obs_arrays(frame: Any, encoders: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Columns as a batch holds them: numbers as they are, and all else as codes."""
+    """Columns as a batch holds them: numbers as they are unless encoded, and all else as codes."""
     from shardify._schema.encoders import Encoder
 
     arrays = {}
     for name, column in frame.items():
         kind = column.dtype.kind
-        if kind in "biu" and not column.hasnans:
-            arrays[name] = column.to_numpy(bool if kind == "b" else np.int64)
-        elif kind in "biuf":
-            single = kind == "f" and column.dtype.itemsize <= 4
-            arrays[name] = column.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
-        else:
+        if name in encoders or kind not in "biuf":
             encoder = encoders[name] if name in encoders else Encoder.of(column)
             arrays[name] = encoder.encode(column).astype(np.min_scalar_type(-len(encoder) - 1))
+        elif kind == "f" or column.hasnans:
+            single = kind == "f" and column.dtype.itemsize <= 4
+            arrays[name] = column.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
+        elif kind == "b":
+            arrays[name] = column.to_numpy(bool)
+        else:
+            arrays[name] = column.to_numpy(np.int64 if int(column.max()) < 2**63 else np.uint64)
     return arrays

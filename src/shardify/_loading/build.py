@@ -1,7 +1,8 @@
 """Putting a loader together."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +15,15 @@ from shardify._loading.feed import Feed, HeldFeed, ShardFeed
 from shardify._loading.loader import Loader, Running
 from shardify._loading.pool import Pool
 from shardify._loading.samples import Surroundings
-from shardify._loading.selection import Selection
+from shardify._loading.selection import SelectedPlan, Selection
 from shardify._loading.stages import ReadStage
 from shardify._sampling.options import Sampling
-from shardify._sampling.plan import Plan
+from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 from shardify._schema.errors import InputError, suggest, warn
 from shardify._schema.fields import Field
 from shardify._schema.variable_genes import HighlyVariable, variable_columns
+from shardify._store.catalog import Catalog
 from shardify._store.shard_set import ShardSet, catalog_of
 
 if TYPE_CHECKING:
@@ -31,6 +33,10 @@ if TYPE_CHECKING:
 
 _BUFFER_SAMPLES = 16_384
 _BUFFER_BYTES = 512 << 20
+_LARGE_SAMPLE = 1 << 20
+_LARGE_BUFFER_BYTES = 128 << 20
+"""A large sample is a long read by itself, so a buffer of many gains little."""
+
 _POOLED_BLOCKS = 256
 
 
@@ -44,13 +50,16 @@ class Wanted:
 
 
 def default_buffer(sample_bytes: int) -> int:
-    return min(max(_BUFFER_BYTES // sample_bytes, 1), _BUFFER_SAMPLES)
+    budget = _BUFFER_BYTES if sample_bytes < _LARGE_SAMPLE else _LARGE_BUFFER_BYTES
+    return min(max(budget // sample_bytes, 1), _BUFFER_SAMPLES)
 
 
 def choose_fields(stored: Sequence[Field], names: tuple[str, ...] | None) -> tuple[Field, ...]:
     if names is None:
         return tuple(field for field in stored if not field.on_request)
     known = {field.name: field for field in stored}
+    if not names:
+        raise InputError("fields is empty. Name some, or leave it out.")
     for name in names:
         if name not in known:
             raise InputError(f"There is no field {name!r}. {suggest(name, known)}")
@@ -64,6 +73,10 @@ def choose_genes(
 ) -> np.ndarray | None:
     if genes is None:
         return None
+    if isinstance(genes, set | frozenset):
+        raise InputError("genes is a set, whose order differs from run to run. Pass sorted(genes).")
+    if not isinstance(genes, Iterable | HighlyVariable):
+        raise InputError(f"genes is a list of ids or symbols, or HighlyVariable(n), not {genes!r}.")
     if not isinstance(genes, HighlyVariable):
         columns = schema().gene_columns(genes)
         if not len(columns):
@@ -88,8 +101,14 @@ def read_stage(feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray]) -> R
     )
 
 
-def _plan(shards: ShardSet, selection: Selection, sampling: Sampling, parts: int) -> Plan:
-    return Plan(selection.population(shards, parts), sampling)
+def _held(feed: Feed, catalog: Catalog, population: Population) -> HeldFeed:
+    size = int(catalog.shard_sizes.sum()) * len(population) // len(catalog)
+    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise InputError(
+            f"in_memory=True would hold about {size / 1e9:,.0f} GB, which is more than this "
+            "machine has. Leave it out, or take less with subset= or where=."
+        )
+    return HeldFeed(feed, population.ascending(np.arange(len(population))))
 
 
 def _schema(shards: ShardSet) -> "Schema":
@@ -108,7 +127,7 @@ def shard_loader(
     catalog = catalog_of(shards)
     manifest = catalog.manifest
     cursor = Cursor(
-        [part.id for part in manifest.parts], partial(_plan, shards, selection, sampling)
+        [part.id for part in manifest.parts], partial(SelectedPlan, shards, selection, sampling)
     )
     course = Course(cursor, *place)
     for remark in cursor.plan().remarks():
@@ -132,10 +151,5 @@ def shard_loader(
         obs = obs_arrays(read_obs(catalog, columns), shards.schema.encoders)
 
     source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
-    feed: Feed = source
-    if in_memory:
-        # A state from before an append may draw on samples that today's subset leaves out.
-        whole = replace(selection, subset=None) if not selection.in_input_order else selection
-        population = whole.population(shards, len(manifest.parts))
-        feed = HeldFeed(source, population.ascending(np.arange(len(population))))
+    feed = _held(source, catalog, cursor.plan().population) if in_memory else source
     return Loader(course, read_stage(feed, batches, obs), running, source.reads)

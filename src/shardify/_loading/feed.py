@@ -1,5 +1,6 @@
 """Where a loader's samples come from: what the plan's numbers mean, and how they are read."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +42,11 @@ class Request:
     start: Callable[[], tuple[Scanned, Sequence[Callable[[], None]]]]
 
 
+def at_hand(scanned: Scanned) -> tuple[Scanned, Sequence[Callable[[], None]]]:
+    """`Request.start` for samples that need no reading."""
+    return scanned, ()
+
+
 class Feed(ABC):
     """Samples by the plan's numbers. It can be pickled."""
 
@@ -72,8 +78,8 @@ class ShardFeed(Feed):
         self._pool = Pool(most=4)
 
     def open(self) -> "ShardFeed":
-        opened = object.__new__(ShardFeed)
-        opened.__dict__ = self.__dict__ | {"_storage": self._storage.fresh()}
+        opened = copy.copy(self)
+        opened._storage = self._storage.fresh()
         return opened
 
     def close(self) -> None:
@@ -103,27 +109,35 @@ class ShardFeed(Feed):
 
 
 class HeldFeed(Feed):
-    """Another feed's samples, read once and kept."""
+    """Some of another feed's samples, read once and kept. `numbers` ascend."""
 
     def __init__(self, feed: Feed, numbers: np.ndarray) -> None:
         self._feed, self._numbers = feed, numbers
         opened = feed.open()
         try:
             request = opened.request(numbers)
-            self._scanned, reads = request.start()
+            scanned, reads = request.start()
             for read in reads:
                 read()
         finally:
             opened.close()
-        self._all = replace(request, start=self._start)
+        self._all = replace(request, start=partial(at_hand, scanned))
 
-    def _start(self) -> tuple[Scanned, Sequence[Callable[[], None]]]:
-        return self._scanned, ()
+    def open(self) -> "HeldFeed":
+        opened = copy.copy(self)
+        opened._feed = self._feed.open()
+        return opened
+
+    def close(self) -> None:
+        self._feed.close()
 
     def panels_of(self, rows: np.ndarray) -> np.ndarray:
         return self._feed.panels_of(rows)
 
     def request(self, numbers: np.ndarray) -> Request:
         held, own = self._all, self._numbers.searchsorted(numbers)
+        # An epoch from before an append may draw samples that today's subset leaves out.
+        if (self._numbers.take(own, mode="clip") != numbers).any():
+            return self._feed.request(numbers)
         totals = None if held.totals is None else held.totals[own]
-        return Request(held.picks[own], held.rows[own], held.labels[own], totals, self._start)
+        return Request(held.picks[own], held.rows[own], held.labels[own], totals, held.start)

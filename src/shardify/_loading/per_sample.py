@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import webdataset as wds
+import torch
 
 from shardify._collate.base import Context
+from shardify._loading.decoders import Decoding
 from shardify._loading.samples import Drawn
+from shardify._schema.classes import ClassName
 from shardify._schema.columns import Arrays
-from shardify._schema.errors import InputError, ShardifyError, suggest
+from shardify._schema.errors import InputError, suggest
 from shardify._schema.fields import Field
+
+Columns = dict[str, list[Any]]
+"""For each name, a value for each sample of a batch. None stands for a missing one."""
 
 
 def unit_scale(array: np.ndarray) -> np.ndarray:
@@ -23,16 +28,30 @@ def unit_scale(array: np.ndarray) -> np.ndarray:
     return np.divide(array, np.float32(255), dtype=np.float32)
 
 
-@dataclass(frozen=True, eq=False)
 class PerSample:
-    """Applied in this order. `wds_loader` documents them."""
+    """Three steps, applied in this order. `wds_loader` documents them."""
 
-    decode: Any = None
-    field_transforms: Mapping[str, Any] | None = None
-    sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    def __init__(
+        self,
+        decode: Any = None,
+        field_transforms: Mapping[str, Any] | None = None,
+        sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    ) -> None:
+        if not isinstance(field_transforms, Mapping | None):
+            raise InputError(
+                f"field_transforms maps fields' names to functions, not {field_transforms!r}."
+            )
+        if sample_transform is not None and not callable(sample_transform):
+            raise InputError(f"sample_transform is a function, not {sample_transform!r}.")
+        self._decoding = Decoding(decode) if decode else None
+        self._by_field: dict[str, dict[ClassName, Any]] = {
+            name: dict(given) if isinstance(given, Mapping) else {"*": given}
+            for name, given in (field_transforms or {}).items()
+        }
+        self._whole = sample_transform
 
     def __bool__(self) -> bool:
-        return bool(self.decode or self.field_transforms or self.sample_transform)
+        return bool(self._decoding or self._by_field) or self._whole is not None
 
     def check(self, context: Context) -> None:
         names = [field.name for field in context.fields if field.kind != "sparse"]
@@ -41,131 +60,127 @@ class PerSample:
                 "decode, field_transforms and sample_transform apply to array and bytes fields, "
                 "and none is being loaded. For cells, use a collator's options or transform=."
             )
-        for name, transform in (self.field_transforms or {}).items():
+        if self._decoding and not any(field.kind == "bytes" for field in context.fields):
+            raise InputError("decode applies to bytes fields, and none is being loaded. Drop it.")
+        known = {"*", *context.classes} if self._by_field else set()
+        for name, by_class in self._by_field.items():
             if name not in names:
                 raise InputError(
-                    f"field_transforms names no loaded field: {name!r}. {suggest(name, names)}"
+                    f"field_transforms names no loaded array or bytes field: {name!r}. "
+                    + suggest(name, names)
                 )
-            by_class = transform if isinstance(transform, Mapping) else {"*": transform}
             for key, function in by_class.items():
-                if key != "*" and key not in context.classes:
+                if key not in known:
                     raise InputError(f"There is no class {key!r}. {suggest(key, context.classes)}")
                 if not callable(function):
                     raise InputError(f"The transform of {name!r} is not a function: {function!r}.")
-        try:
-            self._decoder()
-        except (AssertionError, KeyError, ValueError) as error:
-            raise InputError(
-                f"decode={self.decode!r} is no decoder of webdataset's: {error}"
-            ) from error
-
-    def _decoder(self) -> Any:
-        if not self.decode:
-            return None
-        listed = self.decode if isinstance(self.decode, list | tuple) else [self.decode]
-        specs = [spec for spec in listed if spec is not True]
-        handlers = [wds.imagehandler(spec) if isinstance(spec, str) else spec for spec in specs]
-        # Without webdataset's own last resorts, which unpickle whatever is called `pkl` or `pth`.
-        return wds.Decoder(handlers, post=[_harmless])
 
     def apply(self, drawn: Drawn, context: Context) -> tuple["Transformed", dict[str, Any]]:
         """Samples for the collator, and the batch's entries that are not for it to handle."""
-        fields = [field for field in context.fields if field.kind != "sparse"]
-        picks, labels = drawn.request.picks[drawn.part], drawn.labels.tolist()
-        samples: list[dict[str, Any]] = [{} for _ in labels]
-        decoder = self._decoder()
-        for field in fields:
-            values = drawn.scanned.listed(field, picks)
-            if decoder and field.kind == "bytes":
-                values = _decoded(decoder, values, field, drawn)
-            transform = (self.field_transforms or {}).get(field.name)
-            for sample, value, label in zip(samples, values, labels, strict=True):
-                function = transform
-                if isinstance(transform, Mapping):
-                    name = context.classes[label] if label >= 0 else "*"
-                    function = transform.get(name, transform.get("*"))
-                sample[field.name] = function(value) if function and value is not None else value
-        if self.sample_transform:
-            for sample, label, row in zip(samples, labels, drawn.rows.tolist(), strict=True):
-                sample.update(label=label, index=row)
-            samples = [self.sample_transform(sample) for sample in samples]
-            if not all(isinstance(sample, Mapping) for sample in samples):
-                raise InputError("sample_transform must return the sample's dict.")
-        return _regroup(samples, drawn, context)
+        columns = {
+            field.name: self._column(field, drawn, context.classes)
+            for field in context.fields
+            if field.kind != "sparse"
+        }
+        if self._whole is not None:
+            columns = _through(self._whole, columns, drawn)
+        return _regroup(columns, drawn, context.fields)
+
+    def _column(self, field: Field, drawn: Drawn, classes: Sequence[ClassName]) -> list[Any]:
+        if field.kind != "bytes":
+            values: list[Any] = drawn.arrays(field.name).listed()
+        elif self._decoding:
+            values = self._decoding(field, drawn)
+        else:
+            values = drawn.blobs(field.name).listed()
+        if by_class := self._by_field.get(field.name):
+            for i, label in enumerate(drawn.labels.tolist()):
+                function = by_class.get(classes[label] if label >= 0 else "*", by_class.get("*"))
+                if function is not None and values[i] is not None:
+                    values[i] = _call(function, values[i], drawn.rows[i])
+        return values
 
 
-def _harmless(key: str, data: bytes) -> Any:
-    known = key.rpartition(".")[2].lower() in ("cls", "id", "index", "json", "npy", "text", "txt")
-    return wds.autodecode.basichandlers(key, data) if known else None
-
-
-def _decoded(decoder: Any, values: Sequence[Any], field: Field, drawn: Drawn) -> list[Any]:
-    decoded = []
-    for value, extension, row in zip(
-        values, drawn.blobs(field.name).extensions, drawn.rows, strict=True
-    ):
-        try:
-            decoded.append(
-                None if value is None else decoder.decode1(field.extensions[extension], value)
-            )
-        except Exception as error:
-            raise ShardifyError(
-                f"Field {field.name!r} of row {row} cannot be decoded ({error}). obs.index[{row}] "
-                "names the sample: leave it out with where=, or mend it and convert again."
-            ) from error
-    return decoded
-
-
+@dataclass(frozen=True)
 class Transformed:
     """A batch's samples with other arrays in place of the stored ones."""
 
-    def __init__(self, drawn: Drawn, fields: tuple[Field, ...], arrays: dict[str, Arrays]) -> None:
-        self.fields, self._drawn, self._arrays = fields, drawn, arrays
+    drawn: Drawn
+    fields: tuple[Field, ...]
+    replaced: dict[str, Arrays]
 
     def __len__(self) -> int:
-        return len(self._drawn)
+        return len(self.drawn)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._drawn, name)
+        return getattr(self.drawn, name)
 
     def arrays(self, field: str) -> Arrays:
-        return self._arrays[field]
+        return self.replaced[field]
+
+
+def _call(function: Callable[[Any], Any], argument: Any, row: int) -> Any:
+    try:
+        return function(argument)
+    except Exception as error:
+        error.add_note(f"The sample being transformed was row {row} of obs.")
+        raise
+
+
+def _through(function: Callable[[Any], Any], columns: Columns, drawn: Drawn) -> Columns:
+    """The columns after `function` has had each sample's dict. It cannot change `index`."""
+    columns = columns | {"label": drawn.labels.tolist(), "index": drawn.rows.tolist()}
+    given = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    samples = [_call(function, sample, sample["index"]) for sample in given]
+    if not all(isinstance(sample, Mapping) for sample in samples):
+        raise InputError("sample_transform must return the sample's dict.")
+    names = dict.fromkeys(name for sample in samples for name in sample if name != "index")
+    return {name: [sample.get(name) for sample in samples] for name in names}
 
 
 def _as_array(value: Any) -> np.ndarray | None:
-    if hasattr(value, "detach") and value.dtype.is_floating_point and value.dtype.itemsize < 4:
+    """None unless the value is numbers that NumPy can hold."""
+    if isinstance(value, torch.Tensor):
+        value = None if value.dtype == torch.bfloat16 else value.numpy(force=True)
+    if not isinstance(value, np.ndarray | np.generic | int | float):
         return None
-    numeric = isinstance(value, np.ndarray | np.number | int | float) or hasattr(value, "detach")
-    array = np.asarray(value, order="C") if numeric else None
-    return array if array is not None and array.dtype.kind in "biufc" else None
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        return None
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _field_of(name: str, arrays: list[np.ndarray | None], stored: Field | None) -> Field | None:
+    """The field that holds all these arrays, if one does."""
+    present = [array for array in arrays if array is not None]
+    if not present:
+        # A collator's options may name the field, so it must stay one.
+        return replace(stored, optional=True) if stored and stored.kind != "bytes" else None
+    first = present[0]
+    ragged = stored is not None and stored.kind == "ragged" and first.ndim > 0
+    if len({(array.dtype, array.ndim if ragged else array.shape) for array in present}) > 1:
+        return None
+    field = Field(name, "array", first.dtype.name, first.shape, optional=len(present) < len(arrays))
+    return replace(field, kind="ragged", shape=(None,) * first.ndim) if ragged else field
 
 
 def _regroup(
-    samples: Sequence[Mapping[str, Any]], drawn: Drawn, context: Context
+    columns: Columns, drawn: Drawn, loaded: Sequence[Field]
 ) -> tuple[Transformed, dict[str, Any]]:
-    stored = {field.name: field for field in context.fields}
-    fields = [field for field in context.fields if field.kind == "sparse"]
-    columns, others = {}, {}
-    for name in dict.fromkeys(name for sample in samples for name in sample):
-        if name == "index":
-            continue
-        values = [sample.get(name) for sample in samples]
+    """Arrays that are alike go to the collator, and all else stays a list."""
+    stored = {field.name: field for field in loaded}
+    fields = [field for field in loaded if field.kind == "sparse"]
+    replaced: dict[str, Arrays] = {}
+    others: dict[str, Any] = {}
+    for name, values in columns.items():
         arrays = [_as_array(value) for value in values]
-        present = [array for array in arrays if array is not None]
-        ragged = name in stored and stored[name].kind == "ragged"
-        alike = {(array.dtype, array.ndim if ragged else array.shape) for array in present}
-        if len(alike) != 1 or len(present) != sum(value is not None for value in values):
+        numeric = all((a is None) == (v is None) for a, v in zip(arrays, values, strict=True))
+        field = _field_of(name, arrays, stored.get(name)) if numeric else None
+        if field is None:
             others[name] = values
-        elif name == "label" and len(present) == len(values):
-            others[name] = np.stack(present)
+        elif name == "label":
+            others[name] = values if field.optional else np.array(arrays)
         else:
-            first = present[0]
-            field = Field(
-                name, "array", first.dtype.name, first.shape, optional=len(present) < len(values)
-            )
-            ragged = ragged and first.ndim > 0
-            fields.append(
-                replace(field, kind="ragged", shape=(None,) * first.ndim) if ragged else field
-            )
-            columns[name] = Arrays.of(arrays, first.dtype, first.ndim)
-    return Transformed(drawn, tuple(fields), columns), others
+            fields.append(field)
+            replaced[name] = Arrays.of(arrays, np.dtype(field.dtype), len(field.shape))
+    return Transformed(drawn, tuple(fields), replaced), others

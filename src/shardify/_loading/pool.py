@@ -15,51 +15,54 @@ from numpy.typing import DTypeLike
 _SMALL = 64 << 10
 _ALIGNMENT = 64
 
+_Blocks = list[tuple[memoryview, "weakref.ref[np.ndarray]", int]]
+"""Each block, its latest lease and the number of that loan, oldest first."""
+
 
 class Pool:
     """Lends arrays. A block is free when the array, and every view or tensor of it, is gone.
 
     Args:
-        most: How many blocks to keep track of. Older ones are left to their holders.
+        most: A block that has not been lent in this many loans is left to its holder, if any.
     """
 
     def __init__(self, most: int) -> None:
-        self._most = most
-        self._start()
+        self._most, self._loans = most, 0
+        # By process, since a fork may come while another thread holds the lock.
+        self._states: dict[int, tuple[threading.Lock, _Blocks]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, (self._most,)
-
-    def _start(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._blocks: list[tuple[memoryview, weakref.ref[np.ndarray]]] = []
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         count = math.prod(shape)
         size = count * np.dtype(dtype).itemsize
         if size < _SMALL:
             return np.empty(shape, dtype)
-        if self._pid != os.getpid():
-            self._start()
-        with self._lock:
-            block = self._take(size)
+        pid = os.getpid()
+        lock, blocks = self._states.get(pid) or self._states.setdefault(pid, (threading.Lock(), []))
+        with lock:
+            block = _take(blocks, size)
             # NumPy makes this array the base of all its views, since its own base is no array.
             lease = np.frombuffer(block, dtype, count)
-            self._blocks.append((block, weakref.ref(lease)))
-            del self._blocks[: -self._most]
+            self._loans += 1
+            blocks.append((block, weakref.ref(lease), self._loans))
+            if blocks[0][2] <= self._loans - self._most:
+                del blocks[0]
         return lease.reshape(shape)
 
-    def _take(self, size: int) -> memoryview:
-        """The free block that fits and was lent last, as it is the likeliest to be in cache."""
-        outgrown = None
-        for place in reversed(range(len(self._blocks))):
-            block, lease = self._blocks[place]
-            if size // 2 <= len(block) <= 2 * size and lease() is None:
-                if len(block) >= size:
-                    return self._blocks.pop(place)[0]
-                outgrown = place
-        if outgrown is not None:
-            del self._blocks[outgrown]
-        room = size + size // 4
-        raw = np.empty(room + _ALIGNMENT, np.uint8)
-        return raw[-raw.ctypes.data % _ALIGNMENT :][:room].data
+
+def _take(blocks: _Blocks, size: int) -> memoryview:
+    """The free block that fits and was lent last, as it is the likeliest to be in cache."""
+    outgrown = None
+    for place in reversed(range(len(blocks))):
+        block, lease, _ = blocks[place]
+        if size // 2 <= len(block) <= 2 * size and lease() is None:
+            if len(block) >= size:
+                return blocks.pop(place)[0]
+            outgrown = place
+    if outgrown is not None:
+        del blocks[outgrown]
+    room = size + size // 4
+    raw = np.empty(room + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:room].data

@@ -1,5 +1,6 @@
 """Which of a shard set's samples a loader draws from, and in which classes."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._sampling.options import Sampling
+from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._schema.classes import UNKNOWN, ClassName
 from shardify._schema.errors import InputError
-from shardify._store.catalog import Catalog
+from shardify._store.catalog import Catalog, Runs
 from shardify._store.shard_set import ShardSet, catalog_of
 from shardify._store.storage import Storage
 
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from shardify._schema.schema import Schema
+
+_ROWS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +36,19 @@ class Selection:
     seed: int
     in_input_order: bool
 
+    def __post_init__(self) -> None:
+        if self.where is not None and not isinstance(self.where, str):
+            # Plans are also made later, when the user's own array may have changed.
+            object.__setattr__(self, "where", np.array(self.where))
+
+    @property
+    def _filters(self) -> bool:
+        """Whether samples are chosen or classed one by one, which takes a few numbers for each."""
+        return self.where is not None or bool(self.balance_by)
+
     @property
     def _by_row(self) -> bool:
-        """Whether samples are chosen one by one, which takes a few numbers for each."""
-        chosen = self.subset is not None and self.in_input_order
-        return self.where is not None or bool(self.balance_by) or chosen
+        return self._filters or (self.subset is not None and self.in_input_order)
 
     def positions(self, catalog: Catalog, storage: Storage, numbers: np.ndarray) -> np.ndarray:
         if not self.in_input_order:
@@ -47,56 +60,115 @@ class Selection:
         catalog = catalog_of(shards)
         runs, classes = catalog.runs_of(self.split, parts), catalog.manifest.classes
         naming = partial(_naming, shards, (), ())
+        ranked = self.in_input_order and not self._by_row
+        starts = runs.counts.cumsum() - runs.counts if ranked else runs.starts
+        population = Population.from_runs(classes, runs.labels, starts, runs.counts, naming=naming)
         if not self._by_row:
-            starts = runs.counts.cumsum() - runs.counts if self.in_input_order else runs.starts
-            population = Population.from_runs(
-                classes, runs.labels, starts, runs.counts, naming=naming
-            )
             return self._thinned(population)
 
-        storage = catalog.storage.fresh()
-        try:
-            every = catalog.positions_in_order(storage, "all", np.arange(catalog.part_edges[parts]))
-        finally:
-            storage.close()
-        run = runs.starts.searchsorted(every, "right") - 1
-        keep = (run >= 0) & (every < np.append(runs.starts + runs.counts, 0)[run])
-        if self.where is not None:
-            keep &= self._mask(shards)[: len(keep)]
-        rows = np.flatnonzero(keep)
-        if not len(rows):
-            raise InputError(f"No sample of the {self.split} split satisfies where=. Loosen it.")
-        positions, labels = every[rows], runs.labels[run[rows]]
+        rows, positions = self._kept(shards, runs, int(catalog.part_edges[parts]))
+        labels = catalog.labels_at(positions)
         if self.balance_by:
             classes, labels = _joint_classes(_obs(shards, self.balance_by).iloc[rows])
             naming = partial(_naming, shards, self.balance_by, classes)
-        population = self._thinned(
-            Population.from_labels(
+        if self._filters:
+            population = Population.from_labels(
                 classes, labels, positions, run_starts=runs.starts, naming=naming
             )
-        )
+        # A subset is chosen among positions, so that it is the same in any order of delivery.
+        population = self._thinned(population)
         if not self.in_input_order:
             return population
-        kept = np.isin(positions, population.ascending(np.arange(len(population))))
-        return Population.from_labels(classes, labels[kept], rows[kept], naming=naming)
+        if self.subset is not None:
+            kept = np.isin(positions, population.ascending(np.arange(len(population))))
+            rows, labels = rows[kept], labels[kept]
+        return Population.from_labels(classes, labels, rows, naming=naming)
 
     def _thinned(self, population: Population) -> Population:
         return population if self.subset is None else population.subset(self.subset, self.seed)
 
+    def _kept(self, shards: ShardSet, runs: Runs, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, of the first `size`, that are in these runs and pass `where`, and positions."""
+        catalog, found = catalog_of(shards), []
+        mask, ends = self._mask(shards)[:size], np.append(runs.starts + runs.counts, 0)
+        with contextlib.closing(catalog.storage.fresh()) as storage:
+            for first in range(0, size, _ROWS_AT_ONCE):
+                rows = first + np.flatnonzero(mask[first : first + _ROWS_AT_ONCE])
+                positions = catalog.positions_in_order(storage, "all", rows)
+                inside = positions < ends[runs.starts.searchsorted(positions, "right") - 1]
+                found.append((rows[inside], positions[inside]))
+        rows, positions = map(np.concatenate, zip(*found, strict=True))
+        if not len(rows):
+            raise InputError(f"No sample of the {self.split} split satisfies where=. Loosen it.")
+        return rows, positions
+
     def _mask(self, shards: ShardSet) -> np.ndarray:
+        if self.where is None:
+            return np.broadcast_to(True, len(shards))
         if isinstance(self.where, str):
             from shardify._schema.expressions import Expression
 
             expression = Expression(self.where)
             frame = _obs(shards, list(expression.columns))
             return expression.evaluate(frame, shards.schema.encoders)
-        mask = np.asarray(self.where)
+        mask = self.where
         if mask.dtype != bool or mask.shape != (len(shards),):
             raise InputError(
                 f"where= takes an expression, or a boolean for each of the {len(shards):,} rows of "
                 f"obs, not {mask.dtype} of shape {mask.shape}."
             )
         return mask
+
+
+class SelectedPlan(Plan):
+    """The plan over a selection from a shard set's first `parts` parts."""
+
+    def __init__(
+        self, shards: ShardSet, selection: Selection, sampling: Sampling, parts: int
+    ) -> None:
+        if selection.balance_by and not sampling.shuffle:
+            raise InputError(
+                "Without shuffling each sample comes once, so balance_by= would have no effect. "
+                "Leave one of the two out."
+            )
+        super().__init__(selection.population(shards, parts), sampling)
+        self._catalog, self._selection = catalog_of(shards), selection
+
+    def identity(self, epoch: int = 0) -> dict[str, Any]:
+        """Two splits, or two orders, can have the same counts and so the same population."""
+        stored = not self.sampling.shuffle and not self._selection.in_input_order
+        order = {"shuffle": "stored"} if stored else {}
+        return {"split": self._selection.split, **super().identity(epoch), **order}
+
+    def class_weights(self, epoch: int = 0) -> np.ndarray:
+        """Always for the stored classes, which are what a batch's `label` holds."""
+        if not self._selection.balance_by:
+            return super().class_weights(epoch)
+        shares = self._label_shares(epoch)[1:]
+        weights, drawn = np.zeros(len(shares), np.float32), shares > 0
+        weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
+        return weights
+
+    def remarks(self) -> list[str]:
+        if not self._selection.balance_by:
+            return super().remarks()
+        share = self._label_shares(0)[0]
+        unlabelled = (
+            f"Under balance_by=, {share:.1%} of the draws have no label, and come with the label "
+            "-1. Give the loss ignore_index=-1, or leave them out with where='_label >= 0'."
+        )
+        others = [remark for key, remark in self._remarks.items() if key != "unlabelled"]
+        return [*others, unlabelled] if share else others
+
+    def _label_shares(self, epoch: int) -> np.ndarray:
+        """The share of the draws for no label, and then for each stored class."""
+        population, catalog = self.population, self._catalog
+        each = np.repeat(self._mix(epoch).shares / population.sizes, np.diff(population.first_runs))
+        # A population's run lies inside one stored run, and so has one label.
+        labels = catalog.labels_at(population.positions(population.run_starts))
+        return np.bincount(
+            labels + 1, each * population.run_counts, len(catalog.manifest.classes) + 1
+        )
 
 
 def _obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":

@@ -65,7 +65,11 @@ class _Load:
             Job(partial(_settle, future, read), False, self._feed.close) for future, read in pairs
         ]
 
-    def batch(self, number: int, around: Surroundings, make: Callable[[Drawn], Any]) -> Any:
+    def batches(self, around: Surroundings, make: Callable[[Drawn], Any]) -> Iterator[Job]:
+        for number in range(len(self.window.offsets) - 1):
+            yield Job(partial(self._batch, number, around, make), True)
+
+    def _batch(self, number: int, around: Surroundings, make: Callable[[Drawn], Any]) -> Any:
         for future in self._pending:
             future.result()
         self._pending = []
@@ -89,7 +93,7 @@ class ReadStage:
 
         def look_up() -> _Load | None:
             window = next(windows, None)
-            return window and _Load(window, feed.request(window.positions), feed)
+            return _Load(window, feed.request(window.positions), feed) if window else None
 
         def looking() -> tuple[Future[_Load | None], Job]:
             future: Future[_Load | None] = Future()
@@ -98,12 +102,10 @@ class ReadStage:
         try:
             future, job = looking()
             yield job
-            current = None
+            current: _Load | None = None
             while True:
                 count = len(current.window.offsets) - 1 if current else 0
-                batches = (
-                    Job(partial(current.batch, i, self.around, make), True) for i in range(count)
-                )
+                batches = current.batches(self.around, make) if current else iter(())
                 # A few batches first: by then the last window's buffer is free for the next.
                 lead = count // 8
                 yield from itertools.islice(batches, lead)

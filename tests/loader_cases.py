@@ -1,0 +1,78 @@
+"""Running loaders as a group of ranks would, and comparing what they give."""
+
+import contextlib
+import gc
+import json
+import threading
+
+import numpy as np
+import psutil
+import torch
+
+from shardify import wds_loader
+
+
+def plain(value):
+    """A batch as nested lists, which compare with `==`."""
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value.to_dense().tolist() if isinstance(value, torch.Tensor) else value
+
+
+def epoch_of(loader):
+    return [plain(batch) for batch in loader]
+
+
+def gathered(loader, key="index"):
+    """One entry of all of an epoch's batches, end to end."""
+    return torch.cat([batch[key].to_dense() for batch in loader]).numpy()
+
+
+def ranks(shards, world_size, **arguments):
+    return [
+        wds_loader(shards, rank=r, world_size=world_size, **arguments) for r in range(world_size)
+    ]
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def assert_resumes_from_every_step(build, epochs=2):
+    """A state taken after any batch goes on exactly as the unbroken run did, into later epochs."""
+    loader, unbroken = build(), []
+    states = [saved(loader)]
+    for _ in range(epochs):
+        for batch in loader:
+            unbroken.append(plain(batch))
+            states.append(saved(loader))
+    unbroken += epoch_of(loader)
+    for step, state in enumerate(states):
+        resumed = build()
+        resumed.load_state_dict(state)
+        rest = epoch_of(resumed)
+        if state["epoch"] < epochs - 1:
+            rest += epoch_of(resumed)
+        assert rest
+        assert rest == unbroken[step : step + len(rest)], step
+
+
+def times_drawn(batches, size):
+    return np.bincount([row for batch in batches for row in batch["index"]], minlength=size)
+
+
+@contextlib.contextmanager
+def leaving_nothing():
+    """No thread, child process or open file outlives the block."""
+    process = psutil.Process()
+
+    def held():
+        files = {file.path for file in process.open_files()}
+        return set(threading.enumerate()) | set(process.children()) | files
+
+    gc.collect()
+    before = held()
+    yield
+    assert held() <= before
