@@ -115,10 +115,10 @@ def _policies(mean_size: float, joint: bool) -> Iterator[tuple[str, str, Ratios]
     """What to type, what it means, and the policy. Sizes are the mean class's, to one digit."""
     n = int(float(f"{mean_size:.1g}"))
     yield '"natural"', "each sample once", "natural"
-    yield "Temperature(0.5)", "by the square root of a class's size", Temperature(0.5)
+    yield "Temperature(0.5)", "by the square root of size", Temperature(0.5)
     yield f"Saturating({n})", f"levels off above {n:,} samples", Saturating(n)
-    yield f"MaxSamples({n})", f"at most {n:,} of a class an epoch", MaxSamples(n)
-    yield "MaxRepeats(5)", "balanced, up to 5 draws of a sample", MaxRepeats(5)
+    yield f"MaxSamples({n})", f"at most {n:,} of a class", MaxSamples(n)
+    yield "MaxRepeats(5)", "balanced, up to 5 repeats", MaxRepeats(5)
     if joint:
         yield "Nested()", "balanced level by level", Nested()
     yield '"balanced"', "every class alike", "balanced"

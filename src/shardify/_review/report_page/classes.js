@@ -176,7 +176,7 @@ function ratiosSection({ policies, samples, many }) {
       ],
     }), { id: "policies" }, []),
     plots,
-    div("tools", usage, legend([["this policy", ACCENT], ["natural, and the other policies", "var(--gap)"]])),
+    div("tools", usage, legend([["this policy", ACCENT], ["the others (as a bar, natural)", "var(--gap)"]])),
     fill(byClass, { id: "shares" }, []),
   ];
 }

@@ -14,9 +14,9 @@ function fieldsSection(fields) {
       text: ({ name }) => name,
       columns: [
         { title: "Field", kind: "name", cell: ({ name }) => named(name) },
-        { title: "kind", cell: ({ kind }) => kind },
-        { title: "type", cell: ({ dtype }) => dtype ?? "–" },
-        { title: "shape", cell: shape },
+        { title: "kind", kind: "prose", cell: ({ kind }) => kind },
+        { title: "type", kind: "prose", cell: ({ dtype }) => dtype ?? "–" },
+        { title: "shape", kind: "prose", cell: shape },
       ],
     }),
   ];

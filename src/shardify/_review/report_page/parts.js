@@ -79,7 +79,7 @@ function tabs(items, title, draw) {
 }
 
 // Only a page of rows is ever in the document. A column has a `title` and a `cell(row)`, and may
-// have a `key(row)` to sort by and a `kind`: name, plot (as wide as is left) or number.
+// have a `key(row)` to sort by and a `kind`: name, prose, plot (as wide as is left) or number.
 function table({ rows, columns, noun = "row", text, size = 25 }) {
   const collator = new Intl.Collator("en", { numeric: true });
   const body = el("tbody");
