@@ -191,7 +191,10 @@ class Schema:
     @classmethod
     def from_annotations(cls, annotations: Mapping[str, Any], **others: Any) -> "Schema":
         return cls(
-            encoders={column: Encoder(**e) for column, e in annotations["encoders"].items()},
+            encoders={
+                column: Encoder(e["values"], e["names"], e["ids"])
+                for column, e in annotations["encoders"].items()
+            },
             hierarchies={c: Hierarchy.from_json(h) for c, h in annotations["hierarchies"].items()},
             **others,
         )
