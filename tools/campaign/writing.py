@@ -1,0 +1,189 @@
+"""Faults that strike while a shard set is written: a kill, a full disk and a loss of power."""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import random
+import resource
+import signal
+import stat
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from campaign.commands import MANIFEST, PHASES, Command, commands, watch
+from campaign.trials import REFUSED, RIGHT, Result, Settings, fork, run_trials, wait
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+
+
+def _rehearse(command: Command, notes: Path) -> tuple[dict[str, list[int]], float]:
+    """The numbers of the command's changes to files in each phase, and how long it takes."""
+
+    def count() -> None:
+        phases: list[str] = []
+        watch(lambda *_: phases.append(command.phase()))
+        command.run()
+        notes.write_text(json.dumps(phases))
+
+    command.reset()
+    assert wait(fork(count)) == 0
+    phases = json.loads(notes.read_text())
+    command.reset()
+    started = time.monotonic()
+    assert wait(fork(command.run)) == 0
+    numbers = {phase: [n for n, own in enumerate(phases) if own == phase] for phase in PHASES}
+    return numbers, time.monotonic() - started
+
+
+def _at_change(number: int, act: Callable[[], object]) -> None:
+    changes = itertools.count()
+    watch(lambda *_: next(changes) == number and act())
+
+
+def _kill(command: Command, *, change: int | None = None, seconds: float = 0) -> bool:
+    """Run it in a process that is killed at a change to files, or after a time, if it lasts."""
+
+    def victim() -> None:
+        os.setpgid(0, 0)
+        if change is not None:
+            _at_change(change, partial(os.kill, os.getpid(), signal.SIGKILL))
+        command.run()
+
+    os.setpgid(child := fork(victim), child)
+    if change is None:
+        time.sleep(seconds)
+        # Its group, since it may have forked to look at an input.
+        os.killpg(child, signal.SIGKILL)
+    ending = wait(child)
+    assert ending in (0, -signal.SIGKILL), f"{command.name} ended with {ending}"
+    return bool(ending)
+
+
+def _kill_trial(
+    command: Command, changes: dict[str, list[int]], seconds: float, number: int, rng: random.Random
+) -> tuple[str, str]:
+    """Publishing takes a moment, which a clock would miss: so most kills are timed by changes."""
+    killed = False
+    while not killed:
+        command.reset()
+        if number % 5 < len(PHASES):
+            killed = _kill(command, change=rng.choice(changes[PHASES[number % 5]]))
+        else:
+            killed = _kill(command, seconds=(seconds := seconds * 0.9) * rng.random())
+    phase = command.phase()
+    command.check_is_whole()
+    if number % 4 == 3:
+        _kill(command, change=rng.randrange(len(changes[PHASES[0]])))
+        command.check_is_whole()
+    command.finish()
+    return RIGHT, phase
+
+
+def kills(settings: Settings) -> Iterator[Result]:
+    for command in commands(settings.folder):
+        trial = partial(_kill_trial, command, *_rehearse(command, settings.folder / "notes"))
+        yield run_trials(settings, f"SIGKILL during {command.name}", settings.count(100, 4), trial)
+
+
+def _mount_small_disk(folder: Path) -> None:
+    """A tmpfs that only this process and its children see, where the system allows one."""
+    libc, uid, gid = ctypes.CDLL(None), os.getuid(), os.getgid()
+    if libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS) == 0:
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        with contextlib.suppress(OSError):
+            for name, text in maps.items():
+                Path("/proc/self", name).write_text(text)
+            libc.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=16m")
+
+
+def _fill(ballast: Path, room: int) -> None:
+    if not ballast.parent.is_mount():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        return
+    with ballast.open("wb") as stream:
+        disk = os.statvfs(ballast)
+        os.posix_fallocate(stream.fileno(), 0, disk.f_bavail * disk.f_frsize - room)
+
+
+def _disk_trial(
+    command: Command, changes: dict[str, list[int]], number: int, rng: random.Random
+) -> tuple[str, str]:
+    ballast = command.out.with_name("ballast")
+    change = rng.choice(changes[PHASES[number % 3 == 2]])
+
+    def victim() -> None:
+        _at_change(change, partial(_fill, ballast, rng.choice([0, 0, 4096, 40960])))
+        ran = command.run()
+        assert not ran.status or ("space" in ran.err and str(command.out) in ran.err), ran.err
+        os._exit(2 if ran.status else 0)
+
+    command.reset()
+    ending = wait(fork(victim))
+    assert ending in (0, 2), f"{command.name} gave no clear error at change {change}"
+    ballast.unlink(missing_ok=True)
+    command.check_is_whole()
+    command.finish()
+    how = "on a full tmpfs" if ballast.parent.is_mount() else "under RLIMIT_FSIZE"
+    return REFUSED if ending else RIGHT, how
+
+
+def full_disks(settings: Settings) -> Iterator[Result]:
+    for command in commands(settings.folder):
+        trial = partial(_disk_trial, command, _rehearse(command, settings.folder / "notes")[0])
+        setup = partial(_mount_small_disk, command.out.parent)
+        yield run_trials(
+            settings, f"Full disk during {command.name}", settings.count(12), trial, setup
+        )
+
+
+def _flush_trial(command: Command, number: int, rng: random.Random) -> tuple[str, str]:
+    """Keep what a loss of power would: each file and folder as it was at its last `fsync`."""
+    out, kept, fsync, checked = command.out, {}, os.fsync, []
+
+    def state(place: int | Path) -> tuple[int, Any]:
+        status = os.stat(place)  # noqa: PTH116
+        if stat.S_ISDIR(status.st_mode):
+            return status.st_ino, {entry.name: entry.inode() for entry in os.scandir(place)}
+        return status.st_ino, (status.st_size, status.st_mtime_ns)
+
+    def flush(fd: int) -> None:
+        inode, content = state(fd)
+        fsync(fd)
+        kept[inode] = content
+
+    def is_flushed(path: Path) -> bool:
+        inode, content = state(path)
+        return kept.get(inode) == content
+
+    def is_linked(path: Path) -> bool:
+        named = kept.get(path.parent.stat().st_ino, {}).get(path.name) == path.stat().st_ino
+        return named and (path.parent == out or is_linked(path.parent))
+
+    old = {(out / name).as_posix() for name in command.before.keys() - command.after.keys()}
+    new = [out / name for name in command.after.keys() - command.before.keys() - {MANIFEST}]
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.rename" and Path(arguments[1]) == out / MANIFEST:
+            assert is_flushed(Path(arguments[0])), "the manifest is not flushed"
+            for path in new:
+                assert is_flushed(path) and is_linked(path), f"{path} is named but not flushed"
+                checked.append(path)
+        elif event == "os.remove" and str(arguments[0]) in old:
+            assert checked and is_linked(out / MANIFEST), "an old file goes before its manifest"
+
+    command.reset()
+    os.fsync = flush
+    watch(audit)
+    assert command.run().status == 0 and checked == new and is_linked(out / MANIFEST)
+    return RIGHT, f"{len(new)} files flushed before the manifest named them"
+
+
+def flushes(settings: Settings) -> Iterator[Result]:
+    for command in commands(settings.folder):
+        trial = partial(_flush_trial, command)
+        yield run_trials(settings, f"Order of flushes in {command.name}", 1, trial)
