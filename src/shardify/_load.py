@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+import torch
+
 from shardify._collate.base import Collator
+from shardify._collate.matrices import Dense
 from shardify._loading.batches import Recipe
 from shardify._loading.build import Wanted, default_buffer, shard_loader
+from shardify._loading.devices import DenseOnDevice, can_pin, checked_device
 from shardify._loading.loader import Loader, Running
 from shardify._loading.per_sample import PerSample
 from shardify._loading.selection import Selection
 from shardify._sampling.options import Sampling
 from shardify._sampling.policies import Ratios
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, warn
 from shardify._schema.variable_genes import HighlyVariable
 from shardify._store.shard_set import catalog_of, open_shards
 
@@ -28,6 +32,19 @@ def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     return (
         (names,) if isinstance(names, str) else tuple(dict.fromkeys(() if names is None else names))
     )
+
+
+def _running(
+    num_workers: int, threads: int | None, pin_memory: bool, device: Any, output: str
+) -> Running:
+    if type(pin_memory) is not bool:
+        raise InputError(f"pin_memory is True or False, not {pin_memory!r}.")
+    if output == "numpy":
+        _refuse({"device": device, "pin_memory": pin_memory or None}, "tensors, not NumPy arrays")
+    if pin_memory and not can_pin():
+        warn("pin_memory=True has no effect: torch has no accelerator here that pins memory.")
+        pin_memory = False
+    return Running(num_workers, threads, pin_memory, checked_device(device))
 
 
 def wds_loader(
@@ -55,6 +72,8 @@ def wds_loader(
     sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     transform: Callable[[dict[str, Any]], Any] | None = None,
     output: Literal["torch", "numpy"] = "torch",
+    pin_memory: bool = False,
+    device: torch.device | str | int | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     num_workers: int = 0,
@@ -97,6 +116,8 @@ def wds_loader(
         sample_transform: A function from one decoded sample's dict to another.
         transform: A function of the finished batch. It runs on the loader's threads or workers.
         output: `"numpy"` gives arrays in place of tensors.
+        pin_memory: Put batches in pinned memory, from which they cross to a GPU faster.
+        device: Deliver batches there. Dense cells cross as sparse rows, if not transformed.
         rank: With `world_size`. The default is torch.distributed's, else `RANK` and `WORLD_SIZE`.
         num_workers: Processes, for transforms that are heavy on Python.
         threads: That read and collate. The default is this rank's part of the usable cores.
@@ -140,9 +161,12 @@ def wds_loader(
         classes_per_batch=classes_per_batch,
     )
     per_sample = PerSample(decode, field_transforms, sample_transform)
+    running = _running(num_workers, threads, pin_memory, device, output)
+    is_dense = type(collate) is Dense or (isinstance(collate, str) and collate == "dense")
+    if running.device and is_dense and not per_sample and transform is None:
+        collate = DenseOnDevice(collate)
     recipe = Recipe(collate, _names(obs), per_sample, output, transform)
     wanted = Wanted(None if fields is None else _names(fields), genes, recipe)
-    running = Running(num_workers, threads)
     if is_adata:
         from shardify._in_memory import adata_loader
 

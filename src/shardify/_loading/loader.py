@@ -1,8 +1,9 @@
 """What `wds_loader` returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +11,10 @@ import webdataset as wds
 
 from shardify._loading.course import Course, PlanStage
 from shardify._loading.dataset import Dataset
+from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
 from shardify._loading.feed import Reads
 from shardify._loading.stages import CollateStage, ReadStage
+from shardify._loading.workers import from_workers
 from shardify._schema.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,16 +27,14 @@ class Running:
 
     num_workers: int = 0
     threads: int | None = None
+    pin_memory: bool = False
+    device: torch.device | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("num_workers", 0), ("threads", 1)):
             value = getattr(self, name)
             if (value is not None or not least) and (type(value) is not int or value < least):
                 raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
 
 
 class Loader:
@@ -62,40 +63,39 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         stage = self._course.begin()
-        batches = self._batches(stage)
-        reach, steps = self._course.cursor.reach, 0
-        try:
-            for batch in batches:
-                steps += 1
+        reach = self._course.cursor.reach
+        # A traceback keeps this frame alive, and must not keep threads or workers with it.
+        with closing(self._batches(stage)) as batches:
+            for steps, batch in enumerate(batches, 1):
                 reach(stage.start, stage.world_size, steps)
                 yield batch
-        finally:
-            # A traceback keeps this frame alive, and must not keep threads or workers with it.
-            stop = getattr(batches, "_shutdown_workers", None) or batches.close
-            stop()
 
-    def _batches(self, stage: PlanStage) -> Any:
+    def _batches(self, plan: PlanStage) -> Generator[Any, None, None]:
         running = self._running
-        pipeline = wds.DataPipeline(stage, self._read, CollateStage(running.threads))
-        if not running.num_workers:
-            return pipeline.iterator1()
-        # The workers' seeds, for the user's transforms, come from here and not from global state.
-        key = (stage.plan.sampling.seed, stage.start.progress.epoch, stage.rank)
-        generator = torch.Generator().manual_seed(hash(key) % 2**63)
-        return iter(
-            torch.utils.data.DataLoader(
-                pipeline,
-                batch_size=None,
-                collate_fn=_as_it_is,
-                num_workers=running.num_workers,
-                generator=generator,
-            )
-        )
+        stages: list[Callable[..., Any]] = [self._read, CollateStage(running.threads)]
+        if running.num_workers:
+            batches = from_workers(plan, stages, running.num_workers, running.pin_memory)
+        else:
+            if running.pin_memory:
+                index = running.device.index if running.device else None
+                index = torch.accelerator.current_device_index() if index is None else index
+                stages.insert(1, partial(pin, index=index))
+            batches = wds.DataPipeline(plan, *stages).iterator1()
+        if running.device:
+            return Move(running.device, self._densifies, running.pin_memory)(batches)
+        return batches
+
+    @property
+    def _densifies(self) -> bool:
+        return isinstance(self._read.batches.recipe.collate, DenseOnDevice)
 
     @cached_property
     def dataset(self) -> Dataset:
-        """The `webdataset.DataPipeline` of plan, read and collate stages."""
-        return Dataset(self._course, self._read, CollateStage(self._running.threads))
+        """The `webdataset.DataPipeline` of plan, read and collate stages, in the host's memory."""
+        stages: list[Callable[..., Any]] = [self._read, CollateStage(self._running.threads)]
+        if self._densifies:
+            stages.append(Move(HOST, densify=True))
+        return Dataset(self._course, stages)
 
     @property
     def sampler(self) -> "Loader":
@@ -109,19 +109,19 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch in progress, or last set."""
-        return self._course.cursor.epoch
+        return self._course.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration that epoch. A loaded state in that epoch keeps its position."""
-        self._course.cursor.set_epoch(epoch)
+        self._course.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small, JSON-able, alike on all ranks."""
-        return self._course.cursor.state_dict()
+        return self._course.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on with the batch after the one where `state` was taken."""
-        self._course.cursor.load_state_dict(state)
+        self._course.load_state_dict(state)
 
     def summary(self, epoch: int | None = None) -> "pd.DataFrame":
         """Each class's size, share, draws over all ranks, and repeats, in this or that epoch."""
