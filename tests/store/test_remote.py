@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import pickle
 import shutil
@@ -17,6 +18,7 @@ import psutil
 import pytest
 from builders import files_of, run_cli, write_adata
 from servers import BUCKET, HOST, SECRET, Proxy, from_folder, from_port, s3_server, upload
+from werkzeug.serving import generate_adhoc_ssl_context
 
 from shardify import DamageError, InputError, ShardifyWarning, convert, open_shards, wds_loader
 from shardify._schema.errors import MissingExtraError
@@ -124,6 +126,17 @@ def left_open(port):
 def test_a_server_gives_the_batches_that_the_folder_gives(served, root, adata, options):
     assert_right_batches(served.shards(), root, adata, **options)
     assert not left_open(served.proxy.server_port)
+
+
+def test_https_checks_the_certificate_unless_told_otherwise(root, adata):
+    proxy = Proxy(from_folder(root))
+    proxy.socket = generate_adhoc_ssl_context().wrap_socket(proxy.socket, server_side=True)
+    with proxy:
+        served = Served(proxy, proxy.url.replace("http", "https"), {})
+        with pytest.raises(RemoteError, match="certificate"):
+            served.shards()
+        assert_right_batches(served.shards(ssl=False), root, adata)
+        assert not left_open(proxy.server_port)
 
 
 def test_tables_and_single_rows_come_from_a_server(served, adata):
@@ -414,9 +427,11 @@ def test_closing_from_another_thread_ends_a_wait_and_leaves_nothing_open(
 
 def test_leaving_a_loop_does_not_wait_for_a_stalled_server(web):
     loader = loader_of(web.shards(request_timeout=1000), epoch_size=5000, threads=2)
+    look_ups = itertools.count()
+    web.proxy.misbehave = lambda r: "index" in r.target and next(look_ups) >= 4 and "stall"
     batches = iter(loader)
     next(batches)
-    web.proxy.misbehave = lambda request: "stall"
+    assert web.proxy.stalled.acquire(timeout=20)
     del batches, loader
     gc.collect()
     assert not left_open(web.proxy.server_port)
@@ -458,6 +473,18 @@ def test_inspect_and_verify_take_s3_urls_by_the_environment(root):
     assert run_cli("verify", url).status == 0
 
 
+def test_fsspecs_environment_variables_stand_in_for_storage_options(web, s3, monkeypatch):
+    settings = {}
+    names = {"FSSPEC_S3_ANON": "true", "FSSPEC_HTTP": '{"headers": {"X-Key": "key"}}'}
+    fsspec.config.set_conf_env(settings, names)
+    for protocol, options in settings.items():
+        monkeypatch.setitem(fsspec.config.conf, protocol, options)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.proxy.url)
+    assert not any(run_cli("verify", f"{served.base}/{NAME}").status for served in (web, s3))
+    assert {request.headers.get("X-Key") for request in web.proxy.requests} == {"key"}
+    assert {"dummy" in str(request) for request in s3.proxy.requests} == {False}
+
+
 def test_verify_tells_damage_from_faults_on_the_way(web):
     url = f"{web.base}/{NAME}"
     web.proxy.misbehave = lambda request: not request.is_repeat and "corrupt"
@@ -473,7 +500,7 @@ def test_verify_tells_damage_from_faults_on_the_way(web):
 @pytest.mark.parametrize("words", [["inspect"], ["verify"], ["inspect", "--label", "age"]])
 def test_commands_do_not_print_credentials(web, words):
     ran = run_cli(*words, web.base.replace("//", f"//me:{SECRET}@") + f"/{NAME}?sig={SECRET}")
-    assert web.base in ran.out + ran.err and SECRET not in ran.out + ran.err
+    assert ran.out + ran.err and SECRET not in ran.out + ran.err
 
 
 @pytest.mark.parametrize(

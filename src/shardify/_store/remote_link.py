@@ -179,7 +179,8 @@ class Link:
                 await self._request(group)
             except TimeoutError:
                 fault = Fault("broken", f"the server stalls for {limits.request_timeout:g} s")
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                # A cancellation that is not ours must not end a worker with its pieces unreported.
                 fault = Fault.of(error)
             else:
                 return None
