@@ -30,7 +30,7 @@ class Field:
         extensions: Those under which bytes may be stored, such as `("jpg", "png")`.
         optional: Some samples lack it.
         on_request: The loader returns it only when `fields=` names it.
-        stem: Its name inside the tars. `merge_fields` gives it one.
+        stem: Its name inside the tars. `merge_fields` gives it one, but to bytes only on a clash.
     """
 
     name: str
@@ -44,7 +44,8 @@ class Field:
 
     @classmethod
     def from_json(cls, item: dict[str, Any]) -> "Field":
-        return cls(**item | {key: tuple(item[key]) for key in ("shape", "extensions")})
+        tuples: dict[str, Any] = {key: tuple(item[key]) for key in ("shape", "extensions")}
+        return cls(**item | tuples)
 
 
 def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field, ...]:
@@ -111,23 +112,34 @@ def _widen(old: Field, new: Field, first: str, source: str) -> Field:
 
 
 def _with_stems(fields: Iterable[Field]) -> tuple[Field, ...]:
-    """Give each field a member name that survives webdataset, which lowers its case."""
+    """Give each field member names of its own that survive webdataset, which lowers their case.
+
+    Bytes go by their bare extension, unless another field has that name already.
+    """
     fields = list(fields)
     taken = {field.stem for field in fields}
-    taken |= {extension.lower().removesuffix(".npy") for f in fields for extension in f.extensions}
+    used = {f"{field.stem}.npy" for field in fields if field.stem}
     if any(field.kind == "sparse" for field in fields):
         taken |= {"genes", "counts"}
+        used |= {"genes.npy", "counts.npy"}
+    taken |= {name.lower().removesuffix(".npy") for f in fields for name in f.extensions}
     named = []
     for field in fields:
-        if not field.stem and field.kind != "bytes":
-            base = stem = re.sub(r"[^a-z0-9_-]", "_", field.name.lower())[:48] or "field"
-            copy = 1
-            while stem in taken or (
-                stem == MATRIX and field.kind == "sparse" and field.name != stem
-            ):
-                copy += 1
-                stem = f"{base}_{copy}"
-            taken.add(stem)
-            field = replace(field, stem=stem)
+        own = {name.lower() for name in field.extensions}
+        if not field.stem and (field.kind != "bytes" or own & used):
+            field = replace(field, stem=_free_stem(field, taken))
+            taken.add(field.stem)
+        used |= {f"{field.stem}.{name}" if field.stem else name for name in own}
         named.append(field)
     return tuple(named)
+
+
+def _free_stem(field: Field, taken: set[str]) -> str:
+    # With a key and the longest extension, a member's name must fit in USTAR's 100 bytes.
+    length = 16 if field.kind == "bytes" else 48
+    base = stem = re.sub(r"[^a-z0-9_-]", "_", field.name.lower())[:length] or "field"
+    copy = 1
+    while stem in taken or (stem == MATRIX and field.kind == "sparse" and field.name != stem):
+        copy += 1
+        stem = f"{base}_{copy}"
+    return stem

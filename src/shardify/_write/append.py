@@ -71,7 +71,7 @@ def _repeated(name: str, old: Input, out: str) -> InputError:
 
 def check_files_are_new(sources: Sequence[Source], manifest: Manifest, out: str) -> None:
     """The quick check, before any sample is read: by a file's digest, or else by its place."""
-    known = {
+    known: dict[object, Input] = {
         old.digest.partition("-")[2] or (old.name, old.path, old.filesize): old
         for part in manifest.parts
         for old in part.sources
@@ -92,8 +92,13 @@ def check_contents_are_new(inputs: Sequence[Input], manifest: Manifest, out: str
 
 
 def check_fields(fields: Sequence[Field], manifest: Manifest, out: str) -> None:
-    """Stored arrays keep their type, since no tar is rewritten."""
+    """Stored arrays keep their type, and members their names, since no tar is rewritten."""
     for old, new in zip(manifest.fields, fields, strict=False):
+        if old.stem != new.stem:
+            raise InputError(
+                f"In {out}, field {old.name!r} has an extension that the new inputs use for "
+                "another field. Convert everything again with --overwrite."
+            )
         if old.kind != "sparse" and old.dtype != new.dtype:
             raise InputError(
                 f"Field {old.name!r} is {old.dtype} in {out}, and the new inputs need {new.dtype}. "

@@ -112,10 +112,10 @@ def _encode_bytes(column: Sequence[Any], field: Field, source: str) -> _Sections
         raise InputError(f"{source}: field {field.name!r} does not declare {sorted(unknown)}.")
     content = Piece.of_bytes([data or b"" for _, data in named])
     sections = []
-    for extension in field.extensions:
+    for extension, name in zip(field.extensions, sections_of(field), strict=True):
         present = np.array([own == extension and data is not None for own, data in named], bool)
         if present.any():
-            sections.append((extension, [content], present))
+            sections.append((name, [content], present))
     return sections
 
 
@@ -152,7 +152,7 @@ def _encode_arrays(column: Any, field: Field, source: str) -> _Sections:
 @kernel
 def _stir(state: int, word: int) -> int:
     state = (state ^ word) * -0x61C8864680B583EB
-    return state ^ np.int64(np.uint64(state) >> np.uint64(29))
+    return state ^ np.int64(np.uint64(state) >> np.uint64(29))  # type: ignore[return-value]
 
 
 @kernel
