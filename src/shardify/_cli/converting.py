@@ -116,11 +116,15 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
 
 @click.command(short_help="Job arrays, step 2: run a share of a pass.")
 @click.argument("out")
-@click.argument("stage", type=click.Choice(["prepare", "encode", "write"]))
+@click.argument("stage", type=click.Choice(["prepare", "encode", "layout", "write"]))
 @click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This share, from 0.")
 @click.option("--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="All shares.")
 def task(out: str, stage: str, index: int, shares: int) -> None:
-    """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again."""
+    """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again.
+
+    `layout` is optional. It does alone the step that needs most memory, which otherwise the first
+    write task does while the others wait.
+    """
     from shardify._convert import target_of
     from shardify._write.conversion import Conversion
 

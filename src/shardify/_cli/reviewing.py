@@ -62,10 +62,13 @@ def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
         with speaking():
             sys.exit(show_preview(preview(list(paths), None, **given(options)), as_json))
     if typed := list(given(options)):
-        raise click.UsageError(f"{paths[0]} is a shard set, and {flag_of(typed[0])} is for inputs.")
-    summary = summarize(catalog_of(open_shards(paths[0])).manifest)
+        raise click.UsageError(f"{flag_of(typed[0])} is for inputs, and this is a shard set.")
+    shards = open_shards(paths[0])
+    summary = summarize(catalog_of(shards).manifest)
     click.echo(
-        json.dumps(summary, indent=2) if as_json else f"{paths[0]}\n{as_text(summary, table=True)}"
+        json.dumps(summary, indent=2)
+        if as_json
+        else f"{shards.path}\n{as_text(summary, table=True)}"
     )
 
 
@@ -77,7 +80,7 @@ def verify(out: str, as_json: bool) -> None:
     from shardify._review.verify import verify
     from shardify._store.storage import open_storage
 
-    checked, damaged = verify(open_storage(out, None))
+    checked, damaged = verify(storage := open_storage(out, None))
     if as_json:
         click.echo(json.dumps({"ok": not damaged, "files": checked, "damaged": damaged}, indent=2))
     elif damaged:
@@ -85,7 +88,7 @@ def verify(out: str, as_json: bool) -> None:
             "\n".join([*damaged.values(), f"Damaged: {len(damaged):,} of {checked:,} files."])
         )
     else:
-        click.echo(f"All {checked:,} files of {out} are whole.")
+        click.echo(f"All {checked:,} files of {storage.url()} are whole.")
     sys.exit(1 if damaged else 0)
 
 

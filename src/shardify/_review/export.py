@@ -69,7 +69,9 @@ def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
     for name, column in frame.items():
         categorical = isinstance(column.dtype, pd.CategoricalDtype)
         values = column.cat.categories if categorical else column
-        if values.dtype.kind in "biuf" or (isinstance(values.dtype, pd.StringDtype)):
+        if not categorical and column.dtype.kind == "f" and not isinstance(column.dtype, np.dtype):
+            frame[name] = column.to_numpy(np.float64, na_value=np.nan)
+        if values.dtype.kind in "biuf" or isinstance(values.dtype, pd.StringDtype):
             continue
         if pd.api.types.infer_dtype(values, skipna=True) not in ("string", "empty"):
             changed.append(name)

@@ -73,9 +73,15 @@ class Conversion:
         quiet: bool,
         share: slice = slice(None),
     ) -> None:
-        """Run the unfinished tasks of a pass, or of a share of it."""
+        """Run the unfinished tasks of a pass, or of a share of it.
+
+        The write pass lays the part out if need be. The stage `layout` does only that.
+        """
         job, layout = self.job, None
         if job.manifest:
+            return
+        if stage == "layout":
+            self._layout()
             return
         if stage == "prepare":
             sources = [[source] for source, _ in job.preparations]

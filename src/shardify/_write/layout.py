@@ -67,7 +67,7 @@ def lay_out(
     identity = [lineage, encoding, runs, tar_cuts, assignment.classes, tables.digest]
     hashed = hashlib.sha256(json.dumps(identity).encode())
     for key in ("digest", "row"):
-        hashed.update(np.ascontiguousarray(where[key]))
+        hashed.update(np.ascontiguousarray(where[key]).data)
     part_id = hashed.hexdigest()[:12]
 
     files = tables.stage(job, part_id)
@@ -118,7 +118,7 @@ def _inputs(
     cuts_at = np.cumsum([0, *kept])
     inputs = []
     for number, source in enumerate(sources):
-        hashed = hashlib.sha256(np.ascontiguousarray(digests[edges[number] : edges[number + 1]]))
+        hashed = hashlib.sha256(digests[edges[number] : edges[number + 1]].tobytes())
         some_names = outcome.obs.index[cuts_at[number] : cuts_at[number + 1]][:100]
         hashed.update(json.dumps([str(name) for name in some_names]).encode())
         panel = outcome.source_panels[number] if job.width else 0

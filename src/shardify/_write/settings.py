@@ -20,9 +20,8 @@ from shardify._write.target import Target
 def settle(given: dict[str, Any], manifest: Manifest | None, target: Target | None) -> Options:
     """Paths become absolute, so that a task or a later append may run in any folder."""
     options = Options.of(**given).anchored()
-    tmp = options.run.tmp
-    if target and tmp and Path(tmp).expanduser().resolve().is_relative_to(target.root):
-        raise InputError(f"--tmp {tmp} is inside the output. Leave it out: that is the default.")
+    if options.run.tmp:
+        _check_tmp(Path(options.run.tmp).expanduser().resolve(), target)
     if not options.run.append:
         return options
     if target is None or manifest is None:
@@ -30,6 +29,13 @@ def settle(given: dict[str, Any], manifest: Manifest | None, target: Target | No
         raise InputError(f"{where} to append to. Leave out --append.")
     typed = {name: value for name, value in options.flat().items() if name in given}
     return Options.of(**append.inherit(typed, manifest, target.root))
+
+
+def _check_tmp(tmp: Path, target: Target | None) -> None:
+    if target and tmp.is_relative_to(target.root):
+        raise InputError(f"--tmp {tmp} is inside the output. Leave it out: that is the default.")
+    if any(path.is_file() for path in (tmp, *tmp.parents)):
+        raise InputError(f"--tmp {tmp} is a file, or inside one. Give a folder.")
 
 
 def check_is_free(target: Target, manifest: Manifest | None, options: Options) -> None:

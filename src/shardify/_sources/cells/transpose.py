@@ -142,8 +142,8 @@ def _fill(file: BufferedReader, offset: int, into: np.ndarray) -> None:
 
 def _lost(path: Path, cause: str) -> ShardifyError:
     return ShardifyError(
-        f"The scratch data in {path} is missing or damaged ({cause}). Remove the unfinished "
-        "output and convert again."
+        f"The scratch data in {path} is missing or damaged ({cause}). Remove the job-* folder "
+        "that holds it, and run the same command again."
     )
 
 

@@ -1,0 +1,23 @@
+from dataclasses import fields
+
+from builders import ROOT
+
+from shardify._schema.options import Options, flag_of
+
+
+def reference():
+    """The tables that end docs/converting.md."""
+    sections = []
+    for _, group in Options.groups():
+        lines = [f"### {group.__doc__}", "", "| Option | Meaning |", "| --- | --- |"]
+        for option in fields(group):
+            about = option.metadata
+            usage = f"{flag_of(option.name)} {about['metavar']}".strip().replace("|", "\\|")
+            lines.append(f"| `{usage}`{' …' * about['many']} | {about['help']} |")
+        sections.append("\n".join(lines) + "\n")
+    return "\n".join(sections)
+
+
+def test_the_manual_lists_every_option_as_it_is_declared():
+    page = (ROOT / "docs/converting.md").read_text("utf-8")
+    assert page[page.index("### Inputs") :] == reference()
