@@ -103,8 +103,9 @@ def _needs(values: np.ndarray, integers: bool) -> int:
     for i in range(n):
         real = np.float64(values[i])
         low, high = min(low, real), max(high, real)
-        whole &= integers or (real == np.floor(real) and abs(real) < 2.0**62)
-        single &= abs(real) <= 2.0**24 if integers else np.float32(real) == real or real != real
+        whole &= integers or (real == np.floor(real) and abs(real) < 2.0**62)  # type: ignore[assignment]
+        exact = abs(real) <= 2.0**24 if integers else np.float32(real) == real or real != real
+        single &= exact  # type: ignore[assignment]
     return row_codec.needs_of(low, high, whole, single)
 
 
@@ -134,7 +135,7 @@ def _encode(
         )
         n, outside = len(columns), False
         for i in range(n):
-            outside |= np.uint32(columns[i]) >= np.uint32(width)
+            outside |= np.uint32(columns[i]) >= np.uint32(width)  # type: ignore[assignment]
         if outside:
             return row
         if not _is_canonical(columns, values):
@@ -180,8 +181,8 @@ def encode_rows(rows: SparseRows, where: ColumnMap, width: int, source: str) -> 
     ends, facts = np.empty(len(lengths), np.int64), np.empty((len(lengths), 5))
     bad = _encode(
         indptr,
-        np.require(_as_int32(rows.indices), requirements="CAW"),
-        np.require(data, dtype, "CAW"),
+        np.require(_as_int32(rows.indices), requirements=["C", "A", "W"]),
+        np.require(data, dtype, ["C", "A", "W"]),
         integers,
         len(where.targets),
         where.targets[: 0 if where.keeps_columns else None],
