@@ -52,7 +52,7 @@ def _join(out: np.ndarray, addresses: np.ndarray, sizes: np.ndarray) -> None:
 
 
 def total_sizes(pieces: Sequence[Piece]) -> np.ndarray:
-    return np.sum([piece.sizes for piece in pieces], axis=0, dtype=np.int64)
+    return np.array([piece.sizes for piece in pieces], np.int64).sum(axis=0)
 
 
 def join(pieces: Sequence[Piece], out: np.ndarray | None = None) -> Piece:

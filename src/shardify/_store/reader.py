@@ -79,7 +79,8 @@ class Reading:
     def _read_chunk(self, chunk: int, into: Scanned) -> None:
         first, last = self._samples[chunk : chunk + 2]
         table, slots = self._table[first:last], into.slots
-        self._fetch(*self._ranges[chunk : chunk + 2], into.buffer[table[0, scan.START] :])
+        start, stop = self._ranges[chunk : chunk + 2]
+        self._fetch(start, stop, into.buffer[table[0, scan.START] :])
         bad = scan.scan_samples(
             ISAL_CRC, into.buffer, table, slots.text, slots.edges, into.found[first:last]
         )

@@ -72,7 +72,7 @@ def _of_length(catalog: Catalog, stored: Stored, frame: pd.DataFrame, rows: int)
 
 def read_obs(catalog: Catalog, columns: Sequence[str] | None = None) -> pd.DataFrame:
     """All of obs, or only some columns without the rows' names. Text is left Arrow-backed."""
-    frames, known = [], {}
+    frames, known = [], dict[str, None]()
     for part in catalog.manifest.parts:
         stored = part.files[names.OBS]
         with _checked(catalog, stored) as stream:
