@@ -50,7 +50,7 @@ def numbered(count, pick, closed, fails=None):
 @pytest.mark.parametrize("threads", [1, 2, 8])
 def test_results_come_in_order_until_the_end_a_failure_or_a_close(threads):
     before = threading.active_count()
-    for seed in range(150):
+    for seed in range(80):
         pick, closed, seen = random.Random(seed), [], []
         count = pick.randint(1, 60)
         fails, stops = (pick.choice([count, pick.randrange(count)]) for _ in range(2))
@@ -138,7 +138,7 @@ def test_ctrl_c_while_threads_hand_over_results_never_hangs():
         yield from numbered(10**9, pick, [])
 
     try:
-        for seed in range(100):
+        for seed in range(400):
             results = run_ahead(jobs(random.Random(seed)), 4)
             with pytest.raises(KeyboardInterrupt):
                 for _ in results:

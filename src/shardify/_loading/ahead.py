@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Generator
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from shardify._schema.errors import ShardifyError
@@ -48,14 +49,15 @@ class _Crew:
         self.jobs = jobs
         self.results: dict[int, Any] = {}
         self.running: dict[int, Job] = {}
-        self.issued = self.consumed = self.resting = 0
+        self.issued = self.consumed = 0
         self.busy, self.depth = threads + 1, _LEAST_DEPTH
         self.stopped = self.exhausted = False
         self.awaited = -1
         self.taking = threading.Lock()
-        # Taken directly: Ctrl-C inside a condition's own `__enter__` could leave it held.
-        self.lock = threading.Lock()
-        self.room, self.arrived = threading.Condition(self.lock), threading.Condition(self.lock)
+        # Queues serve as bells, which may ring for nothing. Ctrl-C inside a Condition breaks it.
+        self.arrived: SimpleQueue[None] = SimpleQueue()
+        self.bells: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(threads)]
+        self.resting: set[int] = set()
         self.pid = os.getpid()
         self.threads = [
             threading.Thread(target=self.work, args=(worker,), name="shardify", daemon=True)
@@ -68,7 +70,7 @@ class _Crew:
 
     def _work_once(self, worker: int) -> bool:
         if self.issued - self.consumed >= self.depth:
-            self._rest()
+            self._rest(worker)
         with self.taking:
             if self.stopped or self.exhausted:
                 return False
@@ -95,18 +97,20 @@ class _Crew:
             del self.running[worker]
         return True
 
-    def _rest(self) -> None:
-        with self.lock:
-            self.resting += 1
-            while self.issued - self.consumed >= self.depth and not self.stopped:
-                self.room.wait()
-            self.resting -= 1
+    def _rest(self, worker: int) -> None:
+        self.resting.add(worker)
+        # Looking again after signing up means that no call to wake is missed.
+        if self.issued - self.consumed >= self.depth and not self.stopped:
+            self.bells[worker].get()
+
+    def _wake(self) -> None:
+        for _ in range(len(self.resting)):
+            self.bells[self.resting.pop()].put(None)
 
     def _deliver(self, number: int, result: Any) -> None:
         self.results[number] = result
         if self.awaited == number:
-            with self.lock:
-                self.arrived.notify()
+            self.arrived.put(None)
 
     def next(self) -> Any:
         number = self.consumed
@@ -116,25 +120,23 @@ class _Crew:
                     "This iteration began before a fork, and its threads stayed in the parent. "
                     "Iterate over the loader afresh in the child."
                 )
-            with self.lock:
-                self.awaited = number
-                self.room.notify_all()
-                while number not in self.results:
-                    self.arrived.wait()
+            self.awaited = number
+            self._wake()
+            while number not in self.results:
+                self.arrived.get()
         self.consumed += 1
         # Waking a thread costs the consumer more than all else here, so it is done seldom.
         if self.resting and self.issued - self.consumed <= self.depth - max(self.depth // 3, 1):
-            with self.lock:
-                self.room.notify_all()
+            self._wake()
         return self.results.pop(number)
 
     def stop(self) -> None:
         """Wait for the threads to end, and close the jobs."""
         if os.getpid() != self.pid:
             return
-        with self.lock:
-            self.stopped = True
-            self.room.notify_all()
+        self.stopped = True
+        for bell in self.bells:
+            bell.put(None)
         for thread in self.threads:
             while thread.is_alive():
                 # Again each time, since a thread may have been just about to start its job.
