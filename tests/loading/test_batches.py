@@ -1,5 +1,6 @@
 """What a batch of cells holds: obs columns, genes, layers and the measured mask."""
 
+import inspect
 import logging
 
 import anndata as ad
@@ -8,7 +9,7 @@ import pandas as pd
 import pytest
 import scanpy
 import torch
-from builders import make_adata, run_cli
+from builders import ROOT, make_adata, run_cli
 from loader_cases import gathered
 
 from shardify import (
@@ -193,3 +194,10 @@ def test_variable_genes_need_counts(tmp_path):
         shards = convert(adata, tmp_path, quiet=True)
     with pytest.raises(InputError, match="not counts"):
         wds_loader(shards, genes=HighlyVariable(5))
+
+
+def test_the_loading_page_has_every_argument_in_a_table():
+    lines = (ROOT / "docs" / "loading.md").read_text().splitlines()
+    listed = " ".join(line.split("|")[1] for line in lines if line.startswith("|"))
+    arguments = list(inspect.signature(wds_loader).parameters)[1:]
+    assert [name for name in arguments if f"`{name}`" not in listed] == []

@@ -1,9 +1,12 @@
 """Memory and open files stay bounded, and memory that the caller holds is left alone."""
 
+import gc
+import itertools
 import subprocess
 import sys
 import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import psutil
@@ -24,8 +27,8 @@ def peak_of(work):
         tracemalloc.stop()
 
 
-def drain(shards, pause=0.0, **arguments):
-    for _ in wds_loader(shards, **arguments):
+def drain(shards, pause=0.0, steps=None, **arguments):
+    for _ in itertools.islice(wds_loader(shards, **arguments), steps):
         time.sleep(pause)
 
 
@@ -35,13 +38,19 @@ def small_and_large(tmp_path_factory):
     return [convert(a, tmp_path_factory.mktemp("s"), encoding="packed", quiet=True) for a in inputs]
 
 
-@pytest.mark.parametrize("arguments", [{"ratios": "balanced"}, {"shuffle": False}], ids=str)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"ratios": "balanced", "batch_size": 128, "shuffle_buffer": 512},
+        {"shuffle": False, "batch_size": 16, "shuffle_buffer": 16, "steps": 100},
+    ],
+    ids=str,
+)
 def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
-    arguments = arguments | {"batch_size": 64, "shuffle_buffer": 512, "threads": 1}
     drain(small_and_large[0], **arguments)
-    small, large = (peak_of(lambda s=s: drain(s, **arguments)) for s in small_and_large)
+    small, large = (peak_of(partial(drain, s, threads=1, **arguments)) for s in small_and_large)
     # One int64 for each further sample would be 720,000 bytes.
-    assert large < small + 400_000 + (0 if "ratios" in arguments else 512 * 4096)
+    assert large < small + 400_000
 
 
 @pytest.mark.parametrize("threads", [1, 8])
@@ -61,8 +70,10 @@ def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
     firsts = [batch["video"][0, -1].item() for batch in wds_loader(shards, batch_size=1)]
     assert sorted(firsts) == list(range(24))
     peak = peak_of(lambda: drain(shards, 0.002, batch_size=1, threads=threads))
-    # A block is a quarter larger than asked for, in pages that are never touched.
-    assert peak / 1.25 < (6.5 if threads == 1 else 10.5) * size
+    # Each batch under way has a buffer. The loop holds two more batches, and there are two spare
+    # buffers. A block is a quarter larger than asked for, in pages that are never touched.
+    under_way = min(threads + 1, 5)
+    assert peak / 1.25 < (2 * (under_way + 2) + 0.5) * size
 
 
 def test_open_files_are_capped_with_500_classes(tmp_path):
@@ -71,7 +82,7 @@ def test_open_files_are_capped_with_500_classes(tmp_path):
     process = psutil.Process()
     before = process.num_fds()
     loader = wds_loader(shards, batch_size=100, shuffle_buffer=200, ratios="balanced", threads=2)
-    assert max(process.num_fds() for _ in loader) <= before + 256
+    assert max(process.num_fds() for _ in loader) <= before + 192 + 2 * 16
     assert process.num_fds() <= before
 
 
@@ -120,6 +131,19 @@ def test_writing_into_a_batch_spoils_no_later_one(wide, in_memory):
 def test_memory_that_the_caller_let_go_is_used_again(wide):
     loader = wds_loader(wide[0], batch_size=8, threads=1)
     assert len({batch["x"].data_ptr() for batch in loader}) < 40 < len(loader)
+
+
+def test_dropping_a_loader_frees_its_memory_at_once(wide):
+    drain(wide[0], batch_size=100)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        drain(wide[0], batch_size=100, steps=3)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < peak / 20
 
 
 def test_in_memory_reads_once_and_only_the_chosen_samples(tmp_path):

@@ -71,6 +71,12 @@ def test_images_are_decoded_and_then_transformed(shards):
     assert sizes.tolist() == [len(png(i)) for i in range(6)]
 
 
+def test_decoders_and_transforms_can_be_sent_to_a_spawned_worker(shards):
+    steps = {"decode": "torchrgb", "field_transforms": {"video": unit_scale}}
+    loader = wds_loader(shards, in_memory=True, **steps)
+    assert epoch_of(pickle.loads(pickle.dumps(loader.dataset))) == epoch_of(loader)
+
+
 def test_a_sample_transform_adds_drops_and_relabels(shards):
     def transform(sample):
         length = len(sample["video"])
