@@ -135,10 +135,14 @@ def wds_loader(
             "where": where,
             "balance_by": balance_by,
             "subset": subset,
+            "split": None if split in ("train", "all") else split,
+            "rank": rank or None,
+            "world_size": None if world_size == 1 else world_size,
+            "in_memory": in_memory or None,
         }
-        _refuse(
-            only | {"split": None if split in ("train", "all") else split}, "shards, not an AnnData"
-        )
+        _refuse(only, "shards, not an AnnData")
+        if storage_options is not None and like is not None:
+            like = open_shards(like, storage_options=storage_options)
     else:
         _refuse({"like": like, "layer": layer}, "an AnnData, not shards")
         shards = open_shards(shards, storage_options=storage_options)

@@ -2,8 +2,10 @@
 
 import pickle
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -12,6 +14,9 @@ import webdataset as wds
 
 from shardify._loading.course import PlanStage
 from shardify._schema.errors import ShardifyError
+
+_LIVE: set[Any] = set()
+"""Iterators with workers. Collected in a cycle, their queues would close before the workers end."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,18 @@ def _pickled(batch: Any) -> _Pickled:
     return _Pickled(bytes(ForkingPickler.dumps(batch)))
 
 
+@cache
+def _silence_sparse_notices() -> None:
+    """Torch gives two, once a process, on rebuilding a CSR tensor. Users can act on neither."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), (1, 1))
+
+
 def from_workers(
     plan: PlanStage, stages: Sequence[Callable[..., Any]], workers: int, pin_memory: bool
 ) -> Generator[Any, None, None]:
     """The batches, in order. However it ends, no worker is left."""
+    _silence_sparse_notices()
     # The workers' seeds, for the user's transforms, come from here and not from global state.
     key = (plan.plan.sampling.seed, plan.start.progress.epoch, plan.rank, plan.steps)
     batches: Any = iter(
@@ -63,6 +76,7 @@ def from_workers(
             generator=torch.Generator().manual_seed(hash(key) % 2**63),
         )
     )
+    _LIVE.add(batches)
     try:
         for batch in batches:
             if isinstance(batch, _Raised):
@@ -70,3 +84,4 @@ def from_workers(
             yield batch
     finally:
         batches._shutdown_workers()
+        _LIVE.discard(batches)

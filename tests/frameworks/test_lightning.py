@@ -1,0 +1,114 @@
+"""Lightning in one process. test_ranks.py has it in two."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_runs import CASES, OPTIONS, Recorder, SaveEverywhere, fit, trainer_of
+
+from shardify import InputError, Schedule, convert, wds_loader
+from shardify.lightning import ShardDataModule
+
+pytestmark = pytest.mark.filterwarnings("ignore:Your `IterableDataset`", "ignore:.*LeafSpec")
+
+
+def rows_of(shards, split):
+    return np.flatnonzero(shards.obs["_split"] == split).tolist()
+
+
+def unbroken(shards, limit=None, **options):
+    loader = wds_loader(shards, **OPTIONS | options)
+    return [
+        [epoch, step, batch["index"].tolist()]
+        for epoch in range(3)
+        for step, batch in enumerate(list(loader)[:limit])
+    ]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_resumes_from_any_checkpoint(shards, tmp_path, case):
+    whole = fit(shards, callbacks=SaveEverywhere(tmp_path), **CASES[case])
+    assert whole.trained == unbroken(shards, CASES[case].get("limit_train_batches"))
+    steps = len(whole.trained) // 3
+    for checkpoint in tmp_path.iterdir():
+        done = int(checkpoint.name.split("-")[0])
+        if done in (steps + min(steps - 1, 2), 2 * steps):
+            resumed = fit(shards, checkpoint, **CASES[case])
+            assert resumed.trained == whole.trained[done:], checkpoint.name
+            assert torch.equal(resumed.weight, whole.weight), checkpoint.name
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_run_that_max_steps_stopped_goes_on(shards, tmp_path, bare):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_last=True)
+    first = fit(shards, bare=bare, max_steps=9, callbacks=saver, enable_checkpointing=True)
+    first.trainer.save_checkpoint(tmp_path / "after.ckpt")
+    rest = fit(shards, tmp_path / "last.ckpt", bare=bare, max_steps=21)
+    assert first.trained + rest.trained == unbroken(shards)
+    # Once fit has returned, Lightning counts the epoch that it cut short as done.
+    later = fit(shards, tmp_path / "after.ckpt", bare=bare, max_steps=21)
+    assert later.trained[0][2] == unbroken(shards)[14][2]
+
+
+def test_estimated_stepping_batches_are_those_taken(shards):
+    trainer = fit(shards, **CASES["accumulated"]).trainer
+    assert trainer.estimated_stepping_batches == trainer.global_step == 3 * 4
+
+
+@pytest.mark.filterwarnings("error:Your `IterableDataset`")
+def test_evaluation_gives_each_sample_once_whatever_shapes_training(shards):
+    data = ShardDataModule(shards, **OPTIONS, epoch_size=16, drop_last=True, subset=0.5)
+    model, trainer = Recorder(), trainer_of(num_sanity_val_steps=1)
+    trainer.fit(model, data)
+    sanity, *epochs = model.validated
+    assert sorted(epochs[0]) == rows_of(shards, "val")
+    assert epochs == [epochs[0]] * 3 and sanity == epochs[0][:8]
+    assert (np.diff(shards.labels[epochs[0]]) >= 0).all()
+    trainer.test(model, data, verbose=False)
+    assert sorted(model.tested) == rows_of(shards, "test")
+    assert torch.cat(trainer.predict(model, data)).tolist() == list(range(len(shards)))
+
+
+def test_each_loader_takes_options_of_its_own(shards):
+    data = ShardDataModule(
+        shards, batch_size=4, train={"transform": len}, predict={"split": "test", "batch_size": 9}
+    )
+    assert next(iter(data.train_dataloader())) == 3
+    assert len(next(iter(data.val_dataloader()))["x"]) == 4
+    assert [b["index"].tolist() for b in data.predict_dataloader()] == [rows_of(shards, "test")]
+    with pytest.raises(InputError, match="Did you mean 'batch_size'"):
+        ShardDataModule(shards, val={"batchsize": 4})
+
+
+def test_epochs_of_changing_length_are_followed_when_loaders_are_reloaded(shards):
+    options = {"ratios": Schedule(["natural", "balanced"]), "epoch_size": "oversample"}
+    model = Recorder()
+    trainer = trainer_of(reload_dataloaders_every_n_epochs=1)
+    trainer.fit(model, ShardDataModule(shards, **OPTIONS | options))
+    assert model.trained == unbroken(shards, **options)
+
+
+def test_other_shards_without_a_val_split_can_be_fitted_and_predicted(shards, adata, tmp_path):
+    fit(shards, max_epochs=1).trainer.save_checkpoint(tmp_path / "a.ckpt")
+    data = ShardDataModule(convert(adata, tmp_path / "out", quiet=True), batch_size=100)
+    model, trainer = Recorder(), trainer_of(max_epochs=1)
+    assert len(trainer.predict(model, data, ckpt_path=tmp_path / "a.ckpt")[0]) == len(adata)
+    trainer.fit(model, data)
+    assert (len(model.trained), model.validated) == (1, [])
+    with pytest.raises(InputError, match="val"):
+        trainer.validate(model, data)
+    with pytest.raises(InputError, match="other shards"):
+        trainer_of().fit(model, data, ckpt_path=tmp_path / "a.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("extra", "needed"), [("lightning", "lightning.pytorch"), ("scvi", "scvi")]
+)
+def test_a_missing_extra_is_named(monkeypatch, extra, needed):
+    monkeypatch.setitem(sys.modules, needed, None)
+    monkeypatch.delitem(sys.modules, f"shardify.{extra}", raising=False)
+    with pytest.raises(ImportError, match=rf"shardify\[{extra}\]"):
+        importlib.import_module(f"shardify.{extra}")
