@@ -76,6 +76,19 @@ def test_a_dask_workers_error_arrives_as_ours(tmp_path, cluster):
         convert(tmp_path / "a.h5ad", tmp_path / "out", scheduler=cluster.scheduler_address)
 
 
+def test_the_death_of_the_scheduler_is_an_error_and_not_a_hang(tmp_path):
+    from distributed import LocalCluster
+
+    place = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with ThreadPoolExecutor(1) as pool:
+        with LocalCluster(n_workers=0, **place) as idle:
+            run = pool.submit(convert, make_adata(), tmp_path, scheduler=idle.scheduler_address)
+            while not (idle.scheduler.tasks or run.done()):
+                time.sleep(0.01)
+        with pytest.raises(ShardifyError, match="scheduler died"):
+            run.result()
+
+
 def test_shares_of_a_job_array_run_at_once_and_from_any_folder(atlas, tmp_path, monkeypatch):
     inputs, _, expected = atlas
     monkeypatch.chdir(inputs[0].parent)
