@@ -56,6 +56,7 @@ def test_a_manifest_cannot_point_outside_its_folder_or_name_a_command(copy, wher
         (("fields", 2, "dtype"), "object"),
         (("fields", 2, "shape"), [-2, 3]),
         (("fields", 2, "shape"), [None, 3]),
+        (("fields", 2, "on_request"), []),
         (("fields", 3, "stem"), "embedding"),
         (("shardlist", 0, "nsamples"), 10**30),
         (("shardlist", 0, "filesize"), -1),

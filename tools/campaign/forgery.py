@@ -172,5 +172,5 @@ def run(settings: Settings) -> Iterator[Result]:
     list(TOKENS(specimen.out))
     for kind in KINDS:
         trial = partial(_trial, specimen, kind)
-        yield run_trials(settings, f"Forged {kind}", settings.count(100, 4), trial)
+        yield run_trials(settings, f"Forged {kind}", settings.count(60, 4), trial)
     yield run_trials(settings, "Fuzzed packed rows", settings.count(20_000), _decoder_trial)

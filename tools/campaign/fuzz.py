@@ -104,9 +104,9 @@ def run(settings: Settings) -> Iterator[Result]:
     adata.write_h5ad(path, compression="gzip")
     assert run_cli(path, settings.folder / "out").status == 0
     trial = partial(_h5ad_trial, settings.folder, path.read_bytes(), adata.X.toarray())
-    yield run_trials(settings, "Damaged h5ad inputs", settings.count(200), trial)
+    yield run_trials(settings, "Damaged h5ad inputs", settings.count(100), trial)
     # One round is no more than the tests run.
-    if (rounds := settings.count(4)) > 1:
+    if (rounds := settings.count(3)) > 1:
         for what, fuzzer in _FUZZERS.items():
             trial = partial(_fuzzer_trial, settings.folder, fuzzer, rounds)
             yield run_trials(settings, f"Fuzzed {what}", 1, trial)

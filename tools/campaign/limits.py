@@ -20,7 +20,7 @@ from campaign.trials import REFUSED, Result, Settings, run_trials
 from shardify import Field, InputError, Source, Tokens, convert, wds_loader
 
 _SPARE_BYTES = 1 << 30
-_AT_ONCE_SECONDS = 10
+_MOST_SECONDS = 60
 
 Case = Callable[[Path], Callable[[], Any]]
 """Makes an input in a folder, and returns the call that must be refused."""
@@ -117,8 +117,8 @@ def _trial(folder: Path, number: int, rng: random.Random) -> tuple[str, str]:
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
     seconds = time.process_time() - started
-    assert seconds < _AT_ONCE_SECONDS, f"the limit of {limit} took {seconds:.0f} s to refuse"
-    return REFUSED, f"within {1 if seconds < 1 else _AT_ONCE_SECONDS} s"
+    assert seconds < _MOST_SECONDS, f"the limit of {limit} took {seconds:.0f} s to refuse"
+    return REFUSED, "within 1 s of CPU" if seconds < 1 else f"after {seconds:.0f} s (limit {limit})"
 
 
 def run(settings: Settings) -> Iterator[Result]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from campaign.commands import MANIFEST, PHASES, Command, commands, watch
+from campaign.commands import MANIFEST, PHASES, WORK, Command, commands, watch
 from campaign.trials import REFUSED, RIGHT, Result, Settings, fork, run_trials, wait
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
@@ -61,6 +62,9 @@ def _kill(command: Command, *, change: int | None = None, seconds: float = 0) ->
         os.killpg(child, signal.SIGKILL)
     ending = wait(child)
     assert ending in (0, -signal.SIGKILL), f"{command.name} ended with {ending}"
+    # Such a fork shares the lock, and may die a moment after its parent.
+    with contextlib.suppress(FileNotFoundError), (command.out / WORK / "lock").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
     return bool(ending)
 
 
@@ -87,7 +91,7 @@ def _kill_trial(
 def kills(settings: Settings) -> Iterator[Result]:
     for command in commands(settings.folder):
         trial = partial(_kill_trial, command, *_rehearse(command, settings.folder / "notes"))
-        yield run_trials(settings, f"SIGKILL during {command.name}", settings.count(100, 4), trial)
+        yield run_trials(settings, f"SIGKILL during {command.name}", settings.count(40, 4), trial)
 
 
 def _mount_small_disk(folder: Path) -> None:

@@ -233,9 +233,8 @@ def _check(manifest: Manifest) -> None:
 def _check_fields(fields: tuple[Field, ...]) -> None:
     _need(fields and merge_fields([("it", fields)]) == fields, "its fields")
     for field in fields:
-        _need(
-            isinstance(field.name, str) and isinstance(field.dtype, str), "a field's name or type"
-        )
+        _need({type(field.name), type(field.dtype), type(field.stem)} == {str}, "a field's names")
+        _need(type(field.optional) is type(field.on_request) is bool, "a field's flags")
         _need(bool(field.extensions) == (field.kind == "bytes"), "a field's extensions")
         _need(_counts([n for n in field.shape if n is not None], 0), "a field's shape")
         _need((None in field.shape) == (field.kind == "ragged"), "a field's shape")
