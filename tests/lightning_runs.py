@@ -28,7 +28,7 @@ class Recorder(LightningModule):
     def validation_step(self, batch):
         rows = batch["index"]
         self.validated[-1] += rows.tolist()
-        self.log("row", rows.float().mean(), batch_size=len(rows), sync_dist=True)
+        self.log("row", rows.float().sum(), reduce_fx="sum", sync_dist=True)
 
     def test_step(self, batch):
         self.tested += batch["index"].tolist()
@@ -85,8 +85,10 @@ CASES = {
     "accumulated": {"one_cycle": True, "accumulate_grad_batches": 2},
     "limited": {"one_cycle": True, "limit_train_batches": 2},
     "validated often, reloaded": {"val_check_interval": 2, "reload_dataloaders_every_n_epochs": 1},
-    "sparse": {"loading": {"collate": "sparse", "train": {"num_workers": 1}}},
+    "sparse": {"loading": {"collate": "sparse"}},
 }
+
+TWO_RANK_CASES = ["bare", "accumulated", "limited", "sparse"]
 
 
 def fit(shards, checkpoint=None, *, bare=False, one_cycle=False, loading=(), **options):

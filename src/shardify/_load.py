@@ -28,10 +28,15 @@ def _refuse(arguments: dict[str, Any], whom: str) -> None:
             raise InputError(f"{name}= applies to {whom}. Leave it out.")
 
 
-def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (
-        (names,) if isinstance(names, str) else tuple(dict.fromkeys(() if names is None else names))
-    )
+def _names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, set | frozenset) and argument == "balance_by" and len(given) > 1:
+        raise InputError("balance_by is a set, whose order differs from run to run. Pass a list.")
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} is a name or a list of names, not {given!r:.200}.")
+    return tuple(dict.fromkeys(names))
 
 
 def _running(
@@ -151,8 +156,9 @@ def wds_loader(
     if shuffle_buffer is None:
         first = None if is_adata else catalog_of(shards).manifest.parts[0]
         shuffle_buffer = default_buffer(first.sample_bytes) if first else _ADATA_BUFFER
+    balance_by = _names("balance_by", balance_by)
     if ratios is None:
-        ratios = "balanced" if _names(balance_by) and shuffle is True else "natural"
+        ratios = "balanced" if balance_by and shuffle is True else "natural"
     sampling = Sampling(
         batch_size=batch_size,
         ratios=ratios,
@@ -169,11 +175,11 @@ def wds_loader(
     is_dense = type(collate) is Dense or (isinstance(collate, str) and collate == "dense")
     if running.device and is_dense and not per_sample and transform is None:
         collate = DenseOnDevice(collate)
-    recipe = Recipe(collate, _names(obs), per_sample, output, transform)
-    wanted = Wanted(None if fields is None else _names(fields), genes, recipe)
+    recipe = Recipe(collate, _names("obs", obs), per_sample, output, transform)
+    wanted = Wanted(None if fields is None else _names("fields", fields), genes, recipe)
     if is_adata:
         from shardify._in_memory import adata_loader
 
         return adata_loader(shards, like, layer, sampling, wanted, running)
-    selection = Selection(split, where, _names(balance_by), subset, seed, not shuffle)
+    selection = Selection(split, where, balance_by, subset, seed, not shuffle)
     return shard_loader(shards, selection, sampling, wanted, running, (rank, world_size), in_memory)

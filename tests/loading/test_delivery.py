@@ -6,6 +6,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import threading
@@ -89,6 +90,16 @@ def die(batch):
     return batch
 
 
+class Lost:
+    """Fails to arrive as a tensor does when its worker has just been killed."""
+
+    def __init__(self, batch):
+        pass
+
+    def __reduce__(self):
+        return pickle.loads, (b"",)
+
+
 def divide_by_zero(batch):
     return 1 / 0
 
@@ -101,6 +112,7 @@ def unpicklable(batch):
     ("transform", "error", "message"),
     [
         (die, RuntimeError, "DataLoader worker"),
+        (Lost, RuntimeError, "worker died"),
         (divide_by_zero, ZeroDivisionError, "divide_by_zero"),
         (unpicklable, TypeError, "cannot pickle"),
     ],

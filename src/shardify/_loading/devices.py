@@ -59,7 +59,7 @@ def _each_tensor(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
-        changed = copy.copy(value)
+        changed: Any = copy.copy(value)
         changed.update((key, _each_tensor(change, item)) for key, item in value.items())
         return changed
     if isinstance(value, list | tuple):

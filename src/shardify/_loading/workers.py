@@ -82,6 +82,14 @@ def from_workers(
             if isinstance(batch, _Raised):
                 raise batch.error
             yield batch
+    except (EOFError, ConnectionError, FileNotFoundError) as error:
+        # A tensor's memory is fetched from its worker, which may die before torch has noticed.
+        if "DataLoader worker" in str(error):
+            raise
+        raise RuntimeError(
+            "A DataLoader worker died while handing over a batch. The system may have killed it "
+            "for want of memory: try fewer num_workers, or a smaller shuffle_buffer."
+        ) from error
     finally:
         batches._shutdown_workers()
         _LIVE.discard(batches)
