@@ -35,13 +35,10 @@ def _worker_trial(
                 rng.choice(process.children()).kill()
     except (RuntimeError, ShardifyError) as error:
         assert "worker" in str(error), error
-        remark = "name the worker"
-    except (EOFError, OSError):
-        remark = "report only its broken connection"
     else:
         raise WrongSamples(f"the epoch ended in silence, after {len(rows)} samples")
     assert not process.children(), "a worker is left"
-    return REFUSED, remark
+    return REFUSED, ""
 
 
 def _usage() -> np.ndarray:
