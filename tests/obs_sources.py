@@ -66,7 +66,7 @@ def sized(**sizes):
 
 def resolver(*sources, existing=None, like=None, problems=None, **options):
     if existing is not None:
-        existing = Existing(existing.schema, existing.obs)
+        existing = Existing(existing.schema, existing.obs, existing.findings.get("rolled_up", {}))
     schema = None if like is None else like.schema
     return Resolver(
         sources, Options.of(**options), existing=existing, like=schema, problems=problems

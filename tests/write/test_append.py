@@ -157,3 +157,20 @@ def test_an_append_can_be_like_its_own_set_and_no_other(pair):
         convert("new.h5ad", "out", append=True, like="other")
     shards = convert("new.h5ad", "out", append=True, like="out")
     assert (len(shards.classes), len(shards.var)) == (3, 30)
+
+
+def test_a_label_that_was_rolled_up_keeps_its_class_however_large_it_grows(pair, tmp_path):
+    (tmp_path / "tree.csv").write_text(
+        "child,parent\ntype 0,all\ntype 1,few\ntype 2,few\nfew,all\n"
+    )
+    first = convert("old.h5ad", "out", hierarchy={"cell_type": "tree.csv"}, roll_up=35)
+    assert first.counts() == {"few": 40, "type 0": 60}
+    both = convert(make_adata((5, 50, 50), seed=2, prefix="later"), "out", append=True)
+    assert both.counts() == {"few": 140, "type 0": 65}
+
+
+def test_an_append_warns_that_it_does_not_join_the_earlier_table(pair):
+    pair[0].obs[["cell_type"]].rename_axis("cell").to_csv("labels.csv")
+    convert("old.h5ad", "out", labels="labels.csv")
+    with pytest.warns(ShardifyWarning, match=r"joined --labels .*labels\.csv"):
+        convert("new.h5ad", "out", append=True)

@@ -108,12 +108,14 @@ class Labelling:
                 return read_renames(path)
         return {}
 
-    def roll_up(self, label: tuple[str, ...], hierarchies: dict[str, Hierarchy]) -> RollUp | None:
+    def roll_up(
+        self, label: tuple[str, ...], hierarchies: dict[str, Hierarchy], earlier: dict[str, str]
+    ) -> RollUp | None:
         """Of a joint label, the first column that has a hierarchy is rolled up."""
         targets = self.options.labels.roll_up
         for axis, column in enumerate(label):
             if targets and column in hierarchies:
-                return RollUp(hierarchies[column], axis, targets)
+                return RollUp(hierarchies[column], axis, targets, earlier)
         if targets:
             self.problems.report(
                 InputError(

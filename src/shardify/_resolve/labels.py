@@ -92,24 +92,34 @@ def labels_of(columns: Mapping[str, pd.Categorical], samples: int) -> Labels:
 
 @dataclass(frozen=True)
 class RollUp:
-    """Merges classes along the hierarchy of the label's column number `axis`."""
+    """Merges classes along the hierarchy of the label's column number `axis`.
+
+    `earlier` is where labels went in the appended-to shard set.
+    """
 
     hierarchy: Hierarchy
     axis: int
     targets: tuple[str, ...]
+    earlier: Mapping[str, str]
 
     def apply(
         self, labels: Labels, held: Mapping[ClassName, int], remarks: Remarks, *, frozen: bool
     ) -> Labels:
         """`held` are the sizes of the classes that there are already, all there may be if `frozen`.
 
-        A roll-up to a size may add to those classes, and never takes from them.
+        A roll-up to a size may add to those classes, and never takes from them. A label that
+        it merged earlier goes the same way, however large it is now.
         """
+        to_size = self.targets[0].isdecimal()
+        earlier = self.earlier if to_size else {}
         counts: Counter[str] = Counter()
+        starts: dict[str, str] = {}
         for name, size in labels.counts().items():
-            counts[parts(name)[self.axis]] += size
+            label = parts(name)[self.axis]
+            starts[label] = earlier.get(label, label)
+            counts[starts[label]] += size
         movable = set(counts)
-        if self.targets[0].isdecimal():
+        if to_size:
             movable -= {parts(name)[self.axis] for name in held}
             if frozen:
                 # However large a label is here, it climbs until it meets a class.
@@ -118,7 +128,8 @@ class RollUp:
         for name, size in held.items():
             counts[parts(name)[self.axis]] += size
         rolled = roll_up(counts, self.hierarchy, self.targets)
-        moves = {old: rolled[old] for old in sorted(movable) if rolled[old] != old}
+        ends = {old: rolled[at] if at in movable else at for old, at in sorted(starts.items())}
+        moves = {old: new for old, new in ends.items() if new != old}
 
         def moved(name: ClassName) -> ClassName:
             if isinstance(name, str):

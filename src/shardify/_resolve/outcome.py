@@ -99,7 +99,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Existing:
-    """The shard set that a conversion appends to."""
+    """The shard set that a conversion appends to, and the class of each label it rolled up."""
 
     schema: Schema
     obs: pd.DataFrame
+    rolled_up: dict[str, str]

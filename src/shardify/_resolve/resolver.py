@@ -89,7 +89,9 @@ class Resolver:
             label=self.label,
             labels=labels,
             known=Known.of(self._schema.classes, bool(like and self.label), existing),
-            roll_up=labelling.roll_up(self._schema.label, self._schema.hierarchies),
+            roll_up=labelling.roll_up(
+                self._schema.label, self._schema.hierarchies, existing.rolled_up if existing else {}
+            ),
             where=rules.matches(options.filters.where, "--where"),
             filters=options.filters,
             splitter=rules.splitter(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardify._schema.errors import InputError, note
+from shardify._schema.errors import InputError, note, warn
 from shardify._schema.fields import Field
 from shardify._schema.options import Options, flag_of, overlaid
 from shardify._sources.base import Source
@@ -25,6 +25,11 @@ def inherit(given: dict[str, Any], manifest: Manifest, out: Path) -> dict[str, A
         raise InputError(
             f"An append keeps the genes and classes of {out}, so it cannot be --like {like}. "
             f"To add no gene and no class, give --like {out}."
+        )
+    if recorded.get("labels") and not given.get("labels"):
+        warn(
+            f"The last conversion joined --labels {recorded['labels']}, and this one joins no "
+            "table, so it takes the inputs' own obs. If they need a table too, give --labels."
         )
     chosen = {
         name: value

@@ -56,8 +56,11 @@ def resolver_for(
         shards = open_shards(out)
         columns = ["_source", "_split", "_label", *options.splits.split_by, *options.splits.test_by]
         obs = read_obs(catalog_of(shards), list(dict.fromkeys(columns)))
+        findings = [part.provenance["findings"] for part in catalog_of(shards).manifest.parts]
+        rolled_up = {old: new for own in findings for old, new in own.get("rolled_up", {}).items()}
+        existing = Existing(shards.schema, obs, rolled_up)
         # The set holds the schema that it was made like, which may since have moved.
-        existing, like = Existing(shards.schema, obs), shards.schema if place else None
+        like = shards.schema if place else None
     elif place and Path(place).is_file():
         like = Schema.load(place)
     elif place and (Path(place).exists() or "://" in place):
