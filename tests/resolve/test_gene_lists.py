@@ -23,6 +23,7 @@ LISTS = {
     "pandas": f",0\n0,{C}\n1,{A}\n2,{B}\n",
     "row names": f",mean\n{C},1.5\n{A},2\n{B},3\n",
     "a table": f"rank;symbol;ensembl_id\n1;C;{C}\n2;A;{A}\n3;B;{B}\n",
+    "a total": f"gene_id,cells\n{C},1\n{A},2\n{B},3\nTotal,6\n",
     "Cell Ranger": "".join(f"{i}\tS{k}\tGene Expression\n" for k, i in enumerate(IDS)),
     "special tokens": f"[PAD]\n[CLS]\n{C}\n{A}\n{B}\n",
     "a JSON list": json.dumps(IDS),

@@ -20,6 +20,7 @@ from shardify._sources.text import read_bytes
 _PLAIN_NAMES = ("genes", "feature", "features", "var names", "token", "index", "x")
 _JSON = re.compile(r'^[ \t]*(?:\{|\[\s*["\]])', re.MULTILINE)
 _SPECIAL = r"^(?:<[^>]*>|\[[^\]]*\])$"
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ def read_gene_list(path: str) -> GeneList:
     if special.any():
         note(f"{path}: the tokens {listing(ids[special])} are not genes, and are left out.")
     rows = np.flatnonzero(~special)
+    if len(rows) and _TOTAL.fullmatch(ids[rows[-1]]):
+        note(f"{path}: the last row, {str(ids[rows[-1]])!r}, is not a gene, and is left out.")
+        rows = rows[:-1]
     genes = GeneTable.of(ids[rows], None if symbols is None else symbols[rows])
     if not len(genes):
         raise InputError(f"{path} lists no gene. Give one id or symbol a line.")
