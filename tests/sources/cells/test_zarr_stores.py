@@ -50,3 +50,10 @@ def test_a_lost_chunk_file_is_reported_and_a_damaged_one_refused(tmp_path):
     (path / "X/data/1").write_bytes(b"damage" * 9)
     with pytest.raises(InputError, match=r"a\.zarr cannot be read"):
         source_of(path)
+
+
+def test_a_lost_chunk_file_of_a_dense_matrix_is_reported(tmp_path):
+    path = write_store(tmp_path / "a.zarr", 3, counts().toarray(), chunks=(16, 16))
+    (path / "X/c/1/2").unlink()
+    with pytest.warns(ShardifyWarning, match=r"chunk files .* in a\.zarr are missing"):
+        discover([path], ReadOptions())

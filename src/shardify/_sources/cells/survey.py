@@ -60,8 +60,8 @@ def survey(blank: Cells, options: ReadOptions, *, thorough: bool) -> Survey:
         _check_genes(found, container)
         if any(map(container.lacks_chunks, [key, *(LAYER + name for name in source.layers)])):
             found.warnings.append(
-                "Some chunk files of the sparse matrix in {} are missing, and read as zeros. "
-                "Unless it stores long runs of zeros, the copy is incomplete: copy it again."
+                "Some chunk files of the matrix in {} are missing, and read as zeros. "
+                "Unless it holds large blocks of zeros, the copy is incomplete: copy it again."
             )
     if thorough:
         source.obs()

@@ -1,5 +1,6 @@
 """AnnData in zarr 2 or 3, as a folder or a zip file."""
 
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,10 +21,10 @@ from shardify._sources.cells.elements import (
 
 class ZarrStore(Stored):
     def lacks_chunks(self, key: str) -> bool:
-        # zarr leaves out chunks of zeros. That is usual in a dense matrix, and rare in a sparse.
+        # zarr also leaves out chunks of zeros. Those are rare in a matrix, and usual in obs.
         node: Node = self._node(key)
-        arrays = [node["indices"], node["data"]] if is_group(node) else []
-        return any(_stored_chunks(a) < -(-a.size // (a.shards or a.chunks)[0]) for a in arrays)
+        arrays = [node["indices"], node["data"]] if is_group(node) else [node]
+        return any(_stored_chunks(array) < _all_chunks(array) for array in arrays)
 
 
 @contextmanager
@@ -44,6 +45,11 @@ def zipped_root(path: Path) -> str | None:
         names = [name.rpartition("/") for name in archive.namelist()]
     groups = [folder for folder, _, name in names if name in (".zgroup", "zarr.json")]
     return min(groups, key=len, default=None)
+
+
+def _all_chunks(array: Any) -> int:
+    steps = array.shards or array.chunks
+    return math.prod(-(-size // step) for size, step in zip(array.shape, steps, strict=True))
 
 
 def _stored_chunks(array: Any) -> int:
