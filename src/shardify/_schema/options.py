@@ -86,7 +86,7 @@ class ReadOptions(_Group):
         (),
         parsers.assignments,
         "FIELD=LENGTHS",
-        "Cut each row of an npz array to the length in another.",
+        "Cut each row of an npz array to the length in another. FIELD=none keeps whole rows.",
     )
     join: tuple[str, ...] = _option(
         (), parsers.assignments, "SIGNAL=FILE", "Join a signal from a file beside each session."
