@@ -11,11 +11,12 @@ from shardify._resolve.groups import split_codes
 from shardify._resolve.labels import Labels, RollUp, in_order, report_lookalikes, report_unseen
 from shardify._resolve.leaks import report_splits
 from shardify._resolve.outcome import Assignment, Existing, Measures
-from shardify._resolve.remarks import Problems, Remarks, counted
+from shardify._resolve.remarks import Problems, Remarks
 from shardify._resolve.splits import Splitter, tally
 from shardify._schema.classes import SPLITS, ClassName
 from shardify._schema.errors import ShardifyWarning
 from shardify._schema.options import FilterOptions
+from shardify._schema.units import counted
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import numpy as np
 from shardify._resolve.draws import choose
 from shardify._resolve.labels import Labels
 from shardify._resolve.outcome import Measures
-from shardify._resolve.remarks import Remarks, counted
+from shardify._resolve.remarks import Remarks
 from shardify._resolve.vocabulary import Vocabulary
 from shardify._schema.classes import ClassName
 from shardify._schema.errors import InputError, listing
 from shardify._schema.options import FilterOptions, flag_of
+from shardify._schema.units import counted
 
 
 def matrix_filters(options: FilterOptions) -> list[str]:

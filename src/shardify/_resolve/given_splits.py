@@ -7,10 +7,10 @@ import pandas as pd
 
 from shardify._resolve.draws import draw
 from shardify._resolve.obs import Samples
-from shardify._resolve.remarks import counted
 from shardify._schema.classes import SPLITS, UNKNOWN
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing
+from shardify._schema.units import counted
 
 TRAIN, VAL, TEST, GAP = range(len(SPLITS))
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import pandas as pd
 
 from shardify._resolve.obs import OWN_COLUMNS, Samples
-from shardify._resolve.remarks import counted
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing, note
 from shardify._schema.options import LabelOptions
 from shardify._schema.schema import Schema
+from shardify._schema.units import counted
 from shardify._sources.base import Source
+from shardify._sources.tables import fold
 
 _OBVIOUS = ("celltype", "celltypes", "celltypeontologytermid")
 _LIKELY = ("celltype", "label|annot|class|ident", "type|cluster|leiden|louvain|group")
@@ -29,11 +30,6 @@ class NoLabelError(InputError):
     def __init__(self, message: str, candidates: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.candidates = tuple(candidates)
-
-
-def fold(column: object) -> str:
-    """A column's name but for case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", str(column).casefold())
 
 
 def choose_label(

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shardify._resolve.label_choice import fold
 from shardify._resolve.obs import OWN_COLUMNS, Samples
-from shardify._resolve.remarks import Remarks, counted
+from shardify._resolve.remarks import Remarks
 from shardify._schema.errors import InputError, listing
-from shardify._sources.tables import find_column, read_table
+from shardify._schema.units import counted
+from shardify._sources.tables import find_column, fold, read_table
 
 _HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
 _LABEL_HEADERS = ("cell_type", "label")

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from shardify._resolve.remarks import Remarks, counted
+from shardify._resolve.remarks import Remarks
 from shardify._resolve.roll_up import roll_up
 from shardify._schema.classes import UNKNOWN, ClassName, is_placeholder
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing
 from shardify._schema.hierarchy import Hierarchy
+from shardify._schema.units import counted
 
 ONE_CLASS = "all"
 MOST_CLASSES = 1_000_000

@@ -6,14 +6,15 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.given_splits import GAP, TEST, TRAIN, VAL
-from shardify._resolve.label_choice import fold
 from shardify._resolve.obs import Samples
 from shardify._resolve.outcome import Assignment
-from shardify._resolve.remarks import Remarks, counted
+from shardify._resolve.remarks import Remarks
 from shardify._resolve.splits import Splitter, tally
 from shardify._schema.classes import SPLITS
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import listing
+from shardify._schema.units import counted
+from shardify._sources.tables import fold
 
 _DONOR = re.compile(r"(donor|patient|individual|subject|participant)(id|name)?")
 

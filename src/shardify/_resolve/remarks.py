@@ -42,9 +42,3 @@ class Problems:
             yield
         except InputError as error:
             self.report(error)
-
-
-def counted(number: int, noun: str) -> str:
-    """`1 class`, `2,000 samples`."""
-    plural = "" if number == 1 else "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{plural}"

@@ -12,11 +12,11 @@ from shardify._resolve.given_splits import TEST, TRAIN, VAL, from_blocks, from_c
 from shardify._resolve.grouped import Goal, hold_out_groups
 from shardify._resolve.groups import Groups
 from shardify._resolve.obs import Samples
-from shardify._resolve.remarks import counted
 from shardify._resolve.stratified import hold_out_samples
 from shardify._schema.classes import SPLITS
 from shardify._schema.errors import InputError, listing
 from shardify._schema.options import SplitOptions
+from shardify._schema.units import counted
 
 
 def check_options(options: SplitOptions, *, appending: bool) -> None:

@@ -1,6 +1,5 @@
 """Pairs of obs columns that give one thing by name and by ontology id."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._schema.encoders import text_of
+from shardify._sources.tables import fold
 
 _ID_SUFFIX = "_ontology_term_id"
 _NAME_SUFFIX = "__ontology_label"
@@ -35,7 +35,7 @@ def id_columns(columns: Iterable[object]) -> dict[str, str]:
             twins[column] = column.removesuffix(_NAME_SUFFIX)
         elif column.endswith(_ID_SUFFIX):
             stem = column.removesuffix(_ID_SUFFIX)
-            alike = [stem] if stem in names else [n for n in names if _fold(n) == _fold(stem)]
+            alike = [stem] if stem in names else [n for n in names if fold(n) == fold(stem)]
             if len(alike) == 1:
                 twins[alike[0]] = column
     return twins
@@ -52,7 +52,3 @@ def pair(names: pd.Series, ids: pd.Series) -> Twins:
     per_name, per_id = Counter(name for name, _ in pairs), Counter(term for _, term in pairs)
     paired = {name: term for name, term in pairs if per_name[name] == per_id[term] == 1}
     return Twins(paired, tuple(name for name in per_name if name not in paired))
-
-
-def _fold(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())

@@ -1,6 +1,5 @@
 """A shard set of cells, back to one h5ad file."""
 
-import uuid
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from shardify._schema.atomic import aside
 from shardify._schema.encoders import text
 from shardify._schema.errors import InputError, listing, note
 from shardify._schema.fields import MATRIX, Field
@@ -26,26 +26,17 @@ def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
     """Write it in the inputs' order and in bounded memory. The file appears whole or not at all."""
     catalog = catalog_of(shards)
     frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
-    temporary = path.with_name(f".{uuid.uuid4().hex}.h5ad")
-    try:
-        with h5py.File(temporary, "w") as file:
-            file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-            with (
-                anndata.settings.override(allow_write_nullable_strings=True),
-                warnings.catch_warnings(),
-            ):
-                warnings.filterwarnings("ignore", "Forward slashes")
-                for name, content in {
-                    **frames,
-                    "layers": {},
-                    "obsm": {},
-                    **_measured(catalog),
-                }.items():
-                    anndata.io.write_elem(file, name, content)
-            _write_fields(file, catalog, quiet)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    elements = {**frames, "layers": {}, "obsm": {}, **_measured(catalog)}
+    with aside(path) as temporary, h5py.File(temporary, "w") as file:
+        file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        with (
+            anndata.settings.override(allow_write_nullable_strings=True),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Forward slashes")
+            for name, content in elements.items():
+                anndata.io.write_elem(file, name, content)
+        _write_fields(file, catalog, quiet)
 
 
 def _measured(catalog: Catalog) -> dict[str, Any]:

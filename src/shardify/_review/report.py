@@ -7,8 +7,6 @@ users' text only in text nodes, so no name is ever parsed as markup.
 import base64
 import hashlib
 import json
-import os
-import uuid
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -17,6 +15,7 @@ from typing import Any
 from shardify._review import report_cells as cells
 from shardify._review import report_classes as classes
 from shardify._review import report_origin as origin
+from shardify._schema.atomic import whole_file
 from shardify._schema.errors import InputError
 from shardify._store.shard_set import ShardSet, catalog_of
 
@@ -26,17 +25,11 @@ _SCRIPTS = ("parts.js", "plots.js", "classes.js", "cells.js", "origin.js", "main
 def write_report(shards: ShardSet, path: Path) -> None:
     """Write the page, from the manifest and the tables alone. It appears whole or not at all."""
     page = _page(contents(shards))
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with whole_file(path) as file:
             file.write(page.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def contents(shards: ShardSet) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardify._schema.classes import SPLITS, display
 from shardify._schema.options import flag_of
-from shardify._schema.units import in_bytes
+from shardify._schema.units import counted, in_bytes
 from shardify._store.manifest import VERSION, Manifest
 
 _PACK_FROM = 1_000_000
@@ -65,7 +65,7 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
     what = "cells" if cells else "samples"
     splits = ", ".join(f"{split} {size:,}" for split, size in summary["splits"].items())
     lines = {
-        what: f"{summary['samples']:,} ({splits}), from {_count(len(summary['sources']), 'input')}"
+        what: f"{summary['samples']:,} ({splits}), from {counted(len(summary['sources']), 'input')}"
     }
     if cells:
         kind = "counts" if summary["values"] == "counts" else "values that are not counts"
@@ -94,16 +94,12 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
         )
     else:
         lines["on disk"] = (
-            f"{in_bytes(summary['bytes'])} in {_count(summary['shards'], 'tar')} ({encodings})"
+            f"{in_bytes(summary['bytes'])} in {counted(summary['shards'], 'tar')} ({encodings})"
         )
     if cells and summary["samples"] > _PACK_FROM and "plain" in summary["encodings"]:
         lines["tip"] = "at this size, --encoding packed takes a third of the disk and reads faster"
     text = [f"  {title:<9} {value}" for title, value in lines.items()]
     return "\n".join(text + (["", *_table(summary)] if table and classes else []))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _name(item: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._schema.atomic import whole_file
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.encoders import Encoder
 from shardify._schema.errors import DamageError, InputError, listing, suggest
@@ -272,19 +272,11 @@ def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _write_zip(path: Path, members: Mapping[str, bytes]) -> None:
-    # Every rank of a training run may save to the same path at once.
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, content in members.items():
-                    member = zipfile.ZipInfo(name)
-                    member.create_system, member.external_attr = 3, 0o644 << 16
-                    archive.writestr(member, content, zipfile.ZIP_DEFLATED)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, content in members.items():
+                member = zipfile.ZipInfo(name)
+                member.create_system, member.external_attr = 3, 0o644 << 16
+                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
     except OSError as error:
         raise InputError(f"Cannot write the schema to {path}: {error.strerror}.") from error
-    finally:
-        partial.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from shardify._sources import delimited
 from shardify._sources.delimited import Row
 from shardify._sources.text import read_bytes, read_lines, read_text, tidy
 
-__all__ = ["find_column", "read_lines", "read_table", "read_text"]
+__all__ = ["find_column", "fold", "read_lines", "read_table", "read_text"]
 
 _DECLARED = re.compile(r'\s*"?sep=([^\n"])"?[,;\t ]*(?=\n)', re.IGNORECASE)
 _MOST_COLUMNS = 100_000
@@ -42,10 +42,10 @@ def read_table(
         text = re.sub(r"(?m)^```\w*$", "", text)
     if declared := _DECLARED.match(text):
         text, separator = "\n" * declared[0].count("\n") + text[declared.end() :], declared[1]
-    expected = {_fold(name) for name in expect} - {""} if header is not False else set()
+    expected = {fold(name) for name in expect} - {""} if header is not False else set()
 
     def known(row: Row) -> int:
-        return len(expected.intersection(map(_fold, row.cells))) if expected else 0
+        return len(expected.intersection(map(fold, row.cells))) if expected else 0
 
     separator, sample = delimited.sniff(text, path, known, separator)
     if not sample or not text.strip(",; \t\n"):
@@ -74,7 +74,7 @@ def find_column(
     """
     names = [names] if isinstance(names, str) else list(names)
     for name in names:
-        matches = [column for column in frame.columns if _fold(column) == _fold(name)]
+        matches = [column for column in frame.columns if fold(column) == fold(name)]
         if name in matches:
             return name
         if len(matches) > 1:
@@ -89,7 +89,8 @@ def find_column(
     return None
 
 
-def _fold(name: Hashable) -> str:
+def fold(name: Hashable) -> str:
+    """A column's name but for case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
 
 

@@ -3,11 +3,11 @@
 import contextlib
 import errno
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from shardify._schema.atomic import TEMPORARIES, whole_file
 from shardify._schema.errors import ShardifyError, warn
 
 try:
@@ -16,20 +16,10 @@ except ImportError:
     fcntl = None  # type: ignore[assignment]
 
 
-@contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if all goes well. `durable` flushes it first."""
+def replacing(path: Path, *, durable: bool = False) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A `whole_file`, in a folder that is made if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as stream:
-            yield stream
-            if durable:
-                stream.flush()
-                os.fsync(stream.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return whole_file(path, durable=durable)
 
 
 def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
@@ -39,7 +29,7 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
 
 def remove_temporaries(*folders: Path) -> None:
     """Remove what `replacing` left behind in a process that was killed."""
-    for path in [path for folder in folders for path in folder.rglob(".*.tmp")]:
+    for path in [path for folder in folders for path in folder.rglob(TEMPORARIES)]:
         path.unlink(missing_ok=True)
 
 

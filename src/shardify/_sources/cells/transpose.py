@@ -6,8 +6,6 @@ same few buckets from every piece and sorts them by cell. Both sorts are stable,
 values keep their stored order, whatever the memory.
 """
 
-import os
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader
@@ -15,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify._schema.atomic import whole_file
 from shardify._schema.columns import SparseRows
 from shardify._schema.errors import ShardifyError
 from shardify._schema.kernels import kernel
@@ -119,15 +118,8 @@ class Transposer:
 def write_piece(path: Path, arrays: Iterable[np.ndarray]) -> None:
     """Whole or not at all, even if two workers run the same task or the power fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(array.data for array in arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(path) as file:
+        file.writelines(array.data for array in arrays)
 
 
 def _take(buffers: list[Buffer], size: int) -> Entries:
