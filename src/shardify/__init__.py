@@ -25,12 +25,15 @@ if TYPE_CHECKING:
         Temperature,
     )
     from shardify._sampling.samplers import BalancedBatchSampler, DistributedBalancedSampler
+    from shardify._schema.encoders import Encoder
     from shardify._schema.errors import DamageError, InputError, ShardifyError, ShardifyWarning
     from shardify._schema.fields import Field
+    from shardify._schema.hierarchy import Hierarchy
     from shardify._schema.schema import Schema
     from shardify._schema.variable_genes import HighlyVariable
     from shardify._sources.base import Source, Workspace
     from shardify._store.packed import unpack
+    from shardify._store.remote_place import RemoteError
     from shardify._store.shard_set import ShardSet, open_shards
 
 _HOMES = {
@@ -44,12 +47,15 @@ _HOMES = {
     "_loading.per_sample": "unit_scale",
     "_sampling.policies": "MaxRepeats MaxSamples Nested Saturating Schedule Subtree Temperature",
     "_sampling.samplers": "BalancedBatchSampler DistributedBalancedSampler",
+    "_schema.encoders": "Encoder",
     "_schema.errors": "DamageError InputError ShardifyError ShardifyWarning",
     "_schema.fields": "Field",
+    "_schema.hierarchy": "Hierarchy",
     "_schema.schema": "Schema",
     "_schema.variable_genes": "HighlyVariable",
     "_sources.base": "Source Workspace",
     "_store.packed": "unpack",
+    "_store.remote_place": "RemoteError",
     "_store.shard_set": "ShardSet open_shards",
 }
 
@@ -58,7 +64,9 @@ __all__ = [
     "DamageError",
     "Dense",
     "DistributedBalancedSampler",
+    "Encoder",
     "Field",
+    "Hierarchy",
     "HighlyVariable",
     "InputError",
     "Loader",
@@ -66,6 +74,7 @@ __all__ = [
     "MaxSamples",
     "Nested",
     "Pad",
+    "RemoteError",
     "Saturating",
     "Schedule",
     "Schema",
