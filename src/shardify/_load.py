@@ -31,8 +31,8 @@ def _refuse(arguments: dict[str, Any], whom: str) -> None:
 def _names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is None:
         return ()
-    if isinstance(given, set | frozenset) and argument == "balance_by" and len(given) > 1:
-        raise InputError("balance_by is a set, whose order differs from run to run. Pass a list.")
+    if isinstance(given, set | frozenset):
+        raise InputError(f"{argument} is a set, whose order differs from run to run. Pass a list.")
     names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} is a name or a list of names, not {given!r:.200}.")
@@ -133,6 +133,8 @@ def wds_loader(
     """
     if isinstance(shuffle, str) and shuffle != "stored":
         raise InputError(f"shuffle is True, False or 'stored', not {shuffle!r}.")
+    if in_memory not in (True, False):
+        raise InputError(f"in_memory is True or False, not {in_memory!r}.")
     is_adata = hasattr(shards, "obs_names")
     if is_adata:
         only = {
@@ -158,7 +160,7 @@ def wds_loader(
         shuffle_buffer = default_buffer(first.sample_bytes) if first else _ADATA_BUFFER
     balance_by = _names("balance_by", balance_by)
     if ratios is None:
-        ratios = "balanced" if balance_by and shuffle is True else "natural"
+        ratios = "balanced" if balance_by and shuffle not in (False, "stored") else "natural"
     sampling = Sampling(
         batch_size=batch_size,
         ratios=ratios,

@@ -162,9 +162,32 @@ def test_subtrees_share_the_batch_as_the_ontology_package_divides_them(brain, ba
         ({"where": [0, 1, 2]}, "a boolean for each of the 360 rows"),
         ({"where": np.ones(7, bool)}, "a boolean for each of the 360 rows"),
         ({"subset": 1.5}, "fraction below 1 or a whole count"),
+        ({"subset": 1.0}, "For all, pass subset=None"),
+        ({"obs": 5}, "obs is a name or a list of names, not 5"),
+        ({"fields": ["x", 5]}, "fields is a name or a list of names"),
+        ({"balance_by": 3}, "balance_by is a name or a list of names, not 3"),
+        ({"balance_by": {"donor_id"}}, "balance_by is a set"),
+        ({"in_memory": "no"}, "in_memory is True or False"),
     ],
     ids=str,
 )
 def test_a_wrong_choice_of_samples_is_refused_with_a_remedy(shards, arguments, message):
     with pytest.raises(InputError, match=message):
         wds_loader(shards, **arguments)
+
+
+def test_balance_by_balances_under_any_spelling_of_true(shards):
+    loader = wds_loader(shards, balance_by="donor_id", shuffle=np.True_)
+    assert loader.summary()["share"].tolist() == pytest.approx([1 / 3] * 3)
+
+
+@pytest.mark.parametrize("epoch", [-1, 1.5, "last"])
+@pytest.mark.parametrize("method", ["summary", "class_weights"])
+def test_only_a_real_epoch_can_be_described(shards, method, epoch):
+    with pytest.raises(InputError, match="An epoch is a whole number"):
+        getattr(wds_loader(shards), method)(epoch)
+
+
+def test_counts_of_threads_and_workers_may_be_numpy_integers(shards):
+    loader = wds_loader(shards, threads=np.int64(2), num_workers=np.int64(1))
+    assert gathered(loader).tolist() == gathered(wds_loader(shards)).tolist()

@@ -21,5 +21,5 @@ def as_collator(collate: str | Collator | None, fields: Iterable[Field]) -> Coll
         raise InputError(f"collate takes an object, not a class: write {collate.__name__}().")
     raise InputError(
         "collate must be 'dense', 'sparse' or a collator such as Dense(...), Sparse(...), "
-        f"Tokens(...) or Pad(...), not {collate!r}."
+        f"Tokens(...) or Pad(...), not {collate!r}. A function of the batch goes in transform=."
     )

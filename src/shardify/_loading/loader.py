@@ -15,6 +15,8 @@ from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
 from shardify._loading.feed import Reads
 from shardify._loading.stages import CollateStage, ReadStage
 from shardify._loading.workers import from_workers
+from shardify._sampling.policies import is_whole
+from shardify._sampling.state import checked_epoch
 from shardify._schema.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Running:
     def __post_init__(self) -> None:
         for name, least in (("num_workers", 0), ("threads", 1)):
             value = getattr(self, name)
-            if (value is not None or not least) and (type(value) is not int or value < least):
+            if (value is not None or not least) and (not is_whole(value) or value < least):
                 raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
@@ -125,12 +127,15 @@ class Loader:
 
     def summary(self, epoch: int | None = None) -> "pd.DataFrame":
         """Each class's size, share, draws over all ranks, and repeats, in this or that epoch."""
-        return self._course.cursor.plan().summary(self.epoch if epoch is None else epoch)
+        return self._course.cursor.plan().summary(self._or_current(epoch))
 
     def class_weights(self, epoch: int | None = None) -> torch.Tensor:
         """Weights by class that make a loss undo whatever imbalance the ratios leave."""
         plan = self._course.cursor.plan()
-        return torch.from_numpy(plan.class_weights(self.epoch if epoch is None else epoch))
+        return torch.from_numpy(plan.class_weights(self._or_current(epoch)))
+
+    def _or_current(self, epoch: int | None) -> int:
+        return self.epoch if epoch is None else checked_epoch(epoch)
 
     @property
     def var(self) -> "pd.DataFrame":

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from typing import Protocol
 
 import numpy as np
@@ -139,6 +139,11 @@ class Population:
         if not valid or (amount >= 1 and not float(amount).is_integer()):
             raise InputError(
                 f"A subset of each class is a fraction below 1 or a whole count, not {amount!r}."
+            )
+        if amount == 1 and not isinstance(amount, Integral):
+            raise InputError(
+                "A subset of 1.0 could mean all of each class, or one sample of it. For all, pass "
+                "subset=None. For one, pass subset=1."
             )
         if amount < 1:
             kept = np.maximum(np.rint(self.sizes * float(amount)).astype(np.int64), 1)

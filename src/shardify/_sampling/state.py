@@ -116,12 +116,11 @@ class Cursor:
         If the loaded state had finished the epoch, that iteration is empty: a loop that resumes
         with `range(saved_epoch, ...)` then neither replays an epoch nor runs one ahead.
         """
-        if not _is_count(epoch) or epoch > MAX_EPOCH:
-            raise InputError(f"An epoch is a whole number from 0 to {MAX_EPOCH:,}, not {epoch!r}.")
+        epoch = checked_epoch(epoch)
         if self._loaded and self._loaded.progress.epoch == epoch:
             self._at, self._pinned = self._loaded, True
         else:
-            self._at, self._pinned = self._start_of(int(epoch)), False
+            self._at, self._pinned = self._start_of(epoch), False
         self._next = self._at
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,6 +158,12 @@ class Cursor:
 
 
 _START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
+
+
+def checked_epoch(epoch: Any) -> int:
+    if not _is_count(epoch) or epoch > MAX_EPOCH:
+        raise InputError(f"An epoch is a whole number from 0 to {MAX_EPOCH:,}, not {epoch!r}.")
+    return int(epoch)
 
 
 def _is_count(value: Any, least: int = 0) -> bool:
