@@ -22,7 +22,7 @@ from shardify._sampling.options import Sampling
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
-from shardify._schema.errors import InputError, suggest
+from shardify._schema.errors import InputError, listing, suggest, warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._schema.options import Options
 from shardify._schema.schema import Schema
@@ -134,6 +134,17 @@ def _name_of(cells: pd.Index) -> str:
     return hashlib.sha256("\0".join(cells).encode()).hexdigest()[:16]
 
 
+def _obs(frame: pd.DataFrame, known: Schema) -> dict[str, np.ndarray]:
+    texts = [name for name, column in frame.items() if column.dtype.kind not in "biuf"]
+    if uncoded := [name for name in texts if name not in known.encoders]:
+        warn(
+            f"like= has no encoder for {listing(uncoded)}, so the codes in batch['obs'] follow "
+            "from this AnnData alone, and are not those that a model was trained on. To fix them, "
+            "make the column categorical before converting."
+        )
+    return obs_arrays(frame, known.encoders)
+
+
 def adata_loader(
     adata: Any, like: Any, layer: str | None, sampling: Sampling, wanted: Wanted, running: Running
 ) -> Loader:
@@ -167,7 +178,7 @@ def adata_loader(
             raise InputError(
                 f"The AnnData has no obs column {column!r}. {suggest(column, outcome.obs)}"
             )
-    obs = obs_arrays(outcome.obs[obs_columns(batches)], {**schema.encoders, **known.encoders})
+    obs = _obs(outcome.obs[obs_columns(batches)], known)
     maps, counts = resolver.vocabulary.maps[0], schema.values == "counts"
     feed = _SourceFeed(source, tuple(resolver.fields), maps, context.n_genes, labels, counts)
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)

@@ -189,3 +189,10 @@ def test_a_poor_overlap_of_genes_is_an_error(model, new):
 def test_wrong_arguments_are_refused(model, new, arguments, message):
     with pytest.raises(InputError, match=message):
         wds_loader(new, **{"like": model} | arguments)
+
+
+def test_a_text_column_that_the_model_cannot_code_is_warned_of(model, new):
+    new.obs["plate"] = ["p2", "p1"] * (len(new) // 2)
+    with pytest.warns(ShardifyWarning, match="no encoder for 'plate', so"):
+        loader = wds_loader(new, like=model, obs=["plate", "donor_id", "age"], **SMALL)
+    assert next(iter(loader))["obs"]["plate"].tolist() == [1, 0] * 4
