@@ -12,6 +12,7 @@ from typing import Any
 from shardify._review.summary import summarize
 from shardify._schema.errors import InputError, log
 from shardify._schema.options import Options, overlaid
+from shardify._schema.schema import Schema
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.config import read_config
 from shardify._write.executors import dask_executor
@@ -105,6 +106,8 @@ def given_options(config: Place | None, options: dict[str, Any]) -> dict[str, An
     given = {name: value for name, value in options.items() if value is not None}
     if isinstance(given.get("like"), ShardSet):
         given["like"] = given["like"].path
+    if isinstance(given.get("like"), Schema):
+        raise InputError("like takes a path or a shard set. Call schema.save(path), and give that.")
     return overlaid({} if config is None else read_config(Path(config)), given)
 
 

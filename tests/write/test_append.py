@@ -174,3 +174,12 @@ def test_an_append_warns_that_it_does_not_join_the_earlier_table(pair):
     convert("old.h5ad", "out", labels="labels.csv")
     with pytest.warns(ShardifyWarning, match=r"joined --labels .*labels\.csv"):
         convert("new.h5ad", "out", append=True)
+
+
+def test_like_may_start_at_home_and_must_be_saved(pair, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    first = convert("old.h5ad", "out")
+    assert convert("new.h5ad", "query", like="~/out").classes == first.classes
+    with pytest.raises(InputError, match=r"schema\.save"):
+        convert("new.h5ad", "other", like=first.schema)

@@ -291,17 +291,22 @@ class Options:
         named += pairs(labels.hierarchy).values()
         if (genes.genes or "").lower() not in ("union", "intersection"):
             named.append(genes.genes)
-        return [name for name in named if name and os.path.exists(name)]  # noqa: PTH110
+        return [name for name in named if name and os.path.exists(_absolute(name))]  # noqa: PTH110
 
     def anchored(self) -> "Options":
         """With `files` as absolute paths."""
-        paths, flat = {name: str(Path(name).absolute()) for name in self.files()}, self.flat()
+        paths, flat = {name: _absolute(name) for name in self.files()}, self.flat()
         for name in ("labels", "rename_labels", "like", "genes"):
             flat[name] = paths.get(flat[name], flat[name])
         flat["gene_positions"] = [paths.get(name, name) for name in self.genes.gene_positions]
         hierarchy = pairs(self.labels.hierarchy)
         flat["hierarchy"] = {column: paths.get(name, name) for column, name in hierarchy.items()}
         return Options.of(**flat)
+
+
+def _absolute(name: str) -> str:
+    """No shell expands a `~` that comes from Python, a config file or COL=FILE."""
+    return str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
 
 
 def overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
