@@ -1,11 +1,31 @@
 """The one way in which we compile a function."""
 
+import sys
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@cache
+def _stamp(name: str) -> int:
+    """A checksum of a module, and of those of its package from which it takes compiled code."""
+    module, package = sys.modules[name], name.partition(".")[0] + "."
+    homes = {
+        value.__name__ if isinstance(value, ModuleType) else value.__module__
+        for value in vars(module).values()
+        if isinstance(value, ModuleType) or type(value).__module__.startswith("numba.")
+    }
+    others = [_stamp(home) for home in sorted(homes - {name}) if home.startswith(package)]
+    return zlib.crc32(Path(module.__file__ or "").read_bytes() + repr(others).encode())
 
 
 def kernel(function: F) -> F:
@@ -14,6 +34,8 @@ def kernel(function: F) -> F:
     Numba checks no bounds: a kernel checks whatever it takes from a file before it uses it.
     """
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-    except RuntimeError:
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        # Numba names its cache after this, and would not itself notice that a callee has changed.
+        function.__qualname__ += f"_{_stamp(function.__module__):08x}"
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    except (OSError, RuntimeError):
+        return cast(F, numba.njit(**_OPTIONS)(function))
