@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _SMALL = 64 << 10
-_ALIGNMENT = 64
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
 
 _Blocks = list[tuple[memoryview, "weakref.ref[np.ndarray]", int]]
 """Each block, its latest lease and the number of that loan, oldest first."""
@@ -64,5 +65,7 @@ def _take(blocks: _Blocks, size: int) -> memoryview:
     if outgrown is not None:
         del blocks[outgrown]
     room = size + size // 4
-    raw = np.empty(room + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:room].data
+    # NumPy asks for huge pages from 4 MiB on, and only aligned stretches can have them.
+    alignment = _HUGE_PAGE if room >= _HUGE_PAGE // 2 else _CACHE_LINE
+    raw = np.empty(room + 2 * alignment, np.uint8)
+    return raw[-raw.ctypes.data % alignment :][:room].data

@@ -1,5 +1,8 @@
 """CRC-32, as zlib defines it, from Python and from kernels."""
 
+import contextlib
+
+import llvmlite.binding as llvm
 import numpy as np
 from isal import isal_zlib
 
@@ -8,7 +11,19 @@ from shardify._store.native import address_of, c_function, call_crc, load_u8
 
 crc32 = isal_zlib.crc32
 
-ISAL_CRC = c_function(isal_zlib.__file__, "crc32_gzip_refl")
+
+def _routine() -> int:
+    # ISA-L keeps its 256-bit routine for processors with GFNI. AMD's Zen 3 has all that the
+    # routine does use, and runs it twice as fast as the one that ISA-L would choose.
+    names = ["crc32_gzip_refl"]
+    with contextlib.suppress(RuntimeError):
+        has = llvm.get_host_cpu_features().get
+        if has("avx2") and has("vpclmulqdq") and not has("gfni"):
+            names.insert(0, "crc32_gzip_refl_avx2")
+    return next(filter(None, (c_function(isal_zlib.__file__, name) for name in names)), 0)
+
+
+ISAL_CRC = _routine()
 """ISA-L's SIMD routine, or 0 on a platform whose build of isal does not export it."""
 
 _TABLE = np.array([crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)

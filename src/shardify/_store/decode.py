@@ -11,7 +11,7 @@ from shardify._schema.fields import Field
 from shardify._schema.kernels import kernel
 from shardify._store import npy, row_codec
 from shardify._store.members import Slots
-from shardify._store.native import LANES, address_of, load_u8, load_u16
+from shardify._store.native import LANES, address_of, load_u8, load_u16, prefetch
 from shardify._store.pieces import Piece
 from shardify._store.scan import scan_records
 
@@ -20,6 +20,7 @@ Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 SLACK = LANES
 """Bytes that a buffer must have past its last sample."""
 
+_PREFETCH_BYTES = 1024
 _NPY_HEADER = npy.header_size(1)
 _DESCRS = np.array(
     [int.from_bytes(np.dtype(name or "u1").str[1:].encode(), "little") for name in row_codec.DTYPES]
@@ -41,24 +42,27 @@ def _decode_sparse(
     buffer: np.ndarray,
     found: np.ndarray,
     slot: int,
-    picks: np.ndarray,
     width: int,
     optional: bool,
     indptr: np.ndarray,
     indices: np.ndarray,
     values: np.ndarray,
 ) -> int:
-    """Return the first malformed one of `picks`, or -1. `indices` has `LANES` to spare."""
+    """Return the first malformed sample, or -1. `indices` has `LANES` to spare."""
     base, end = address_of(buffer), 0
     indptr[0] = 0
-    for i in range(len(picks)):
-        pick, target, n = picks[i], address_of(indices) + 4 * end, 0
-        if found[pick, slot, 0] >= 0:
-            at, size = base + found[pick, slot, 0], found[pick, slot, 1]
+    for i in range(len(found)):
+        # Samples lie anywhere in the buffer. Once a member is begun, the processor reads ahead.
+        for member in range(slot, slot + 3 if i + 1 < len(found) else slot):
+            for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), 64):
+                prefetch(base + found[i + 1, member, 0] + line)
+        target, n = address_of(indices) + 4 * end, 0
+        if found[i, slot, 0] >= 0:
+            at, size = base + found[i, slot, 0], found[i, slot, 1]
             n = row_codec.decode_row(at, size, target, values[end:], width)
-        elif found[pick, slot + 1, 0] >= 0 or not optional:
-            genes, genes_size = base + found[pick, slot + 1, 0], found[pick, slot + 1, 1]
-            counts, counts_size = base + found[pick, slot + 2, 0], found[pick, slot + 2, 1]
+        elif found[i, slot + 1, 0] >= 0 or not optional:
+            genes, genes_size = base + found[i, slot + 1, 0], found[i, slot + 1, 1]
+            counts, counts_size = base + found[i, slot + 2, 0], found[i, slot + 2, 1]
             gene_code, code = _vector_code(genes, genes_size), _vector_code(counts, counts_size)
             if not code or (gene_code != row_codec.U16 and gene_code != row_codec.U32):
                 return i
@@ -113,16 +117,17 @@ class Scanned:
     ) -> SparseRows:
         slot = self.slots.of[field.name].start
         # A row takes at least a byte a column, and a plain one two. Spare pages are never touched.
-        sizes = self.found[picks, slot : slot + 2, 1].sum(axis=0)
-        room = int(sizes[0]) + int(sizes[1]) // 2
+        found = self.found.take(picks, axis=0)
+        room = int(found[:, slot, 1].sum()) + int(found[:, slot + 1, 1].sum()) // 2
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
         indices, values = empty((room + LANES,), np.int32), empty((room,), dtype)
         bad = _decode_sparse(
-            self.buffer, self.found, slot, picks, width, field.optional, indptr, indices, values
+            self.buffer, found, slot, width, field.optional, indptr, indices, values
         )
         if bad >= 0:
             self.blame(int(picks[bad]))
-        return SparseRows(indptr, indices[: indptr[-1]], values[: indptr[-1]], width)
+        end = indptr.item(-1)
+        return SparseRows(indptr, indices[:end], values[:end], width)
 
     def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
         starts, sizes, _ = self._locate(field, picks)

@@ -102,6 +102,18 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _prefetch(typing: Any, address: Any) -> Any:
+    """Ask for a cache line. Any address will do, since this never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(builder, args[0], _I8)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), generate
+
+
 def _lowest_bit(typing: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.Constant(ir.IntType(1), 0))
@@ -191,6 +203,7 @@ def _spread_nibbles(typing: Any, values: Any, first: Any, source: Any) -> Any:
 address_of: Any = intrinsic(_address_of)
 view: Any = intrinsic(_view)
 copy: Any = intrinsic(_copy)
+prefetch: Any = intrinsic(_prefetch)
 lowest_bit: Any = intrinsic(_lowest_bit)
 call_pread: Any = intrinsic(_call_pread)
 call_fadvise: Any = intrinsic(_call_fadvise)
