@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +13,14 @@ from benchmark.child import peak_memory
 
 SLOW_RATE = 10_000
 SECONDS = 1
+WARM_SECONDS = 2.5
 PAGE = 4_096
 
 
 def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
-    """Samples a second over whole epochs: one if `cold`, else as many as fill `SECONDS`.
+    """Samples a second over whole epochs: one if `cold`, else as many as fill `WARM_SECONDS`.
 
-    A loader slower than `SLOW_RATE` is stopped after that time, once it has delivered all that
+    A loader slower than `SLOW_RATE` is stopped after `SECONDS`, once it has delivered all that
     it had read.
     """
     module = module_of(loader)
@@ -38,7 +39,7 @@ def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
                     break
         else:
             seconds = time.perf_counter() - start
-        if cold or seconds > SECONDS:
+        if cold or not whole or seconds > WARM_SECONDS:
             break
 
     figures = {"rate": samples / seconds, "samples": samples, "whole": whole}
@@ -94,7 +95,7 @@ def touch(batch: tuple) -> int:
 
 
 def _parts(x: Any) -> Iterable:
-    if isinstance(x, list | tuple):
+    if isinstance(x, list | tuple | Iterator):
         return x
     if hasattr(x, "indptr"):
         return x.data, x.indices

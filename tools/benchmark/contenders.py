@@ -64,5 +64,6 @@ IMAGE_MIX = Contender(
     "webdataset RandomMix", "webdataset", OUR_IMAGES.store, _WORKERS, "webdataset"
 )
 PER_CELL = Contender("backed h5ad, a read a cell", "h5py", Workspace.h5ad, _WORKERS, "h5py")
-ARGSORT = Contender("NumPy argsort, rows in memory", "argsort", Workspace.h5ad)
+ARGSORT = Contender("NumPy argsort, sparse rows in memory", "argsort", Workspace.h5ad)
+DENSE_ARGSORT = Contender("NumPy argsort, dense rows in memory", "argsort", Workspace.h5ad)
 TWO_STREAMS = Contender("two streams of np.load", "two_streams", Workspace.npz, _WORKERS)

@@ -121,9 +121,14 @@ def _loading(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
     yield "dense, 2,000 genes, normalised and logged", at.race("genes", [PACKED], NATURAL_PEERS, 5)
     yield "dense, all genes", _dense(at)
 
-    tokens, argsort = at.get("tokens", PACKED), at.get("tokens", c.ARGSORT.name)
-    lines = at.race("tokens", [PACKED], NATURAL_PEERS, 10) + at.figures("tokens", [c.ARGSORT.name])
-    yield "top-1,000 gene tokens", [*lines, _ratio("packed over argsort", tokens, argsort, "≥", 10)]
+    lines = at.race("tokens", [PACKED], NATURAL_PEERS, 10)
+    for kind, who in (("sparse", c.ARGSORT.name), ("dense", c.DENSE_ARGSORT.name)):
+        pair = at.get("tokens", PACKED), at.get("tokens", who)
+        lines += [
+            *at.figures("tokens", [who]),
+            _ratio(f"packed over {kind} argsort", *pair, "≥", 10),
+        ]
+    yield "top-1,000 gene tokens", lines
 
     many = _ratio("over its rate with few classes", at.get("classes", PACKED), balanced, "≥", 0.6)
     yield "balanced, many classes", [*at.figures("classes", [PACKED]), many]

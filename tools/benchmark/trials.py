@@ -113,6 +113,7 @@ def _more_rates(space: Workspace) -> Iterator[Trial]:
     trial = partial(_loading, space)
     yield trial("natural", c.PLAIN, ratios="natural", output="sparse")
     yield trial("tokens", c.ARGSORT)
+    yield trial("tokens", c.DENSE_ARGSORT, most_runs=1, dense=True)
     yield trial("classes", c.MANY_CLASSES, **BALANCED)
     if hasattr(os, "sched_setaffinity") and c.CORES > 1:
         yield trial("cores, one", c.PACKED, cores=1, **BALANCED)

@@ -32,7 +32,7 @@ class load:
         self.loader = make_loader(store, **options)
 
     def __iter__(self) -> Iterator[tuple]:
-        return ((list(_leaves(batch)), batch["label"]) for batch in self.loader)
+        return ((_leaves(batch), batch["label"]) for batch in self.loader)
 
     def reads(self) -> dict:
         reads = self.loader.reads
