@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from shardify._schema.errors import ShardifyError
 
-_READY_BYTES = 64 << 20
+_READY_BYTES = 40 << 20
 _MOST_READY = 32
 _MOST_BYTES = 512 << 20
 """Threads are left idle sooner than results of more than this, or two results, are under way."""
 
 _LEAST_DEPTH = 2
+_HELD_BYTES = 16 << 20
 
 
 class Job(NamedTuple):
@@ -48,6 +49,9 @@ class _Crew:
     def __init__(self, jobs: Generator[Job, None, None], threads: int) -> None:
         self.jobs = jobs
         self.results: dict[int, Any] = {}
+        # Freeing a tensor lets go of the GIL, which the consumer would then have to win back. So
+        # what is in a small result is held here too, and is freed by a thread of ours.
+        self.held: dict[int, list[Any]] = {}
         self.running: dict[int, Job] = {}
         self.issued = self.consumed = 0
         self.busy, self.depth = threads + 1, _LEAST_DEPTH
@@ -85,9 +89,13 @@ class _Crew:
                 return False
             self.issued += job.delivers
         try:
+            for spent in [old for old in list(self.held) if old < self.consumed - 2]:
+                self.held.pop(spent, None)
             result = job.run()
             if job.delivers:
                 self.depth = _depth(result[1] + 1, self.busy)
+                if result[1] < _HELD_BYTES and isinstance(result[0], dict):
+                    self.held[number] = list(result[0].values())
                 self._deliver(number, result[0])
         except BaseException as error:
             if not job.delivers:
@@ -147,6 +155,7 @@ class _Crew:
         with self.taking:
             self.jobs.close()
         self.results.clear()
+        self.held.clear()
         _crews.discard(self)
 
 

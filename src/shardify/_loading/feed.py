@@ -75,7 +75,7 @@ class ShardFeed(Feed):
         self._selection = selection
         self._slots = Slots(fields)
         self._totals = totals
-        self._pool = Pool(most=4)
+        self._pool = Pool(most=4, snug=False)
 
     def open(self) -> "ShardFeed":
         opened = copy.copy(self)

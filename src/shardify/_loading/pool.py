@@ -25,15 +25,16 @@ class Pool:
 
     Args:
         most: A block that has not been lent in this many loans is left to its holder, if any.
+        snug: Lend no block of more than twice the size asked for, as the holder may keep it.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most, self._loans = most, 0
+    def __init__(self, most: int, snug: bool = True) -> None:
+        self._most, self._snug, self._loans = most, snug, 0
         # By process, since a fork may come while another thread holds the lock.
         self._states: dict[int, tuple[threading.Lock, _Blocks]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self._most,)
+        return Pool, (self._most, self._snug)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         count = math.prod(shape)
@@ -43,7 +44,7 @@ class Pool:
         pid = os.getpid()
         lock, blocks = self._states.get(pid) or self._states.setdefault(pid, (threading.Lock(), []))
         with lock:
-            block = _take(blocks, size)
+            block = _take(blocks, size, 2 * size if self._snug else math.inf)
             # NumPy makes this array the base of all its views, since its own base is no array.
             lease = np.frombuffer(block, dtype, count)
             self._loans += 1
@@ -53,12 +54,12 @@ class Pool:
         return lease.reshape(shape)
 
 
-def _take(blocks: _Blocks, size: int) -> memoryview:
+def _take(blocks: _Blocks, size: int, most: float) -> memoryview:
     """The free block that fits and was lent last, as it is the likeliest to be in cache."""
     outgrown = None
     for place in reversed(range(len(blocks))):
         block, lease, _ = blocks[place]
-        if size // 2 <= len(block) <= 2 * size and lease() is None:
+        if size // 2 <= len(block) <= most and lease() is None:
             if len(block) >= size:
                 return blocks.pop(place)[0]
             outgrown = place

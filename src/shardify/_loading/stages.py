@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from shardify._schema.cores import usable_cores
 
 _MOST_THREADS = 8
 """Past this, threads mostly queue for the GIL."""
+
+_RELEASE_SECONDS = 0.05
+"""How long to wait for a straggling batch to free its window's buffer, before taking a third."""
 
 
 def worker_share() -> tuple[int, int]:
@@ -56,6 +60,8 @@ class _Load:
     def __init__(self, window: Window, request: Request, feed: Feed) -> None:
         self.window, self.request, self._feed = window, request, feed
         self._pending: list[Future[None]] = []
+        self._made = itertools.count(1)
+        self.released = threading.Event()
 
     def reads(self) -> list[Job]:
         self._scanned, reads = self.request.start()
@@ -70,11 +76,16 @@ class _Load:
             yield Job(partial(self._batch, number, around, make), True)
 
     def _batch(self, number: int, around: Surroundings, make: Callable[[Drawn], Any]) -> Any:
-        for future in self._pending:
-            future.result()
-        self._pending = []
-        part = slice(*self.window.offsets[number : number + 2].tolist())
-        return make(Drawn(around, self._scanned, self.request, self.window.seeds, part))
+        try:
+            for future in self._pending:
+                future.result()
+            self._pending = []
+            part = slice(*self.window.offsets[number : number + 2].tolist())
+            return make(Drawn(around, self._scanned, self.request, self.window.seeds, part))
+        finally:
+            if next(self._made) == len(self.window.offsets) - 1:
+                del self._scanned
+                self.released.set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +113,7 @@ class ReadStage:
         try:
             future, job = looking()
             yield job
+            previous: _Load | None = None
             current: _Load | None = None
             while True:
                 count = len(current.window.offsets) - 1 if current else 0
@@ -114,12 +126,14 @@ class ReadStage:
                     yield from batches
                     future.result()
                     return
+                if previous and lead:
+                    previous.released.wait(_RELEASE_SECONDS)
                 future, job = looking()
                 others = coming.reads()
                 others.insert(0 if current else 1, job)
                 yield from _interleave(others, batches, (count - lead) * 3 // 4)
                 del others, batches
-                current = coming
+                previous, current = current, coming
         finally:
             feed.close()
 
