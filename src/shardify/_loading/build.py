@@ -1,5 +1,6 @@
 """Putting a loader together."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -126,20 +127,22 @@ def shard_loader(
 ) -> Loader:
     catalog = catalog_of(shards)
     manifest = catalog.manifest
-    cursor = Cursor(
-        [part.id for part in manifest.parts], partial(SelectedPlan, shards, selection, sampling)
-    )
+    schema = partial(_schema, shards)
+    genes, digest = choose_genes(wanted.genes, schema, shards.gene_statistics), None
+    if genes is not None and isinstance(wanted.genes, HighlyVariable):
+        digest = hashlib.sha256(genes.astype("<i8").tobytes()).hexdigest()[:16]
+    plan_for = partial(SelectedPlan, shards, selection, sampling)
+    cursor = Cursor([part.id for part in manifest.parts], plan_for, digest)
     course = Course(cursor, *place)
     for remark in cursor.plan().remarks():
         warn(remark)
 
-    schema = partial(_schema, shards)
     context = Context(
         fields=choose_fields(manifest.fields, wanted.fields),
         classes=manifest.classes,
         values=manifest.values,
         n_genes=catalog.width,
-        genes=choose_genes(wanted.genes, schema, shards.gene_statistics),
+        genes=genes,
         panels=catalog.panels,
         schema=schema,
         statistics=shards.gene_statistics,

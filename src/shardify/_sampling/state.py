@@ -53,7 +53,11 @@ class Cursor:
                 yield batch
     """
 
-    def __init__(self, parts: Sequence[str], plan_for: Callable[[int], "Plan"]) -> None:
+    def __init__(
+        self, parts: Sequence[str], plan_for: Callable[[int], "Plan"], genes: str | None = None
+    ) -> None:
+        """`genes` is a digest of genes that were chosen from the data, and may change with it."""
+        self._genes = genes
         self._parts = list(parts)
         self._plan_for = plan_for
         self._plans: dict[int, Plan] = {}
@@ -131,6 +135,7 @@ class Cursor:
             "stints": [list(stint) for stint in progress.stints],
             "parts": self._parts[: self._at.parts],
             "plan": self.plan(self._at).identity(progress.epoch),
+            **({"genes": self._genes} if self._genes else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -139,6 +144,11 @@ class Cursor:
             raise InputError(
                 "This state was saved from other shards, or from before they were converted again "
                 f"(its parts are {parts}, and these are {self._parts}). {_START_AFRESH}"
+            )
+        if self._genes and state.get("genes", self._genes) != self._genes:
+            raise InputError(
+                "HighlyVariable now gives other genes than when this state was saved, as it may "
+                "after an append. Pass the genes that the model knows as genes=[...]."
             )
         bookmark = Bookmark(len(parts), progress)
         plan = self.plan(bookmark)

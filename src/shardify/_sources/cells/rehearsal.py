@@ -53,7 +53,7 @@ def _rehearse_and_exit(path: str, obsm: Sequence[str]) -> None:
         import resource
 
         gc.disable()  # The parent's garbage is not ours to finalise.
-        os.closerange(3, resource.getrlimit(resource.RLIMIT_NOFILE)[0])  # Nor its locks to hold.
+        os.closerange(3, 1 << 16)  # Nor its locks to hold.
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
