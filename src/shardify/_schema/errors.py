@@ -34,13 +34,18 @@ class ShardifyWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 
 
+def _encodable(message: str) -> str:
+    """A file's name need not be UTF-8, and a log's handler may fail on one that is not."""
+    return message.encode(errors="backslashreplace").decode()
+
+
 def note(message: str) -> None:
     """Say what was chosen or found."""
-    log.info("%s", message)
+    log.info("%s", _encodable(message))
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ShardifyWarning, stacklevel=2)
+    warnings.warn(_encodable(message), ShardifyWarning, stacklevel=2)
 
 
 def listing(values: Iterable[object], most: int = 8) -> str:
