@@ -15,3 +15,8 @@ def shared_data():
             pytest.fail(f"{data} is missing, and CI must run the tests on real files")
         pytest.skip(f"needs the real files in {data}")
     return data
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time, and parallel workers must all give a test the same name."""
+    return argname if isinstance(val, bytes) else None
