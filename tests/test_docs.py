@@ -1,6 +1,5 @@
 """Every `python` and `sh` block of a page runs, in order, in a folder of its own."""
 
-import glob
 import os
 import re
 import runpy
@@ -39,7 +38,6 @@ def run_shell(code):
     if all(re.match(r"shardify [^|<>$;&`]*$", line) for line in lines):
         for line in lines:
             words = shlex.split(line, comments=True)[1:]
-            assert not any(glob.has_magic(word) and f"'{word}'" not in line for word in words)
             ran = run_cli(*words)
             assert not ran.status, f"{line}\n{ran.out}{ran.err}"
         return

@@ -15,7 +15,7 @@ from builders import make_adata
 from loader_cases import epoch_of, gathered
 
 from shardify import InputError, convert, wds_loader
-from shardify._loading import ahead, build
+from shardify._loading import ahead, build, pool
 
 
 def peak_of(work):
@@ -63,6 +63,7 @@ def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
         (ahead, "_READY_BYTES"),
         (ahead, "_MOST_BYTES"),
         (build, "_LARGE_BUFFER_BYTES"),
+        (pool, "_HUGE_PAGE"),
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // 64)
     samples = ({"video": np.full(size, i, np.uint8)} for i in range(24))

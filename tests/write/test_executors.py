@@ -35,14 +35,21 @@ def test_a_process_pool_gives_the_same_bytes_and_its_death_is_an_error(atlas, tm
     assert files_of(tmp_path / "out") == expected
 
 
+# The scheduler serves HTTP even without a dashboard.
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp",
+    "dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+}
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     from distributed import LocalCluster
 
     with LocalCluster(
-        host="127.0.0.1",
-        protocol="tcp",
-        dashboard_address=None,
+        **LOOPBACK,
         n_workers=2,
         threads_per_worker=1,
         local_directory=str(tmp_path_factory.mktemp("dask")),
@@ -79,9 +86,8 @@ def test_a_dask_workers_error_arrives_as_ours(tmp_path, cluster):
 def test_the_death_of_the_scheduler_is_an_error_and_not_a_hang(tmp_path):
     from distributed import LocalCluster
 
-    place = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
     with ThreadPoolExecutor(1) as pool:
-        with LocalCluster(n_workers=0, **place) as idle:
+        with LocalCluster(n_workers=0, **LOOPBACK) as idle:
             run = pool.submit(convert, make_adata(), tmp_path, scheduler=idle.scheduler_address)
             while not (idle.scheduler.tasks or run.done()):
                 time.sleep(0.01)

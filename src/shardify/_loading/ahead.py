@@ -15,7 +15,6 @@ _MOST_BYTES = 512 << 20
 """Threads are left idle sooner than results of more than this, or two results, are under way."""
 
 _LEAST_DEPTH = 2
-_HELD_BYTES = 16 << 20
 
 
 class Job(NamedTuple):
@@ -94,7 +93,7 @@ class _Crew:
             result = job.run()
             if job.delivers:
                 self.depth = _depth(result[1] + 1, self.busy)
-                if result[1] < _HELD_BYTES and isinstance(result[0], dict):
+                if result[1] < _READY_BYTES // 4 and isinstance(result[0], dict):
                     self.held[number] = list(result[0].values())
                 self._deliver(number, result[0])
         except BaseException as error:
