@@ -52,7 +52,7 @@ _WORKERS = ({"workers": CORES}, {"workers": 0})
 PACKED = _ours("shardify, packed", "packed")
 PLAIN = _ours("shardify, plain", "plain")
 MANY_CLASSES = _ours("shardify, packed", "many-classes")
-OUR_NPZ = _ours("shardify", "npz")
+OUR_NPZ = _ours("shardify, packed", "npz-packed"), _ours("shardify, plain", "npz")
 OUR_IMAGES = _ours("shardify", "images")
 
 ANNBATCH_RANDOM = _annbatch("annbatch, random", "annbatch", 512, 2048, 128)

@@ -189,7 +189,7 @@ def _measures(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
     yield from _loading(at)
     yield from _quality(at)
     yield from _conversion(at)
-    yield "npz rows at 1:5, padded", at.race("npz", ["shardify"], [c.TWO_STREAMS.name], 5)
+    yield "npz rows at 1:5, padded", at.race("npz", OURS, [c.TWO_STREAMS.name], 5)
     yield "stored images, balanced", at.race("images", ["shardify"], [c.IMAGE_MIX.name], 3)
 
 

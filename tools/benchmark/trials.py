@@ -210,7 +210,8 @@ def _first_run(root: Path, encoding: str, env: dict[str, str]) -> dict:
 
 def _other_samples(space: Workspace) -> Iterator[Trial]:
     rows, images = space.cells // 2, space.cells // 10
-    yield _loading(space, "npz", c.OUR_NPZ, output="padded", ratios={"pos": 1, "neg": 5})
+    for who in c.OUR_NPZ:
+        yield _loading(space, "npz", who, output="padded", ratios={"pos": 1, "neg": 5})
     yield _loading(space, "npz", c.TWO_STREAMS, samples=rows)
     yield _loading(space, "images", c.OUR_IMAGES, output="stored", ratios="balanced")
     yield replace(_loading(space, "images", c.IMAGE_MIX, samples=images), tuning="images")

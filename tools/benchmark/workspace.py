@@ -140,8 +140,9 @@ class Workspace:
         return self.folder / "shards" / kind
 
     def _convert(self, kind: str, out: Path, *, gzip: bool) -> dict:
-        if kind == "npz":
+        if kind in ("npz", "npz-packed"):
             source, options = self.npz(), {"lengths": "signal_token=signal_len"}
+            options["encoding"] = "plain" if kind == "npz" else "packed"
         elif kind == "images":
             source, options = self.images(), {}
         elif kind == "many-classes":

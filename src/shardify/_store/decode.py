@@ -1,6 +1,7 @@
 """Scanned samples to columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -80,6 +81,40 @@ def _decode_sparse(
     return -1
 
 
+@lru_cache(maxsize=1024)
+def _expected(dtype: str, shape: tuple[int | None, ...]) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    """A field's type, how its headers open, and its extents, with -1 where samples differ."""
+    extents = np.array([-1 if extent is None else extent for extent in shape], np.int64)
+    return np.dtype(dtype), npy.opening(np.dtype(dtype), len(shape)), extents
+
+
+@kernel
+def _find_arrays(
+    buffer: np.ndarray,
+    found: np.ndarray,
+    slot: int,
+    picks: np.ndarray,
+    expected: tuple[np.ndarray, int, np.ndarray, bool],
+    starts: np.ndarray,
+    shapes: np.ndarray,
+) -> int:
+    """Fill in `starts` and `shapes`. Return the first malformed one of `picks`, or -1."""
+    opening, itemsize, extents, optional = expected
+    sizes = np.empty(len(picks), np.int64)
+    for i in range(len(picks)):
+        starts[i], sizes[i] = found[picks[i], slot, 0], found[picks[i], slot, 1]
+        if starts[i] < 0 and not optional:
+            return i
+        for line in range(3):
+            prefetch(address_of(buffer) + starts[i] + 64 * line)
+    bad = npy.parse_headers(buffer, starts, sizes, opening, itemsize, shapes)
+    for i in range(len(picks) if bad < 0 else 0):
+        for axis in range(len(extents)):
+            if starts[i] >= 0 and extents[axis] >= 0 and shapes[i, axis] != extents[axis]:
+                return i
+    return bad
+
+
 def _never(sample: int) -> NoReturn:
     raise AssertionError(f"record {sample} was encoded wrongly")
 
@@ -130,34 +165,24 @@ class Scanned:
         return SparseRows(indptr, indices[:end], values[:end], width)
 
     def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
-        starts, sizes, _ = self._locate(field, picks)
-        dtype = np.dtype(field.dtype)
-        shapes = np.zeros((len(picks), len(field.shape)), np.int64)
-        opening = npy.opening(dtype, len(field.shape))
-        bad = npy.parse_headers(self.buffer, starts, sizes, opening, dtype.itemsize, shapes)
+        dtype, opening, extents = _expected(field.dtype, field.shape)
+        starts = np.empty(len(picks), np.int64)
+        shapes = np.zeros((len(picks), len(extents)), np.int64)
+        slot = self.slots.of[field.name].start
+        expected = opening, dtype.itemsize, extents, field.optional
+        bad = _find_arrays(self.buffer, self.found, slot, picks, expected, starts, shapes)
         if bad >= 0:
             self.blame(int(picks[bad]))
-        for axis, extent in enumerate(field.shape):
-            if extent is not None:
-                self._refuse(picks, (shapes[:, axis] != extent) & (starts >= 0))
         return Arrays(self.buffer, starts, shapes, dtype)
 
     def blobs(self, field: Field, picks: np.ndarray) -> Blobs:
-        return Blobs(self.buffer, *self._locate(field, picks))
+        found = self.found.take(picks, axis=0)[:, self.slots.of[field.name]]
+        which = found[:, :, 0].argmax(axis=1)
+        starts, sizes = found[np.arange(len(picks)), which].T.copy()
+        if not field.optional and (starts < 0).any():
+            self.blame(int(picks[starts.argmin()]))
+        return Blobs(self.buffer, starts, sizes, which)
 
     def listed(self, field: Field, picks: np.ndarray) -> list[Any]:
         """A copy of each sample's array or bytes, or None."""
         return (self.blobs if field.kind == "bytes" else self.arrays)(field, picks).listed()
-
-    def _locate(self, field: Field, picks: np.ndarray) -> Sequence[np.ndarray]:
-        """Starts, sizes, and which of the field's slots each sample fills."""
-        found = self.found[picks, self.slots.of[field.name]]
-        which = found[:, :, 0].argmax(axis=1)
-        starts, sizes = found[np.arange(len(picks)), which].T.copy()
-        if not field.optional:
-            self._refuse(picks, starts < 0)
-        return starts, sizes, which
-
-    def _refuse(self, picks: np.ndarray, bad: np.ndarray) -> None:
-        if bad.any():
-            self.blame(int(picks[bad.argmax()]))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardify._schema.kernels import kernel
-from shardify._store.native import address_of, copy, load_u8, load_u16, store_u8
+from shardify._store.native import address_of, copy, load_i64, load_u8, load_u16, store_u8
 from shardify._store.pieces import Piece
 
 DESCR_AT = 21
@@ -78,8 +78,9 @@ def parse_headers(
         length = 10 + load_u16(address_of(start) + 8)
         if sizes[i] < length:
             return i
-        for j in range(len(start)):
-            if load_u8(at + j) != start[j]:
+        for j in range(0, len(start), 8):
+            word = min(j, len(start) - 8)
+            if load_i64(at + word) != load_i64(address_of(start) + word):
                 return i
         j, values = len(start), float(itemsize)
         for axis in range(shapes.shape[1]):
