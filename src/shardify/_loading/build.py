@@ -38,7 +38,8 @@ _LARGE_SAMPLE = 1 << 20
 _LARGE_BUFFER_BYTES = 128 << 20
 """A large sample is a long read by itself, so a buffer of many gains little."""
 
-_POOLED_BLOCKS = 256
+_POOLED_LOANS = 4096
+"""Blocks for a burst must outlast the lull after it, or the heap fragments as they come and go."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +98,7 @@ def obs_columns(batches: BatchMaker) -> list[str]:
 def read_stage(feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray]) -> ReadStage:
     context = batches.context
     fields = {field.name: field for field in context.fields}
-    return ReadStage(
-        Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_BLOCKS)), batches
-    )
+    return ReadStage(Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_LOANS)), batches)
 
 
 def _held(feed: Feed, catalog: Catalog, population: Population) -> HeldFeed:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _SMALL = 64 << 10
+_MOST_BLOCKS = 256
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
@@ -49,7 +50,7 @@ class Pool:
             lease = np.frombuffer(block, dtype, count)
             self._loans += 1
             blocks.append((block, weakref.ref(lease), self._loans))
-            if blocks[0][2] <= self._loans - self._most:
+            if blocks[0][2] <= self._loans - self._most or len(blocks) > _MOST_BLOCKS:
                 del blocks[0]
         return lease.reshape(shape)
 
