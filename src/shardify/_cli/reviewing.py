@@ -122,4 +122,25 @@ def report(out: str, file: str, overwrite: bool) -> None:
     click.echo(f"Wrote {file}")
 
 
-COMMANDS = [inspect, verify, export, report]
+@click.command(short_help="Measure the loader's and the disk's rates.")
+@click.argument("out")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, min_open=True),
+    default=5.0,
+    metavar="N",
+    help="The longest that each measurement takes. Default: 5.",
+)
+@click.option(
+    "--batch-size", type=click.IntRange(1), default=256, metavar="N", help="Default: 256."
+)
+def bench(out: str, seconds: float, batch_size: int) -> None:
+    """Load shuffled batches from OUT, cold and warm. It drops OUT's tars from the page cache."""
+    from shardify._bench import rates
+    from shardify._store.shard_set import open_shards
+
+    for title, rate in rates(open_shards(out), seconds, batch_size):
+        click.echo(f"{title:<17} {rate}")
+
+
+COMMANDS = [inspect, verify, export, report, bench]
