@@ -75,7 +75,8 @@ class ShardFeed(Feed):
         self._selection = selection
         self._slots = Slots(fields)
         self._totals = totals
-        self._pool = Pool(most=4, snug=False)
+        # A third buffer is needed now and then. Freeing it in between would fragment the heap.
+        self._pool = Pool(most=1024, snug=False)
 
     def open(self) -> "ShardFeed":
         opened = copy.copy(self)
