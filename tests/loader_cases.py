@@ -75,4 +75,5 @@ def leaving_nothing():
     gc.collect()
     before = held()
     yield
-    assert held() <= before
+    left = held() - before
+    assert not left, left

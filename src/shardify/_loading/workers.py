@@ -15,6 +15,8 @@ import webdataset as wds
 from shardify._loading.course import PlanStage
 from shardify._schema.errors import ShardifyError
 
+_FEEDER_SECONDS = 1.0
+
 _LIVE: set[Any] = set()
 """Iterators with workers. Collected in a cycle, their queues would close before the workers end."""
 
@@ -93,3 +95,7 @@ def from_workers(
     finally:
         batches._shutdown_workers()
         _LIVE.discard(batches)
+        # Torch closes its queues, but does not wait for the threads that feed them.
+        for queue in getattr(batches, "_index_queues", ()):
+            if feeder := getattr(queue, "_thread", None):
+                feeder.join(_FEEDER_SECONDS)
