@@ -39,8 +39,7 @@ def read_entries(folder, file, layout):
 
 
 def decode_row(row):
-    n, gap_patches, value_patches, code, layout, zero = struct.unpack_from("<IIIBBH", row)
-    assert zero == 0
+    n, *overflow, code, layout, bits = struct.unpack_from("<I4HBBH", row)
     at = 16
 
     def take(dtype, count):
@@ -49,18 +48,20 @@ def decode_row(row):
         at += array.nbytes
         return array
 
+    def restored(numbers, escapes, high, step, extras, patches):
+        numbers[escapes] = 256 * high + take("u1", extras).astype(np.int64)
+        for place, higher in take("<u2", 2 * patches).reshape(-1, 2).tolist():
+            numbers[place] += step * higher
+        return numbers
+
     if layout == 0:
-        gaps = take("u1", n).astype(np.int64)
-        for place, high in take("<u2", 2 * gap_patches).reshape(-1, 2).tolist():
-            gaps[place] += 256 * high
-        columns = np.cumsum(gaps + 1) - 1
+        gaps, counts = np.divmod(take("u1", n).astype(np.int64), 2**bits)
+        long = gaps >= (256 >> bits) - 4
+        columns = np.cumsum(restored(gaps, long, gaps[long] % 4, 1024, *overflow[:2]) + 1) - 1
     else:
         columns = take("<u4", n)
     if code == 0:
-        pairs = take("u1", (n + 1) // 2).astype(np.int64)
-        values = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)[:n] + 1
-        for place, high in take("<u2", 2 * value_patches).reshape(-1, 2).tolist():
-            values[place] += 16 * high
+        values = restored(counts + 1, counts == 2**bits - 1, 0, 256, *overflow[2:])
     else:
         values = take(VALUE_TYPES[code], n)
     assert at == len(row)

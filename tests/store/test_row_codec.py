@@ -6,22 +6,22 @@ from builders import ROOT
 from format_reader import decode_row as plain_decode
 
 from shardify._store import row_codec
-from shardify._store.native import LANES
-from shardify._store.row_codec import DTYPES, MAX_WIDTH, NIBBLES
+from shardify._store.row_codec import DTYPES, MAX_WIDTH, SHARED
+from shardify._store.row_lanes import LANES
 
 
 def encode(columns, values, dtype="uint32"):
     columns, values = np.array(columns, np.int32), np.array(values, np.float64)
     out = np.empty(row_codec.most_bytes(1, len(columns)), np.uint8)
-    end = row_codec.encode_row(out.ctypes.data, columns, values, len(columns), DTYPES.index(dtype))
+    end = row_codec.encode_row(out.ctypes.data, columns, values, DTYPES.index(dtype))
     assert end - out.ctypes.data <= len(out)
     return out[: end - out.ctypes.data].tobytes()
 
 
 def decode(row, width=MAX_WIDTH, room=None):
     buffer = np.frombuffer(row + b"\xff" * LANES, np.uint8)
-    values = np.empty(len(row) if room is None else room)
-    columns = np.empty(len(values) + LANES, np.int32)
+    values = np.empty((len(row) if room is None else room) + LANES)
+    columns = np.empty(len(values), np.int32)
     n = row_codec.decode_row(buffer.ctypes.data, len(row), columns.ctypes.data, values, width)
     return None if n < 0 else (columns[:n].tolist(), values[:n].tolist())
 
@@ -34,28 +34,42 @@ def round_trip(columns, values, dtype="uint32"):
     return row
 
 
-@pytest.mark.parametrize("gap", [255, 256, 257, 511, 512, 65535, 65536, MAX_WIDTH // 2 - 50])
-def test_a_long_gap_survives_at_every_place_in_a_row(gap):
+# Rows of these gaps and counts give each number of bits to their counts.
+USUAL = {0: (200, 5000), 1: (100, 1), 2: (50, 3), 3: (20, 7), 4: (3, 15)}
+
+
+def with_one_changed(bits, which, number):
     for n in (1, 2, LANES - 1, LANES, LANES + 1, 2 * LANES + 3):
         for place in range(n):
-            gaps = np.zeros(n, np.int64)
-            gaps[place : place + 2] = gap
-            round_trip(np.cumsum(gaps + 1) - 1, np.ones(n))
+            row = np.repeat(np.array(USUAL[bits])[:, None], n, axis=1)
+            row[which, place] = number
+            yield n, np.cumsum(row[0] + 1) - 1, row[1]
 
 
-@pytest.mark.parametrize("value", [15, 16, 17, 32, 33, 65535, 65536, 2**20, 2**20 + 1, 2**32 - 1])
-def test_a_large_count_survives_at_every_place_in_a_row(value):
-    for n in (1, 2, 7, 8):
-        for place in range(n):
-            round_trip(range(n), [value if i == place else 16 - i for i in range(n)])
+@pytest.mark.parametrize("bits", USUAL)
+def test_a_gap_survives_on_both_sides_of_every_limit_and_at_every_place(bits):
+    escape = (256 >> bits) - 4
+    limits = [escape, 256, 512, 1024, 1024 + escape, 2048, 65536, MAX_WIDTH - 20_000]
+    for gap in {limit + step for limit in limits for step in (-1, 0, 1)}:
+        for n, columns, values in with_one_changed(bits, 0, gap):
+            assert round_trip(columns, values)[14] == bits or n <= 2 or bits == 0
 
 
-@pytest.mark.parametrize("n", [0, 2**16 - 1, 2**16, 2**16 + 1])
-def test_rows_survive_at_the_most_that_patches_can_number(n):
-    columns, values = np.arange(n), np.ones(n)
-    columns[-1:], values[-1:] = MAX_WIDTH - 1, 99
-    row = round_trip(columns, values)
-    assert (row[12] == NIBBLES) == (row[13] == 0) == (n <= 2**16)
+@pytest.mark.parametrize("bits", USUAL)
+def test_a_count_survives_on_both_sides_of_every_limit_and_at_every_place(bits):
+    limits = [2**bits + 1, 256, 512, 65536, 2**24, 2**32 - 2]
+    for count in {limit + step for limit in limits for step in (-1, 0, 1)}:
+        for _, columns, values in with_one_changed(bits, 1, count):
+            round_trip(columns, values)
+
+
+@pytest.mark.parametrize("n", [0, 2**16 - 2, 2**16 - 1, 2**16])
+def test_rows_survive_at_the_most_that_the_header_can_number(n):
+    for step, count in ((1, 1), (255, 200)):
+        columns, values = np.arange(n) * step, np.full(n, count)
+        columns[-1:], values[-1:] = MAX_WIDTH - 1, 999
+        row = round_trip(columns, values)
+        assert (row[12] == SHARED) == (0 < n < 2**16) and row[13] == (n >= 2**16)
 
 
 @pytest.mark.parametrize(
@@ -80,38 +94,46 @@ def test_values_get_the_narrowest_type_that_holds_them(values, dtype):
     round_trip(range(len(values)), values, dtype)
 
 
-def test_random_rows_survive_and_small_counts_take_a_byte_and_a_half():
+def test_random_rows_survive_and_small_counts_take_a_byte_with_their_columns():
     rng = np.random.default_rng(0)
     for _ in range(300):
         n = rng.integers(200)
         columns = np.cumsum(rng.geometric(rng.choice([0.9, 0.05, 0.003]), n)) - 1
         round_trip(columns, rng.geometric(rng.choice([0.5, 0.05, 0.0001]), n))
-    assert len(encode(range(0, 3000, 3), np.ones(1000))) == row_codec.HEADER + 1500
+    assert len(encode(range(0, 3000, 3), np.ones(1000))) == row_codec.HEADER + 1000
 
 
 def test_a_malformed_row_is_refused():
-    row = encode([3, 400, 900], [1, 2, 99])
-    gap_patches, value_patch = row_codec.HEADER + 3, len(row) - 4
+    row = encode([3, 2000, 4000, 4001], [1, 2, 999, 1])
+    assert struct.unpack_from("<I4H", row) == (4, 2, 2, 1, 1)
+    gap_patches, count_patch = row_codec.HEADER + 4 + 2, len(row) - 4
 
     def changed(at, form, value):
         return row[:at] + struct.pack(form, value) + row[at + struct.calcsize(form) :]
 
-    assert decode(row, width=901) and decode(row, room=3)
-    assert decode(row, width=900) is decode(row, room=2) is None
+    assert decode(row, width=4002) and decode(row, room=4)
+    assert decode(row, width=4001) is decode(row, room=3) is None
     for bad in (
         *(row[:size] for size in range(len(row))),
         row + b"\0",
         changed(12, "B", 8),
         changed(13, "B", 2),
+        changed(12, "B", 1),
+        changed(13, "B", 1),
+        changed(14, "B", 0),
+        changed(14, "B", 5),
         changed(15, "B", 1),
-        changed(gap_patches + 4, "<H", 0),
-        changed(gap_patches + 4, "<H", 3),
-        changed(value_patch, "<H", 3),
+        changed(row_codec.HEADER, "B", 0xFC),
+        changed(row_codec.HEADER, "B", 0x0F),
+        changed(row_codec.HEADER + 1, "B", 0),
+        changed(gap_patches + 4, "<H", 1),
+        changed(gap_patches + 4, "<H", 4),
+        changed(count_patch, "<H", 4),
     ):
         assert decode(bad) is None
 
 
 def test_the_documents_example_is_what_we_write():
-    example = (ROOT / "docs/format.md").read_text("utf-8").split("1, 2 and 99:")[1].split("```")[1]
+    example = (ROOT / "docs/format.md").read_text("utf-8").split("1, 2 and 999:")[1].split("```")[1]
     written = "".join(line[:40] for line in example.splitlines()[1:])
-    assert encode([3, 4, 400], [1, 2, 99]) == bytes.fromhex(written)
+    assert encode([3, 4, 2000], [1, 2, 999]) == bytes.fromhex(written)

@@ -21,7 +21,7 @@ from shardify import ShardifyError, unpack
 from shardify._loading.pool import Pool
 from shardify._store import row_codec
 from shardify._store.decode import Scanned
-from shardify._store.native import LANES
+from shardify._store.row_lanes import LANES
 
 _NUMBERS = [
     -1,
@@ -132,12 +132,10 @@ def _trial(specimen: Specimen, kind: str, number: int, rng: random.Random) -> tu
 def _some_row(rng: random.Random) -> bytearray:
     draw = np.random.default_rng(rng.getrandbits(64))
     columns = np.unique(draw.integers(rng.choice([99, _WIDTH]), size=rng.randrange(70)))
-    values = draw.geometric(rng.choice([0.5, 0.1]), len(columns)).astype(np.float64)
+    values = draw.geometric(rng.choice([0.5, 0.1, 0.01]), len(columns)).astype(np.float64)
     code = rng.choice([row_codec.U16] * 7 + list(range(1, 8)))
     out = np.empty(row_codec.most_bytes(1, len(columns)), np.uint8)
-    end = row_codec.encode_row(
-        out.ctypes.data, columns.astype(np.int32), values, len(columns), code
-    )
+    end = row_codec.encode_row(out.ctypes.data, columns.astype(np.int32), values, code)
     return bytearray(out[: end - out.ctypes.data])
 
 
@@ -151,7 +149,7 @@ def _decoder_trial(number: int, rng: random.Random) -> tuple[str, str]:
     buffer = guarded(len(row) + LANES, np.uint8, at_end=at_end)
     buffer[: len(row)] = row
     room = min(int.from_bytes(row[:4], "little"), len(row))
-    columns, values = guarded(room + LANES, np.int32, at_end=at_end), guarded(room, at_end=at_end)
+    columns, values = (guarded(room + LANES, kind, at_end=at_end) for kind in (np.int32, float))
     n = row_codec.decode_row(buffer.ctypes.data, len(row), columns.ctypes.data, values, _WIDTH)
 
     sample = bytearray(b"\0\0\0\0\x05x/row" + struct.pack("<I", len(row)) + row)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardify._collate.dtypes import i64, u64
-from shardify._schema.kernels import kernel
+from shardify._collate.ranking import Genes
+from shardify._schema.kernels import i64, kernel, u64
 
 # Each purpose numbers its draws from a start of its own.
 _THINNING, _BINNING, _ZEROS = 1 << 40, 2 << 40, 3 << 40
@@ -35,41 +35,40 @@ def _below(seed: int, number: int, limit: int) -> int:
 
 
 @kernel
-def thin(picks: np.ndarray, count: int, seed: int) -> None:
-    """Move a uniform sample of `count` picks to the front, keeping their order."""
-    taken = i64(0)
-    for k in range(len(picks)):
-        picks[u64(taken)] = picks[k]
-        taken += _below(seed, _THINNING + k, len(picks) - k) < count - taken
+def thin(ranked: Genes, start: int, stop: int, count: int, seed: int) -> None:
+    """Move a uniform sample of `count` entries of `start:stop` to its front, in their order."""
+    values, columns, taken = ranked.values[start:stop], ranked.columns[start:stop], i64(0)
+    for k in range(len(values)):
+        values[u64(taken)], columns[u64(taken)] = values[k], columns[k]
+        taken += _below(seed, _THINNING + k, len(values) - k) < count - taken
 
 
 @kernel
-def quantise(values: np.ndarray, picks: np.ndarray, bins: int, seed: int) -> None:
-    """Replace the values of `picks`, which are ranked, with their quantile bins, from 1.
+def quantise(values: np.ndarray, bins: int, seed: int) -> None:
+    """Replace `values`, which are ranked, with their quantile bins, from 1.
 
     There are `bins - 1` edges, at evenly spaced quantiles. A value's bin is the number of edges
     at or under it, and a value that several edges equal takes one of their bins at random. Both
     follow from ranks alone, so they are found in whole numbers, free of rounding.
     """
-    count, gaps = len(picks), bins - 2
+    count, gaps = len(values), bins - 2
     start = 0
     while start < count:
-        value, end = values[np.uint32(picks[start])], start + 1
-        while end < count and values[np.uint32(picks[end])] == value:
+        value, end = values[u64(start)], start + 1
+        while end < count and values[u64(end)] == value:
             end += 1
         under, through = 0, gaps + 1
         if count > 1:
             under = ((count - end) * gaps + count - 2) // (count - 1)
             through = (count - 1 - start) * gaps // (count - 1) + 1
         for k in range(start, end):
-            values[np.uint32(picks[k])] = through - _below(seed, _BINNING + k, through - under)
+            values[u64(k)] = through - _below(seed, _BINNING + k, through - under)
         start = end
 
 
 @kernel
 def draw_zeros(
-    columns: np.ndarray,
-    values: np.ndarray,
+    cell: Genes,
     pools: Pools,
     panel: int,
     seed: int,
@@ -80,6 +79,7 @@ def draw_zeros(
 
     Returns how many it drew. `taken` has a flag for each stored column, and is left clear.
     """
+    columns, values = cell
     candidates, measured, left = pools.candidates, pools.panels[panel], pools.sizes[panel]
     for j in range(len(columns)):
         taken[columns[j]] = values[j] != 0

@@ -1,16 +1,9 @@
 """The types in which cells' values can be delivered."""
 
-from typing import Any
-
 import numpy as np
 
 from shardify._schema.errors import InputError
-from shardify._schema.kernels import kernel
-
-# Casts for kernels, where they are plain integers and not the NumPy scalars that mypy would see.
-# An unsigned index spares numba's check for a negative one. Unsigned plus signed gives signed.
-i64: Any = np.int64
-u64: Any = np.uint64
+from shardify._schema.kernels import i64, kernel
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 """NumPy has no bfloat16. An array of this type holds its bits, for the loader to hand to torch."""

@@ -10,11 +10,12 @@ import numpy as np
 from shardify._collate.base import Collation, Context, Samples
 from shardify._collate.checks import check_choice, check_distinct, check_keys
 from shardify._collate.dtypes import BRAIN, DTYPES, overflow
-from shardify._collate.matrix_kernels import Subset, fill_dense, rewrite_sparse
+from shardify._collate.matrix_kernels import fill_dense, rewrite_sparse
 from shardify._collate.records import bind_records
-from shardify._collate.scaling import CellCollator
+from shardify._collate.scaling import CellCollator, new_memo
 from shardify._schema.columns import SparseRows
 from shardify._schema.errors import InputError, warn
+from shardify._schema.row_order import sort_scratch
 
 Build = Callable[[SparseRows, np.ndarray, Samples], Any]
 """From one sparse field's rows and the cells' depths to its entry in the batch."""
@@ -108,7 +109,10 @@ class Dense(_Matrix):
         def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> np.ndarray:
             out = samples.empty((len(depths), width), storage)
             columns = rows.indices.view(np.uint32)
-            if fill_dense(rows.indptr, columns, rows.values, subset, depths, scaling, brain, out):
+            scratch = np.zeros(width, storage), np.empty(width, storage), new_memo()
+            if fill_dense(
+                rows.indptr, columns, rows.values, subset, depths, scaling, brain, scratch, out
+            ):
                 raise overflow()
             return out if brain is None else out.view(dtype)
 
@@ -125,14 +129,15 @@ class Sparse(_Matrix):
         if subset is None and scaling is None and dtype == np.float32:
             return lambda rows, depths, samples: rows
         width = context.n_genes if genes is None else len(genes)
-        unsorted = width if genes is not None and (np.diff(genes) < 0).any() else None
+        unsorted = genes is not None and (np.diff(genes) < 0).any()
 
         def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> SparseRows:
             indptr, indices, values, _ = rows
             halves = _NO_HALVES if brain is None else samples.empty(values.shape, np.uint16)
             columns = indices.view(np.uint32)
+            sorting = sort_scratch(width, np.float32) if unsorted else None
             if rewrite_sparse(
-                indptr, columns, values, subset, unsorted, depths, scaling, brain, halves
+                indptr, columns, values, subset, sorting, depths, scaling, brain, new_memo(), halves
             ):
                 raise overflow()
             end = indptr[-1]
@@ -142,12 +147,10 @@ class Sparse(_Matrix):
         return build
 
 
-def _subset(context: Context) -> Subset | None:
+def _subset(context: Context) -> np.ndarray | None:
     if context.genes is None:
         return None
     check_distinct(context)
-    wanted = np.zeros(context.n_genes, np.uint8)
-    wanted[context.genes] = 1
-    places = np.zeros(context.n_genes, np.uint32)
+    places = np.full(context.n_genes, -1, np.int32)
     places[context.genes] = np.arange(len(context.genes))
-    return wanted, places
+    return places

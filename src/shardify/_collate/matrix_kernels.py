@@ -1,19 +1,18 @@
 """Kernels that turn CSR rows into a dense or a sparse batch, using the rows as scratch.
 
 An argument that may be None switches a step off when the kernel is compiled, so a loader compiles
-only the steps that it uses. Columns are uint32.
+only the steps that it uses. Columns are uint32. A `subset` has, for each stored column, its column
+in the batch as int32, or -1.
 """
 
 import numpy as np
 
-from shardify._collate.dtypes import i64, narrow, u64
-from shardify._collate.flags import SLACK, collect
-from shardify._collate.intrinsics import LINE, fence, stream_line, trailing_zeros
-from shardify._collate.scaling import MEMO, Scaling, rescale
-from shardify._schema.kernels import kernel
-
-Subset = tuple[np.ndarray, np.ndarray]
-"""For each stored column: uint8, whether it is wanted, and uint32, its column in the batch."""
+from shardify._collate.dtypes import narrow
+from shardify._collate.scaling import Scaling, rescale
+from shardify._schema.intrinsics import LINE, fence, stream_line
+from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.row_order import SortScratch, sort_row
+from shardify._schema.sifting import sift
 
 
 @kernel
@@ -21,24 +20,23 @@ def fill_dense(
     indptr: np.ndarray,
     columns: np.ndarray,
     values: np.ndarray,
-    subset: Subset | None,
+    subset: np.ndarray | None,
     depths: np.ndarray,
     scaling: Scaling | None,
     brain: bool | None,
+    scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
     out: np.ndarray,
 ) -> bool:
-    """Write every element of `out`, as 16-bit floats unless `brain` is None. True on overflow."""
-    memo = np.empty(2 * MEMO, np.uint32)
-    if subset is not None:
-        scratch = _scratch(len(subset[0]))
-    if brain is not None:
-        halves = np.empty(out.shape[1], np.uint16)
-    row = np.zeros(out.shape[1], out.dtype)
+    """Write every element of `out`, as 16-bit floats unless `brain` is None. True on overflow.
+
+    `scratch` is a row like those of `out` that is zeroed, another that is not, and a memo.
+    """
+    row, halves, memo = scratch
     overflowed = False
     for i in range(len(out)):
         start, end = i64(indptr[i]), i64(indptr[i + 1])
         if subset is not None:
-            end = _keep(columns, values, start, end, start, subset, scratch)
+            end = _keep(columns, values, start, end, start, subset)
         places, cell = columns[start:end], values[start:end]
         if scaling is not None:
             rescale(cell, depths[i], scaling, memo)
@@ -61,28 +59,24 @@ def rewrite_sparse(
     indptr: np.ndarray,
     columns: np.ndarray,
     values: np.ndarray,
-    subset: Subset | None,
-    unsorted_width: int | None,
+    subset: np.ndarray | None,
+    sorting: SortScratch | None,
     depths: np.ndarray,
     scaling: Scaling | None,
     brain: bool | None,
+    memo: np.ndarray,
     halves: np.ndarray,
 ) -> bool:
     """Subset, sort and scale in place. Unless `brain` is None, fill `halves`. True on overflow."""
-    memo = np.empty(2 * MEMO, np.uint32)
-    if subset is not None:
-        scratch = _scratch(len(subset[0]))
-    if unsorted_width is not None:
-        present = np.zeros(unsorted_width // 64 + 1, np.uint64)
-        spread = np.empty(unsorted_width, np.float32)
     read = i64(indptr[0])
     for i in range(len(indptr) - 1):
         start, end = i64(indptr[i]), i64(indptr[i + 1])
         if subset is not None:
-            read, end = end, _keep(columns, values, read, end, start, subset, scratch)
-            indptr[i + 1] = end
-        if unsorted_width is not None:
-            _sort(columns[start:end], values[start:end], present, spread)
+            read, end = end, _keep(columns, values, read, end, start, subset)
+        if sorting is not None:
+            row = columns[start:end], values[start:end]
+            end = start + sort_row(row[0], row[1], row[0], row[1], sorting)
+        indptr[i + 1] = end
         if scaling is not None:
             rescale(values[start:end], depths[i], scaling, memo)
     if brain is not None:
@@ -99,54 +93,20 @@ def _stream(source: np.ndarray, target: np.ndarray) -> None:
     end = start + (len(target) - start) // step * step
     for j in range(start):
         target[j] = source[j]
-    for j in range(start, end, step):
-        stream_line(target, source, j)
+    to, origin = i64(target.ctypes.data), i64(source.ctypes.data)
+    for byte in range(start * target.itemsize, end * target.itemsize, LINE):
+        stream_line(to + byte, origin + byte)
     for j in range(end, len(target)):
         target[j] = source[j]
 
 
 @kernel
-def _scratch(width: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.empty(width + SLACK, np.uint8), np.empty(width + SLACK, np.uint64)
-
-
-@kernel
 def _keep(
-    columns: np.ndarray,
-    values: np.ndarray,
-    start: int,
-    end: int,
-    to: int,
-    subset: Subset,
-    scratch: tuple[np.ndarray, np.ndarray],
+    columns: np.ndarray, values: np.ndarray, start: int, end: int, to: int, subset: np.ndarray
 ) -> int:
     """Move the wanted entries of `start:end` down to `to`, renumbered. Returns where they end."""
-    (wanted, places), (flags, picks) = subset, scratch
-    first, target = u64(start), u64(to)
-    for j in range(u64(end - start)):
-        flags[j] = wanted[columns[first + j]]
-    count = collect(flags, end - start, i64(1), picks, i64(0), end - start)
-    for k in range(u64(count)):
-        columns[target + k] = places[columns[first + picks[k]]]
-        values[target + k] = values[first + picks[k]]
-    return to + count
-
-
-@kernel
-def _sort(columns: np.ndarray, values: np.ndarray, present: np.ndarray, spread: np.ndarray) -> None:
-    """Sort one row by its distinct columns, through the bitmap `present`, which is left clear."""
-    one = u64(1)
-    for j in range(len(columns)):
-        column = u64(columns[j])
-        present[column >> u64(6)] |= one << (column & u64(63))
-        spread[column] = values[j]
-    k = u64(0)
-    for w in range(len(present)):
-        word = present[w]
-        present[w] = 0
-        while word:
-            column = u64(64 * w) + trailing_zeros(word)
-            columns[k] = column
-            values[k] = spread[column]
-            word &= word - one
-            k += one
+    keys, words = columns.view(np.int32), values.view(np.int32)
+    for j in range(u64(start), u64(end)):
+        keys[j] = subset[columns[j]]
+    row = keys[start:end], words[start:end]
+    return sift(row, end - start, i64(-1), len(subset), (keys, words), to, end)

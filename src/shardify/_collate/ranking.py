@@ -7,89 +7,143 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from shardify._collate.dtypes import i64, u64
-from shardify._collate.flags import SLACK, collect
-from shardify._schema.kernels import kernel
+from shardify._collate.scaling import new_memo
+from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.sifting import STEP, sift
 
 HALF = np.uint64(32)
 _LOW = np.uint64(0xFFFFFFFF)
-_DIGIT_BITS = 11
-_BUCKETS = 1 << _DIGIT_BITS
-_TO_SORT = np.int32(5)
+_DIGIT_BITS, _FEW_DIGIT_BITS, _FEW = 11, 7, 256
+_TIERS = (0, 1, 4, 10)
+"""Each tier holds the counts above its number. Only the last is sorted."""
+
+
+class Genes(NamedTuple):
+    """Some of a cell's uint32 columns, and their float32 values."""
+
+    columns: np.ndarray
+    values: np.ndarray
 
 
 class Scratch(NamedTuple):
+    """What one thread works in. `taken` is kept clear."""
+
+    ranked: Genes
     picks: np.ndarray
     spare: np.ndarray
-    flags: np.ndarray
+    tiers: np.ndarray
+    sizes: np.ndarray
     buckets: np.ndarray
+    memo: np.ndarray
+    taken: np.ndarray
 
     @classmethod
     def for_genes(cls, count: int) -> Self:
-        room = count + SLACK
-        picks, spare = np.empty((2, room), np.uint64)
-        return cls(picks, spare, np.empty(room, np.uint8), np.empty(_BUCKETS, np.uint32))
+        room = (count // STEP + 2) * STEP
+        return cls(
+            Genes(np.empty(room, np.uint32), np.empty(room, np.float32)),
+            np.empty(count, np.uint64),
+            np.empty(count, np.uint64),
+            np.empty((len(_TIERS), room), np.int32),
+            np.empty(len(_TIERS), np.int64),
+            np.empty(1 << _DIGIT_BITS, np.uint32),
+            new_memo(),
+            np.zeros(count, np.bool_),
+        )
 
 
 @kernel
 def rank(
-    columns: np.ndarray,
-    values: np.ndarray,
+    cell: Genes,
     eligible: np.ndarray | None,
     medians: np.ndarray | None,
     enough: int,
     scratch: Scratch,
 ) -> int:
-    """Pick the eligible genes above zero, highest first and ties in stored order, and count them.
+    """Put the eligible genes above zero in `scratch.ranked`, highest first, ties in stored order.
 
-    It may stop once it has `enough`.
+    Returns their number. It may stop once it has `enough`.
     """
-    picks, flags, size = scratch.picks, scratch.flags, len(values)
-    whole = medians is None
-    for j in range(size):
-        whole &= (values[j] == np.floor(values[j])) & (abs(values[j]) < np.float32(2**31))
-    # Most counts are small. Those are flagged by value and collected in order, with no sorting.
-    if whole:
-        for j in range(size):
-            value = np.int32(values[j])
-            flags[j] = _TO_SORT if value > _TO_SORT else value if value > 0 else np.int32(0)
-    else:
-        for j in range(size):
-            flags[j] = _TO_SORT if values[j] > 0 else np.int32(0)
-    if eligible is not None:
-        for j in range(size):
-            flags[j] *= eligible[columns[j]]
-
-    count = collect(flags, size, i64(_TO_SORT), picks, i64(0), size)
-    large = picks[:count]
-    if whole:
-        for k in range(count):
-            large[k] |= (_LOW - u64(np.int32(values[large[k]]))) << HALF
-    else:
+    if medians is None:
+        count = _rank_counts(cell, eligible, enough, scratch)
+        if count >= 0:
+            return count
+    (columns, values), picks, count = cell, scratch.picks, i64(0)
+    for j in range(len(values)):
         # Positive floats are in the order of their bits.
-        for k in range(count):
-            bits = np.float32(score(columns, values, medians, large[k])).view(np.uint32)
-            large[k] |= (_LOW - u64(bits)) << HALF
-    sort_picks(large, scratch.spare, scratch.buckets)
+        bits = np.float32(score(cell, medians, u64(j))).view(np.uint32)
+        picks[u64(count)] = (_LOW - u64(bits)) << HALF | u64(j)
+        count += (values[j] > 0) & (True if eligible is None else eligible[columns[j]] != 0)
+    sort_picks(picks[:count], scratch.spare, scratch.buckets)
     if medians is not None:
-        _settle(columns, values, medians, large)
-    if whole:
-        for flag in range(_TO_SORT - 1, 0, -1):
-            count = collect(flags, size, flag, picks, count, enough)
+        _settle(cell, medians, picks[:count])
+    for k in range(count if count < enough else enough):
+        place = np.uint32(picks[k])
+        scratch.ranked.columns[k], scratch.ranked.values[k] = columns[place], values[place]
     return count
 
 
 @kernel
-def score(columns: np.ndarray, values: np.ndarray, medians: np.ndarray | None, pick: int) -> float:
+def _rank_counts(cell: Genes, eligible: np.ndarray | None, enough: int, scratch: Scratch) -> int:
+    """`rank` for whole numbers that can share an int32 with their columns, or -1 for others.
+
+    Most counts are small. Each of those is sifted from a tier that holds few others, not sorted.
+    """
+    (columns, values), tiers, sizes = cell, scratch.tiers, scratch.sizes
+    keys, size, shift = tiers[0], len(values), 0
+    while len(scratch.picks) >> shift:
+        shift += 1
+    # As bits, a negative number or NaN is above every count.
+    unit, fractions, most = 1 << shift, np.uint32(0), np.uint32(0)
+    for j in range(size):
+        value = np.float32(values[j])
+        fractions = np.uint32(fractions | np.float32(value - np.floor(value)).view(np.uint32))
+        most = max(most, value.view(np.uint32))
+        keys[j] = np.int32(value * np.float32(unit)) | columns[j]
+    if fractions or most >= np.float32(1 << 31 - shift).view(np.uint32):
+        return -1
+    if eligible is not None:
+        for j in range(size):
+            keys[j] *= eligible[columns[j]]
+
+    top = len(_TIERS) - 1
+    for tier in range(top):
+        # Zeros fill the last step, as a shorter one is slow.
+        for j in range(STEP):
+            tiers[tier, u64(size + j)] = 0
+        sizes[tier] = size = size + STEP - 1 & -STEP
+        floor = (_TIERS[tier + 1] + 1 << shift) - 1
+        size = sift((tiers[tier],), size, floor, i64(2**31 - 1), (tiers[tier + 1],), i64(0), size)
+
+    large, picks = tiers[top], scratch.picks
+    for k in range(size):
+        picks[k] = (_LOW - u64(large[k] >> shift)) << HALF | u64(large[k])
+    sort_picks(picks[:size], scratch.spare, scratch.buckets)
+    for k in range(size):
+        large[k] = picks[k]
+    for tier in range(top - 1, -1, -1):
+        for count in range(_TIERS[tier + 1], _TIERS[tier], -1):
+            low = (count << shift) - 1
+            size = sift((tiers[tier],), sizes[tier], low, low + unit, (large,), size, enough)
+
+    (genes, levels), words = scratch.ranked, large.view(np.uint32)
+    for k in range(size if size < enough else enough):
+        genes[k] = words[k] & unit - 1
+        levels[k] = np.int32(words[k] >> np.uint32(shift & 31))
+    return size
+
+
+@kernel
+def score(genes: Genes, medians: np.ndarray | None, pick: int) -> float:
     place = np.uint32(pick)
     if medians is not None:
-        return values[place] / medians[columns[place]]
-    return np.float64(values[place])
+        return genes.values[place] / medians[genes.columns[place]]
+    return np.float64(genes.values[place])
 
 
 @kernel
 def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> None:
-    """A stable radix sort by key. Keys within 2,048 of each other take one counting pass."""
+    """A stable radix sort by key, in as few passes as the keys' range allows."""
     least, most = np.uint32(_LOW), np.uint32(0)
     for k in range(len(picks)):
         key = np.uint32(picks[k] >> HALF)
@@ -100,7 +154,8 @@ def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> Non
     span, bits = u64(most - least), 1
     while span >> u64(bits):
         bits += 1
-    passes = (bits + _DIGIT_BITS - 1) // _DIGIT_BITS
+    digit_bits = _DIGIT_BITS if len(picks) > _FEW else _FEW_DIGIT_BITS
+    passes = (bits + digit_bits - 1) // digit_bits
     width = u64((bits + passes - 1) // passes)
     base, mask, shift = u64(least) << HALF, (u64(1) << width) - u64(1), HALF
     used = span + u64(1) if passes == 1 else mask + u64(1)
@@ -122,15 +177,13 @@ def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> Non
 
 
 @kernel
-def _settle(
-    columns: np.ndarray, values: np.ndarray, medians: np.ndarray, picks: np.ndarray
-) -> None:
+def _settle(cell: Genes, medians: np.ndarray, picks: np.ndarray) -> None:
     """Order the few picks whose scores differ only beyond their float32 keys."""
     for k in range(1, len(picks)):
         pick, to = picks[k], k
         while to > 0 and picks[to - 1] >> HALF == pick >> HALF:
             ahead = picks[to - 1]
-            if score(columns, values, medians, ahead) >= score(columns, values, medians, pick):
+            if score(cell, medians, ahead) >= score(cell, medians, pick):
                 break
             picks[to - 1], picks[to] = pick, ahead
             to -= 1

@@ -9,14 +9,14 @@ import numpy as np
 
 from shardify._collate.base import Collator, Context, Samples
 from shardify._collate.checks import check_choice
-from shardify._collate.dtypes import DTYPES, dtype_name, u64
+from shardify._collate.dtypes import DTYPES, dtype_name
 from shardify._schema.errors import InputError
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import kernel, u64
 
 Scaling = tuple[float, float]
 """The total to scale to, and what to multiply natural logs by. Either is 0 to skip that step."""
 
-MEMO = 128
+_MEMO = 128
 """Logs that `rescale` remembers in a cell: enough for every whole count under 32."""
 
 
@@ -86,9 +86,14 @@ class CellCollator(Collator):
         return depths
 
 
+def new_memo() -> np.ndarray:
+    """Scratch for `rescale`."""
+    return np.empty(2 * _MEMO, np.uint32)
+
+
 @kernel
 def rescale(values: np.ndarray, depth: float, scaling: Scaling, memo: np.ndarray) -> None:
-    """Normalise and log one cell's float32 values in place. `memo` is 2 * MEMO uint32 of scratch.
+    """Normalise and log one cell's float32 values in place.
 
     A cell of depth 0 is not scaled, as in scanpy.
     """
@@ -99,13 +104,13 @@ def rescale(values: np.ndarray, depth: float, scaling: Scaling, memo: np.ndarray
             values[j] *= scale
         return
     # A cell has few distinct values, so logs are cached by bit pattern. Zeros say log1p(0) = 0.
-    for j in range(2 * MEMO):
+    for j in range(2 * _MEMO):
         memo[j] = 0
     words = values.view(np.uint32)
     for j in range(len(words)):
         bits = words[j]
-        slot = u64(bits >> 19 & MEMO - 1)
-        answer = slot + u64(MEMO)
+        slot = u64(bits >> 19 & _MEMO - 1)
+        answer = slot + u64(_MEMO)
         if memo[slot] != bits:
             memo[slot] = bits
             memo[answer] = np.float32(math.log1p(values[j] * scale) * log_factor).view(np.uint32)

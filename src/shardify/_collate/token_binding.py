@@ -1,5 +1,6 @@
 """`Tokens` bound to a shard set: the tables that its kernel reads, and the call to it."""
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class Tokeniser:
 
     def __init__(self, options: "Tokens", context: Context) -> None:
         self.options, self.records = options, bind_records(context)
-        self.n_genes = context.n_genes
+        self.n_genes, self.local = context.n_genes, threading.local()
         self.layers = [f.name for f in context.fields if f.kind == "sparse" and f.name != MATRIX]
         check_keys(["genes", "positions", "mask", "depth"], context)
         check_distinct(context)
@@ -85,6 +86,8 @@ class Tokeniser:
             positions=samples.empty((count if len(self.positions) else 0, width), np.int64),
             columns=samples.empty((count if self.layers else 0, width), np.int32),
         )
+        if not hasattr(self.local, "scratch"):
+            self.local.scratch = Scratch.for_genes(self.n_genes)
         longest = fill_tokens(
             cells,
             layout,
@@ -96,7 +99,7 @@ class Tokeniser:
             options._scaling,
             self.order,
             self.positions,
-            Scratch.for_genes(self.n_genes),
+            self.local.scratch,
             out,
         )
         batch = {"genes": out.tokens, MATRIX: cast(out.values, options.dtype), "mask": out.mask}
@@ -104,7 +107,8 @@ class Tokeniser:
             batch["positions"] = out.positions
         for name in self.layers:
             layer, values = Cells(*_rows(samples, name), *cells[3:]), np.empty_like(out.values)
-            fill_layer(layer, self.n_genes, out.columns, options._scaling, layout.pad_value, values)
+            scratch = np.zeros(self.n_genes, np.float32), self.local.scratch.memo
+            fill_layer(layer, *scratch, out.columns, options._scaling, layout.pad_value, values)
             batch[name] = cast(values, options.dtype)
         if options.k is None and longest < width:
             batch = {name: entry[:, :longest].copy() for name, entry in batch.items()}

@@ -1,4 +1,4 @@
-"""Kernels that turn CSR rows into token sequences, using the rows as scratch.
+"""Kernels that turn CSR rows into token sequences.
 
 An argument that may be None switches a step off when the kernel is compiled.
 """
@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardify._collate.draws import Pools, draw_zeros, quantise, thin
-from shardify._collate.dtypes import i64, u64
-from shardify._collate.ranking import HALF, Scratch, rank, score, sort_picks
-from shardify._collate.scaling import MEMO, Scaling, rescale
+from shardify._collate.ranking import HALF, Genes, Scratch, rank, score, sort_picks
+from shardify._collate.scaling import Scaling, rescale
 from shardify._schema.classes import UNKNOWN
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import i64, kernel, u64
 
 
 class Layout(NamedTuple):
@@ -84,38 +83,34 @@ def fill_tokens(
         order: uint32, for each stored column: a key to order the chosen genes by.
         positions: int32, for each stored column: its position bin.
     """
-    room, picks = len(scratch.picks), scratch.picks
-    genes, memo = np.empty(room, np.uint32), np.empty(2 * MEMO, np.uint32)
-    enough = layout.k if random_among_all is None and binning is None else room
-    if pools is not None:
-        taken = np.zeros(room, np.bool_)
+    genes, levels = ranked = scratch.ranked
+    enough = layout.k if random_among_all is None and binning is None else len(genes)
     longest, lead = 0, len(layout.first)
     for i in range(len(out.tokens)):
         start, end, seed = cells.indptr[i], cells.indptr[i + 1], cells.seeds[i]
-        columns, values = cells.columns[start:end], cells.values[start:end]
+        cell = Genes(cells.columns[start:end], cells.values[start:end])
         shown = out.values[i][lead:]
 
-        expressed = rank(columns, values, eligible, medians, enough, scratch)
+        expressed = rank(cell, eligible, medians, enough, scratch)
         count = expressed if expressed < layout.k else layout.k
         if random_among_all is not None:
             low, high = i64(0), expressed
             if count < expressed and not random_among_all:
-                low, high = _tie(columns, values, medians, picks[:expressed], count)
+                low, high = _tie(ranked, medians, expressed, count)
         if binning is not None and binning[1]:
-            quantise(values, picks[:expressed], binning[0], seed)
+            quantise(levels[:expressed], binning[0], seed)
         if random_among_all is not None and count < expressed:
-            thin(picks[low:high], count - low, seed)
+            thin(ranked, low, high, count - low, seed)
         if binning is not None and not binning[1]:
-            quantise(values, picks[:count], binning[0], seed)
-        for k in range(u64(count)):
-            place = np.uint32(picks[k])
-            genes[k], shown[k] = columns[place], values[place]
+            quantise(levels[:count], binning[0], seed)
+        for k in range(count):
+            shown[k] = levels[k]
         if scaling is not None:
-            rescale(shown[:count], cells.depths[i], scaling, memo)
+            rescale(shown[:count], cells.depths[i], scaling, scratch.memo)
 
         if pools is not None:
             added = genes[count : (layout.k if layout.fill else count) + layout.zeros]
-            drawn = draw_zeros(columns, values, pools, cells.panels[i], seed, taken, added)
+            drawn = draw_zeros(cell, pools, cells.panels[i], seed, scratch.taken, added)
             for k in range(count, count + drawn):
                 shown[k] = 0
             count += drawn
@@ -127,15 +122,13 @@ def fill_tokens(
 
 
 @kernel
-def _tie(
-    columns: np.ndarray, values: np.ndarray, medians: np.ndarray | None, picks: np.ndarray, cut: int
-) -> tuple[int, int]:
-    """The range of ranked picks that tie with the last one before `cut`."""
-    level = score(columns, values, medians, picks[cut - 1])
+def _tie(ranked: Genes, medians: np.ndarray | None, size: int, cut: int) -> tuple[int, int]:
+    """The range of ranked genes that tie with the last one before `cut`."""
+    level = score(ranked, medians, u64(cut - 1))
     low, high = cut - 1, cut
-    while low > 0 and score(columns, values, medians, picks[low - 1]) == level:
+    while low > 0 and score(ranked, medians, u64(low - 1)) == level:
         low -= 1
-    while high < len(picks) and score(columns, values, medians, picks[high]) == level:
+    while high < size and score(ranked, medians, u64(high)) == level:
         high += 1
     return low, high
 
@@ -172,8 +165,10 @@ def _write(genes: np.ndarray, layout: Layout, positions: np.ndarray, out: Sequen
         tokens[k], values[k] = layout.first[k], layout.pad_value
     for k in range(len(layout.last)):
         tokens[lead + count + k] = layout.last[k]
-    for k in range(len(mask)):
-        mask[k] = k < length
+    for k in range(length):
+        mask[k] = True
+    for k in range(u64(length), u64(len(mask))):
+        mask[k] = False
     if len(out.positions):
         row = out.positions[i]
         for k in range(lead):
@@ -192,14 +187,17 @@ def _write(genes: np.ndarray, layout: Layout, positions: np.ndarray, out: Sequen
 @kernel
 def fill_layer(
     cells: Cells,
-    width: int,
+    spread: np.ndarray,
+    memo: np.ndarray,
     places: np.ndarray,
     scaling: Scaling | None,
     pad_value: float,
     out: np.ndarray,
 ) -> None:
-    """Write another sparse field's values at the columns that `fill_tokens` chose."""
-    spread, memo = np.zeros(width, np.float32), np.empty(2 * MEMO, np.uint32)
+    """Write another sparse field's values at the columns that `fill_tokens` chose.
+
+    `spread` is a float32 zero for each stored column.
+    """
     for i in range(len(out)):
         start, end = cells.indptr[i], cells.indptr[i + 1]
         columns, values = cells.columns[start:end], cells.values[start:end]

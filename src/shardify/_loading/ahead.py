@@ -88,7 +88,7 @@ class _Crew:
                 return False
             self.issued += job.delivers
         try:
-            for spent in [old for old in list(self.held) if old < self.consumed - 2]:
+            for spent in [old for old in list(self.held) if old < self.consumed - 1]:
                 self.held.pop(spent, None)
             result = job.run()
             if job.delivers:

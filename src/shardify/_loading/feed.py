@@ -12,7 +12,7 @@ from shardify._loading.pool import Pool
 from shardify._loading.selection import Selection
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
-from shardify._store.decode import SLACK, Scanned
+from shardify._store.decode import Scanned
 from shardify._store.members import Slots
 from shardify._store.reader import Reading, read_totals
 
@@ -97,12 +97,7 @@ class ShardFeed(Feed):
         self.reads.requests += reading.requests
         self.reads.bytes += reading.nbytes
         self.reads.samples += len(distinct)
-
-        def start() -> tuple[Scanned, list[Callable[[], None]]]:
-            buffer = self._pool.empty((reading.nbytes + SLACK,), np.uint8)
-            scanned = reading.target(self._slots, buffer)
-            return scanned, [partial(reading.read_chunk, i, scanned) for i in range(reading.chunks)]
-
+        start = partial(reading.start, self._slots, self._pool.empty)
         totals = read_totals(catalog, storage, distinct)[picks] if self._totals else None
         return Request(
             picks, reading.rows[picks], catalog.labels_at(distinct)[picks], totals, start

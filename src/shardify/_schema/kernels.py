@@ -9,10 +9,23 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Casts for kernels, where they are plain integers and not the NumPy scalars that mypy would see.
+# An unsigned index spares numba's check for a negative one. Unsigned plus signed gives signed.
+# A bare constant as an argument has its callee compiled once more, for that value.
+i64: Any = np.int64
+u64: Any = np.uint64
+
+# Without numba's runtime, slicing an array counts no references, and compiling is quicker.
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 
 
 @cache
@@ -32,6 +45,7 @@ def kernel(function: F) -> F:
     """Compile on first use, release the GIL, and cache on disk wherever something is writable.
 
     Numba checks no bounds: a kernel checks whatever it takes from a file before it uses it.
+    A kernel cannot allocate, so its caller gives it any scratch.
     """
     try:
         # Numba names its cache after this, and would not itself notice that a callee has changed.

@@ -12,8 +12,9 @@ from shardify._schema.fields import Field
 from shardify._schema.kernels import kernel
 from shardify._store import npy, row_codec
 from shardify._store.members import Slots
-from shardify._store.native import LANES, address_of, load_u8, load_u16, prefetch
+from shardify._store.native import address_of, load_u8, load_u16, prefetch
 from shardify._store.pieces import Piece
+from shardify._store.row_lanes import LANES
 from shardify._store.scan import scan_records
 
 Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
@@ -49,7 +50,7 @@ def _decode_sparse(
     indices: np.ndarray,
     values: np.ndarray,
 ) -> int:
-    """Return the first malformed sample, or -1. `indices` has `LANES` to spare."""
+    """Return the first malformed sample, or -1. `indices` and `values` have `LANES` to spare."""
     base, end = address_of(buffer), 0
     indptr[0] = 0
     for i in range(len(found)):
@@ -96,11 +97,11 @@ def _find_arrays(
     picks: np.ndarray,
     expected: tuple[np.ndarray, int, np.ndarray, bool],
     starts: np.ndarray,
+    sizes: np.ndarray,
     shapes: np.ndarray,
 ) -> int:
-    """Fill in `starts` and `shapes`. Return the first malformed one of `picks`, or -1."""
+    """Fill in `starts`, `sizes` and `shapes`. Return the first malformed one of `picks`, or -1."""
     opening, itemsize, extents, optional = expected
-    sizes = np.empty(len(picks), np.int64)
     for i in range(len(picks)):
         starts[i], sizes[i] = found[picks[i], slot, 0], found[picks[i], slot, 1]
         if starts[i] < 0 and not optional:
@@ -155,7 +156,7 @@ class Scanned:
         found = self.found.take(picks, axis=0)
         room = int(found[:, slot, 1].sum()) + int(found[:, slot + 1, 1].sum()) // 2
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
-        indices, values = empty((room + LANES,), np.int32), empty((room,), dtype)
+        indices, values = empty((room + LANES,), np.int32), empty((room + LANES,), dtype)
         bad = _decode_sparse(
             self.buffer, found, slot, width, field.optional, indptr, indices, values
         )
@@ -166,11 +167,11 @@ class Scanned:
 
     def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
         dtype, opening, extents = _expected(field.dtype, field.shape)
-        starts = np.empty(len(picks), np.int64)
+        starts, sizes = np.empty((2, len(picks)), np.int64)
         shapes = np.zeros((len(picks), len(extents)), np.int64)
         slot = self.slots.of[field.name].start
         expected = opening, dtype.itemsize, extents, field.optional
-        bad = _find_arrays(self.buffer, self.found, slot, picks, expected, starts, shapes)
+        bad = _find_arrays(self.buffer, self.found, slot, picks, expected, starts, sizes, shapes)
         if bad >= 0:
             self.blame(int(picks[bad]))
         return Arrays(self.buffer, starts, shapes, dtype)

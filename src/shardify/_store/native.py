@@ -12,10 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-
-LANES = 16
-"""How many bytes `add_up_gaps` reads, and how many values it writes."""
+_I8, _I32, _I64 = (ir.IntType(bits) for bits in (8, 32, 64))
 
 
 def c_function(library: str | None, name: str) -> int:
@@ -114,11 +111,13 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-def _lowest_bit(typing: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.Constant(ir.IntType(1), 0))
+def _claim(typing: Any, address: Any, amount: Any) -> Any:
+    """Add to an int64 that other threads add to, and return what it was."""
 
-    return types.int64(types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", _pointer(builder, args[0], _I64), args[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), generate
 
 
 def _call_pread(typing: Any, function: Any, fd: Any, target: Any, size: Any, offset: Any) -> Any:
@@ -147,66 +146,11 @@ def _call_crc(typing: Any, function: Any, crc: Any, address: Any, size: Any) -> 
     return types.int64(*[types.int64] * 4), generate
 
 
-def _add_up_gaps(typing: Any, target: Any, source: Any, before: Any) -> Any:
-    """Write 16 int32: `before` plus the running sum of `byte + 1`. Return the last of them.
-
-    LLVM does not vectorise a running sum by itself. This is portable IR, not one CPU's code.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        narrow, wide = ir.VectorType(_I16, LANES), ir.VectorType(_I32, LANES)
-        gaps = builder.load(_pointer(builder, args[1], ir.VectorType(_I8, LANES)), align=1)
-        sums = builder.add(builder.zext(gaps, narrow), ir.Constant(narrow, [1] * LANES))
-        for step in (1, 2, 4, 8):
-            # Each lane adds the last lane of the block before its own, in blocks that double.
-            lanes = [i // step * step - 1 if i // step % 2 else LANES for i in range(LANES)]
-            moved = builder.shuffle_vector(
-                sums, ir.Constant(narrow, None), ir.Constant(wide, lanes)
-            )
-            sums = builder.add(sums, moved)
-        first = builder.insert_element(
-            ir.Constant(wide, None), builder.trunc(args[2], _I32), _I32(0)
-        )
-        everywhere = builder.shuffle_vector(first, first, ir.Constant(wide, [0] * LANES))
-        columns = builder.add(builder.zext(sums, wide), everywhere)
-        builder.store(columns, _pointer(builder, args[0], wide), align=1)
-        return builder.add(
-            args[2], builder.zext(builder.extract_element(sums, _I32(LANES - 1)), _I64)
-        )
-
-    return types.int64(types.int64, types.int64, types.int64), generate
-
-
-def _spread_nibbles(typing: Any, values: Any, first: Any, source: Any) -> Any:
-    """Write 16 values from `first` on: each nibble of 8 bytes plus one, low nibbles first."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        half, wide = ir.VectorType(_I8, LANES // 2), ir.VectorType(_I32, LANES)
-        pairs = builder.load(_pointer(builder, args[2], half), align=1)
-        low = builder.and_(pairs, ir.Constant(half, [15] * half.count))
-        high = builder.lshr(pairs, ir.Constant(half, [4] * half.count))
-        turns = ir.Constant(wide, [i // 2 + i % 2 * half.count for i in range(LANES)])
-        nibbles = builder.zext(builder.shuffle_vector(low, high, turns), wide)
-        counts = builder.add(nibbles, ir.Constant(wide, [1] * LANES))
-        result = ir.VectorType(context.get_data_type(values.dtype), LANES)
-        if isinstance(values.dtype, types.Float):
-            counts = builder.sitofp(counts, result)
-        elif result != wide:
-            counts = (builder.zext if values.dtype.bitwidth > 32 else builder.trunc)(counts, result)
-        data = context.make_array(values)(context, builder, args[0]).data
-        target = builder.bitcast(builder.gep(data, [args[1]]), result.as_pointer())
-        builder.store(counts, target, align=1)
-
-    return types.void(values, types.int64, types.int64), generate
-
-
 address_of: Any = intrinsic(_address_of)
 view: Any = intrinsic(_view)
 copy: Any = intrinsic(_copy)
 prefetch: Any = intrinsic(_prefetch)
-lowest_bit: Any = intrinsic(_lowest_bit)
+claim: Any = intrinsic(_claim)
 call_pread: Any = intrinsic(_call_pread)
 call_fadvise: Any = intrinsic(_call_fadvise)
 call_crc: Any = intrinsic(_call_crc)
-spread_nibbles: Any = intrinsic(_spread_nibbles)
-add_up_gaps: Any = intrinsic(_add_up_gaps)

@@ -9,8 +9,8 @@ import numpy as np
 from shardify._schema.errors import DamageError
 from shardify._store import row_codec
 from shardify._store.members import PACKED, ROW, plain_pair
-from shardify._store.native import LANES
 from shardify._store.pieces import Piece, total_sizes
+from shardify._store.row_lanes import LANES
 from shardify._store.scan import CLASS_BYTES
 
 MAX_SAMPLE_BYTES = 2**31 - 1
@@ -59,7 +59,7 @@ def unpack(sample: dict[str, Any]) -> dict[str, Any]:
 def _unpack_row(row: bytes, sample: dict[str, Any]) -> list[bytes]:
     buffer = np.frombuffer(row + bytes(max(LANES, row_codec.HEADER)), np.uint8)
     dtype = row_codec.DTYPES[buffer[12] % len(row_codec.DTYPES)]
-    values = np.empty(len(row), np.float64 if dtype.startswith("float") else np.int64)
+    values = np.empty(len(row) + LANES, np.float64 if dtype.startswith("float") else np.int64)
     columns = np.empty(len(row) + LANES, np.int32)
     n = row_codec.decode_row(
         buffer.ctypes.data, len(row), columns.ctypes.data, values, row_codec.MAX_WIDTH

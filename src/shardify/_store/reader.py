@@ -1,20 +1,25 @@
 """Positions to checked bytes in memory. The reader knows nothing of classes or batches."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
+from shardify._schema.intrinsics import LINE
 from shardify._store import entries, manifest, scan
 from shardify._store.catalog import Catalog
 from shardify._store.checksum import ISAL_CRC
-from shardify._store.decode import SLACK, Scanned
+from shardify._store.decode import SLACK, Allocator, Scanned
+from shardify._store.intake import PIECE_BYTES, take_in
 from shardify._store.members import Slots
-from shardify._store.storage import Ranges, Storage
+from shardify._store.storage import PREAD, Ranges, Storage
 from shardify._store.tar import BLOCK
 
-CHUNK_BYTES = 4 << 20
-"""Read and checked in one go, while it is still in the processor's cache."""
+CHUNK_BYTES = 8 << 20
+"""What one thread reads in one go."""
+
+_NO_FILES = np.empty(0, np.int64)
 
 
 class Reading:
@@ -49,8 +54,8 @@ class Reading:
             self._blame(int(bad.argmax()))
 
         self.rows = index["row"][own]
-        self._table = table = np.empty((len(positions), 6), np.int64)
-        table[:, scan.START] = starts = sizes.cumsum() - sizes
+        self._table = table = np.empty((len(positions), 5), np.int64)
+        starts = sizes.cumsum() - sizes
         table[:, scan.SIZE] = sizes
         table[:, scan.ROW] = self.rows
         table[:, scan.CRC_BEFORE] = np.where(opens_shard, 0, crcs[own - 1])
@@ -63,35 +68,59 @@ class Reading:
         self.requests = len(firsts)
         lengths = np.diff(starts[firsts], append=self.nbytes)
         ranges = Ranges(catalog.shard_files, shards[firsts], offsets[firsts], lengths)
-        self._fetch, self._insist = storage.fetch(ranges), storage.insist
+        self._storage, self._fetch = storage, storage.fetch(ranges)
+        self._each = Ranges(catalog.shard_files, shards, offsets, sizes)
+        self._piece_bytes = max(int(sizes.max()), PIECE_BYTES)
         self._samples = [*np.flatnonzero(opens_chunk).tolist(), len(positions)]
         self._ranges = [*np.flatnonzero(opens_chunk[firsts]).tolist(), len(firsts)]
-        self.chunks = len(self._samples) - 1
 
-    def target(self, slots: Slots, buffer: np.ndarray | None = None) -> Scanned:
-        """Somewhere for `read_chunk` to put the samples. A buffer has `nbytes + SLACK` bytes."""
-        buffer = np.empty(self.nbytes + SLACK, np.uint8) if buffer is None else buffer
-        return Scanned(buffer, len(self.rows), slots, self._blame)
+    def start(
+        self, slots: Slots, empty: Allocator = np.empty
+    ) -> tuple[Scanned, list[Callable[[], None]]]:
+        """The samples, which are there once all the calls beside them have returned.
 
-    def read_chunk(self, chunk: int, into: Scanned) -> None:
-        self._insist(partial(self._read_chunk, chunk, into))
+        Their buffer is filled from its start, and the pages that are left over are never touched.
+        """
+        room = self.nbytes + LINE * len(slots) * len(self.rows)
+        buffer = empty((LINE + room + SLACK,), np.uint8)
+        scanned = Scanned(buffer, len(self.rows), slots, self._blame)
+        read = partial(self._read_chunk, scanned, np.array([-buffer.ctypes.data % LINE], np.int64))
+        return scanned, [partial(read, chunk) for chunk in range(len(self._samples) - 1)]
 
-    def _read_chunk(self, chunk: int, into: Scanned) -> None:
+    def _read_chunk(self, into: Scanned, used: np.ndarray, chunk: int) -> None:
         first, last = self._samples[chunk : chunk + 2]
-        table, slots = self._table[first:last], into.slots
-        start, stop = self._ranges[chunk : chunk + 2]
-        self._fetch(start, stop, into.buffer[table[0, scan.START] :])
-        bad = scan.scan_samples(
-            ISAL_CRC, into.buffer, table, slots.text, slots.edges, into.found[first:last]
-        )
-        if bad >= 0:
-            self._blame(first + bad)
+        done, (_, _, offsets, sizes) = first, self._each
+
+        def take(stop: int, fds: np.ndarray, raw: np.ndarray) -> None:
+            nonlocal done
+            own, slots = slice(done, stop), into.slots
+            source = fds, offsets[own], sizes[own], raw
+            wanted = self._table[own], slots.text, slots.edges, into.found[own]
+            kept, bad = take_in((PREAD, ISAL_CRC), *source, *wanted, into.buffer, used)
+            done += kept
+            if bad >= 0:
+                self._blame(own.start + bad)
+
+        def from_files(_: Ranges, part: slice, fds: np.ndarray) -> None:
+            if part.start == done:
+                take(part.stop, fds, np.empty(self._piece_bytes + LINE, np.uint8))
+
+        def fetched() -> None:
+            raw = np.empty(sizes[first:last].sum() + LINE, np.uint8)
+            self._fetch(self._ranges[chunk], self._ranges[chunk + 1], raw)
+            take(last, _NO_FILES, raw[sizes[first:done].sum() :])
+
+        if PREAD:
+            self._storage.over_files(self._each, first, last, from_files)
+        # For a URL, and after a read that failed: fetching tries again, and knows the cause.
+        if done < last:
+            self._storage.insist(fetched)
 
     def read(self, slots: Slots) -> Scanned:
         """All of it, on this thread."""
-        scanned = self.target(slots)
-        for chunk in range(self.chunks):
-            self.read_chunk(chunk, scanned)
+        scanned, reads = self.start(slots)
+        for read in reads:
+            read()
         return scanned
 
 

@@ -1,17 +1,18 @@
 """The compact form of one sparse row, and the types in which values are stored.
 
-A row is a 16-byte header, its columns and its values. Columns are a byte of gap each, and small
-counts a nibble each. The high bits of the few that overflow follow in a list of patches, so that
-the main loops have no branch. `docs/format.md` gives the layout.
+A row is a 16-byte header and a byte for each column, whose bits are shared between the gap before
+the column and its count. A number that does not fit takes an extra byte, and the few that outgrow
+that too take a patch, so that the main loop has no branch. `docs/format.md` gives the layout.
 """
 
 import numpy as np
 
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import i64, kernel, u64
 from shardify._store import native
-from shardify._store.native import LANES, address_of, load_u8, load_u32, store_32, view
+from shardify._store.native import address_of, load_u8, load_u16, load_u32, store_32, view
+from shardify._store.row_lanes import GAP_ESCAPES, LANES, unpack_lanes
 
-NIBBLES, U16, I16, U32, I32, F32, I64, F64 = range(8)
+SHARED, U16, I16, U32, I32, F32, I64, F64 = range(8)
 DTYPES = ("", "uint16", "int16", "uint32", "int32", "float32", "int64", "float64")
 
 NEGATIVE, FRACTIONAL, OVER_F64 = 1, 2, 4
@@ -19,11 +20,16 @@ _OVER_U16, _OVER_I16, _OVER_U32, _OVER_I32, _OVER_F32 = 8, 16, 32, 64, 128
 
 HEADER = 16
 MAX_WIDTH = 1 << 24
-"""Columns: a gap and its patch hold 24 bits."""
+"""Columns, and counts that share their bytes: either fits a patch, and float32."""
 
-_MAX_PATCHED = 1 << 16
-_MAX_NIBBLED = 1 << 20
-_GAPS, _WHOLE_COLUMNS = 0, 1
+_MAX_CODES = (1 << 16) - 1
+_MOST_BITS = 4
+_GAP_BITS, _COUNT_BITS = 10, 8
+"""What a code and its extra byte hold between them. A patch has the higher bits."""
+
+_CODES, _WHOLE_COLUMNS = 0, 1
+_ROOM = 14
+"""The most bytes that a column takes: a code, an extra, a patch and eight of value."""
 
 
 @kernel
@@ -56,88 +62,101 @@ def narrowest(needs: int) -> int:
 
 def most_bytes(rows: int, nonzeros: int) -> int:
     """Room for any such rows, and for the scratch that `encode_row` keeps past the end of one."""
-    return HEADER * rows + 13 * nonzeros + 8
+    return HEADER * rows + (_ROOM + 8) * nonzeros + 1
 
 
 @kernel
-def _flagged(flags: int, start: int, n: int) -> int:
-    """The first of `n` bytes from `start` on that is set, or `n`. Eight zeros must follow them."""
-    for i in range(start, n, 8):
-        word = native.load_i64(flags + i)
-        if word:
-            return i + (native.lowest_bit(word) >> 3)
-    return n
+def _thresholds(bits: int) -> tuple[int, int]:
+    """The least gap, and the least count, that take an extra byte."""
+    return (256 >> bits) - GAP_ESCAPES, 1 << bits
 
 
 @kernel
-def encode_row(at: int, columns: np.ndarray, values: np.ndarray, n: int, code: int) -> int:
-    """Write `n` sorted columns and their non-zero values, which fit `code`. Return the end."""
-    header, at, source = at, at + HEADER, address_of(columns)
-    # What needs a patch is only flagged at first, so that the long loops can be vectorised.
-    flags = at + 12 * n
-    marks = view(flags, n, np.uint8)
-    native.store_64(flags + n, 0)
-    gap_patches, layout = 0, _GAPS if n <= _MAX_PATCHED else _WHOLE_COLUMNS
-    if layout == _GAPS and n:
-        gaps = view(at, n, np.uint8)
-        gaps[0], marks[0] = columns[0], columns[0] > 255
-        for i in range(n - 1):
-            gap = np.int32(columns[i + 1] - columns[i] - 1)
-            gaps[i + 1], marks[i + 1] = gap, gap > 255
-        i = _flagged(flags, 0, n)
-        while i < n:
-            high = columns[i] - (columns[i - 1] + 1 if i else 0) >> 8
-            store_32(at + n + 4 * gap_patches, i | high << 16)
-            gap_patches += 1
-            i = _flagged(flags, i + 1, n)
-        at += n + 4 * gap_patches
-    else:
-        native.copy(at, source, 4 * n)
-        at += 4 * n
+def _at_least(numbers: np.ndarray, threshold: int) -> int:
+    count, least = np.int32(0), np.int32(threshold)
+    for i in range(len(numbers)):
+        count = np.int32(count + (numbers[i] >= least))
+    return int(count)
 
-    large, huge = np.int32(0), False
-    if code in (U16, U32):
-        for i in range(n):
-            marks[i] = values[i] > np.float32(16)
-        for i in range(n):
-            large = np.int32(large + marks[i])
-        for i in range(n if code == U32 else 0):
-            huge |= values[i] > _MAX_NIBBLED
-    compact = (n + 1) // 2 + 4 * large <= n * itemsize(code)
-    if code in (U16, U32) and layout == _GAPS and compact and not huge:
-        code = NIBBLES
-        # A byte a value first, in the room that the patches will take, and then two to a byte.
-        singles = view(at + n, n + 1, np.uint8)
-        for i in range(n):
-            singles[i] = np.int32(values[i]) - 1 & 15
-        singles[n] = 0
-        pairs, nibbles = view(at + n, (n + 1) // 2, np.uint16), view(at, (n + 1) // 2, np.uint8)
-        for j in range(len(pairs)):
-            nibbles[j] = pairs[j] | pairs[j] >> 4
-        at += (n + 1) // 2
-        i = _flagged(flags, 0, n)
-        while i < n:
-            store_32(at, i | np.int64(values[i]) - 1 >> 4 << 16)
+
+@kernel
+def _write_overflow(at: int, numbers: np.ndarray, threshold: int, held: int, tally: int) -> int:
+    """Write extra bytes and then patches, and their numbers at `tally`. Return the end."""
+    start = at
+    for i in range(len(numbers)):
+        native.store_u8(at, numbers[i])
+        at += numbers[i] >= threshold
+    patches = _at_least(numbers, 1 << held)
+    store_32(tally, at - start | patches << 16)
+    end, place = at + 4 * patches, 0
+    while at < end:
+        high = numbers[u64(place)] >> held
+        if high > 0:
+            store_32(at, place | high << 16)
             at += 4
-            i = _flagged(flags, i + 1, n)
-    else:
-        large = np.int32(0)
+        place += 1
+    return end
+
+
+@kernel
+def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
+    """How many bits of each code to give to counts: none, if they are smaller at `size` each."""
+    best, least, patches = 0, 0, 4 * _at_least(counts, 1 << _COUNT_BITS)
+    for bits in range(_MOST_BITS + 1):
+        long_gap, large_count = _thresholds(bits)
+        cost = _at_least(counts, large_count) + patches if bits else size * len(counts)
+        cost += _at_least(gaps, long_gap)
+        if cost < least or not bits:
+            best, least = bits, cost
+    return best
+
+
+@kernel
+def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> int:
+    """Write sorted columns and their non-zero values, which fit `code`. Return the end."""
+    header, at, n, bits = at, at + HEADER, len(columns), i64(0)
+    native.store_64(header + 4, 0)
+    if n > _MAX_CODES:
+        native.copy(at, address_of(columns), 4 * n)
+        at += 4 * n
+    elif n:
+        gaps = view(at + _ROOM * n, n, np.int32)
+        counts = view(at + (_ROOM + 4) * n, n, np.int32)
+        gaps[0] = columns[0]
+        for i in range(n - 1):
+            gaps[i + 1] = columns[i + 1] - columns[i] - 1
+        fit = code in (U16, U32)
+        for i in range(n if code == U32 else 0):
+            fit &= values[i] < MAX_WIDTH
+        if fit:
+            for i in range(n):
+                counts[i] = values[i]
+            bits = _best_bits(gaps, counts, itemsize(code))
+        long_gap, large_count = _thresholds(bits)
+        codes, top = view(at, n, np.uint8), np.uint32((1 << bits) - 1)
         for i in range(n):
-            if code == F32:
-                native.store_f32(at + 4 * i, values[i])
-            elif code == F64:
-                native.store_f64(at + 8 * i, values[i])
-            elif code == I64:
-                native.store_64(at + 8 * i, values[i])
-            elif code <= I16:
-                native.store_16(at + 2 * i, np.int64(values[i]))
-            else:
-                store_32(at + 4 * i, np.int64(values[i]))
-        at += n * itemsize(code)
+            escape = np.uint32(long_gap | gaps[i] >> 8 & GAP_ESCAPES - 1)
+            gap = escape if gaps[i] >= np.int32(long_gap) else np.uint32(gaps[i])
+            codes[i] = np.uint32(gap * (top + 1)) | min(np.uint32(counts[i] - 1), top)
+        at = _write_overflow(at + n, gaps, long_gap, i64(_GAP_BITS), header + 4)
+        if bits:
+            at = _write_overflow(at, counts, large_count, i64(_COUNT_BITS), header + 8)
+            code = SHARED
+
+    for i in range(0 if bits else n):
+        if code == F32:
+            native.store_f32(at, values[i])
+        elif code == F64:
+            native.store_f64(at, values[i])
+        elif code == I64:
+            native.store_64(at, values[i])
+        elif code <= I16:
+            native.store_16(at, np.int64(values[i]))
+        else:
+            store_32(at, np.int64(values[i]))
+        at += itemsize(code)
     store_32(header, n)
-    store_32(header + 4, gap_patches)
-    store_32(header + 8, large)
-    store_32(header + 12, code | layout << 8)
+    store_32(header + 12, code | (_WHOLE_COLUMNS if n > _MAX_CODES else _CODES) << 8 | bits << 16)
     return at
 
 
@@ -181,56 +200,60 @@ def read_values(at: int, code: int, out: np.ndarray) -> None:
 
 
 @kernel
-def _read_gaps(at: int, n: int, patches: int, target: int, width: int) -> bool:
-    start, last = 0, -1
-    for patch in range(patches + 1):
-        word = load_u32(at + n + 4 * patch) if patch < patches else 0
-        stop = word & 0xFFFF if patch < patches else n
-        if stop < start or stop > n - (patch < patches):
-            return False
-        if stop > start:
-            carry = last
-            for i in range(start, stop, LANES):
-                carry = native.add_up_gaps(target + 4 * i, at + i, carry)
-            last = load_u32(target + 4 * stop - 4)
-        start, last = stop, last + (word >> 16 << 8)
-        if last >= width:
-            return False
-    return True
+def _patch_columns(at: int, end: int, columns: np.ndarray) -> int:
+    """Return how far the last column has moved, or -1 unless the patches rise within the row."""
+    moved = 0
+    for patch in range(at, end, 4):
+        place = load_u16(patch)
+        stop = load_u16(patch + 4) if patch + 4 < end else len(columns)
+        if not place < stop <= len(columns):
+            return -1
+        moved += load_u16(patch + 2) << _GAP_BITS
+        for i in range(u64(place), u64(stop)):
+            columns[i] += np.int32(moved)
+    return moved
 
 
 @kernel
 def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) -> int:
     """Write columns as int32 to `target`, and values. Return their number, or -1 if malformed.
 
-    Up to `LANES` bytes past the row are read, and as many columns past its last are overwritten.
+    Up to `LANES` bytes past the row are read. As many columns and values past its last are
+    overwritten, so `values` must have that many to spare.
     """
     if size < HEADER:
         return -1
-    n, gap_patches, value_patches = load_u32(at), load_u32(at + 4), load_u32(at + 8)
-    code, layout = load_u8(at + 12), load_u32(at + 12) >> 8
-    column_bytes = n + 4 * gap_patches if layout == _GAPS else 4 * n
-    value_bytes = (n + 1) // 2 + 4 * value_patches if code == NIBBLES else n * itemsize(code)
-    if HEADER + column_bytes + value_bytes != size or code > F64 or n > len(values):
+    n, code, layout, bits = load_u32(at), load_u8(at + 12), load_u8(at + 13), load_u16(at + 14)
+    codes, end = at + HEADER, at + size
+    gap_extras = codes + (n if layout == _CODES else 4 * n)
+    gap_patches = gap_extras + load_u16(at + 4)
+    count_extras = gap_patches + 4 * load_u16(at + 6)
+    count_patches = count_extras + load_u16(at + 8)
+    typed = count_patches + 4 * load_u16(at + 10)
+    if typed + (0 if bits else n * itemsize(code)) != end or n + LANES > len(values):
         return -1
-    at += HEADER
-    if layout == _GAPS and n <= _MAX_PATCHED:
-        if not _read_gaps(at, n, gap_patches, target, width):
-            return -1
-    elif layout != _WHOLE_COLUMNS or not read_columns(at, n, 4, target, width):
+    if code > F64 or bits > _MOST_BITS or (code == SHARED) != (bits > 0):
         return -1
-    at += column_bytes
-    if code != NIBBLES:
-        read_values(at, code, values[:n])
-        return n
-    whole = n // LANES * LANES
-    for i in range(0, whole, LANES):
-        native.spread_nibbles(values, i, at + i // 2)
-    for i in range(whole, n):
-        values[i] = (load_u8(at + i // 2) >> 4 * (i % 2) & 15) + 1
-    for patch in range(value_patches):
-        word = load_u32(at + (n + 1) // 2 + 4 * patch)
-        if word & 0xFFFF >= n:
+    if layout == _CODES and n <= _MAX_CODES:
+        columns, state = view(target, n, np.int32), (-1, gap_extras, count_extras)
+        whole = n // LANES * LANES
+        for i in range(0, whole, LANES):
+            state = unpack_lanes(columns, values, i, LANES, codes, bits, state)
+            if state[1] > end or state[2] > end:
+                return -1
+        state = unpack_lanes(columns, values, whole, n - whole, codes, bits, state)
+        last = state[0] - (LANES - (n - whole))
+        moved = _patch_columns(gap_patches, count_extras, columns)
+        if state[1] != gap_patches or state[2] != count_patches or not 0 <= moved < width - last:
             return -1
-        values[word & 0xFFFF] += word >> 16 << 4
+    else:
+        bare = layout == _WHOLE_COLUMNS and not bits and typed == gap_extras
+        if not bare or not read_columns(codes, n, i64(4), target, width):
+            return -1
+    if not bits:
+        read_values(typed, code, values[:n])
+    for patch in range(count_patches, typed, 4):
+        if load_u16(patch) >= n or not bits:
+            return -1
+        values[load_u16(patch)] += load_u16(patch + 2) << _COUNT_BITS
     return n

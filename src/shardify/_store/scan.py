@@ -1,6 +1,6 @@
 """Finding each sample's members in bytes that were read, and checking them on the way.
 
-Both kernels fill `found[sample, slot]` with the start and size of what they meet, and leave
+Both scans fill `found[sample, slot]` with the start and size of what they meet, and leave
 -1 and 0 elsewhere. They trust nothing in the bytes.
 """
 
@@ -15,7 +15,7 @@ from shardify._store.tar import BLOCK, SIZE_AT, SIZE_DIGITS
 CLASS_BYTES = 4
 """A packed sample opens with its class."""
 
-START, SIZE, ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(6)
+SIZE, ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(5)
 """Columns of the table that `scan_samples` takes."""
 
 
@@ -87,16 +87,16 @@ def scan_records(
 @kernel
 def scan_samples(
     crc_function: int,
-    buffer: np.ndarray,
+    base: int,
     table: np.ndarray,
     text: np.ndarray,
     edges: np.ndarray,
     found: np.ndarray,
 ) -> int:
-    """Check and scan samples as they stand in tars. Return the first bad one, or -1."""
-    base = address_of(buffer)
+    """Check and scan samples that lie end to end from `base`. Return the first bad one, or -1."""
+    end = 0
     for i in range(len(table)):
-        at, end = table[i, START], table[i, START] + table[i, SIZE]
+        at, end = end, end + table[i, SIZE]
         if crc_at(crc_function, table[i, CRC_BEFORE], base + at, end - at) != table[i, CRC_AFTER]:
             return i
         _clear(found, i)

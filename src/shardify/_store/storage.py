@@ -23,10 +23,11 @@ REMEDY = "Restore it from a copy, or convert again."
 
 MAX_OPEN_FILES = 192
 
-_PREAD = c_function(None, "pread")
+PREAD = c_function(None, "pread")
 _FADVISE = c_function(None, "posix_fadvise")
 _FILES_AT_ONCE = 16
 _ADVICE_BYTES = 128 * 1024
+_GIB = 1 << 30
 
 
 class File(NamedTuple):
@@ -51,6 +52,9 @@ class Ranges(NamedTuple):
 
 Fetch = Callable[[int, int, np.ndarray], None]
 """Puts the ranges from a first to a last (exclusive) end to end into a uint8 array."""
+
+Act = Callable[[Ranges, slice, np.ndarray], None]
+"""Takes some of the ranges, and an open file descriptor for each of them."""
 
 
 class Storage(ABC):
@@ -79,6 +83,10 @@ class Storage(ABC):
     def close(self) -> None:
         """Give back every file, thread and connection. To read on, take a `fresh` handle."""
 
+    def over_files(self, ranges: Ranges, first: int, last: int, act: Act) -> None:
+        """Call `act` on stretches of the ranges in turn, if their files are ones that open."""
+        return
+
     def insist(self, attempt: Callable[[], T]) -> T:
         """Read and check something: again, where the damage may have been done on the way."""
         return attempt()
@@ -103,21 +111,23 @@ def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | Non
 
 
 @kernel
-def _read_ranges(
+def read_ranges(
     pread: int, fds: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray
 ) -> int:
-    """Return how many ranges were read whole."""
-    target = address_of(out)
+    """Put ranges end to end, with one call for neighbours. Return how many are there for sure."""
+    target, first, size = address_of(out), 0, 0
     for i in range(len(fds)):
-        done = 0
-        while done < sizes[i]:
-            step = min(sizes[i] - done, 1 << 30)
-            got = call_pread(pread, fds[i], target + done, step, offsets[i] + done)
+        size += sizes[i]
+        if i + 1 < len(fds) and fds[i + 1] == fds[i] and offsets[i + 1] == offsets[i] + sizes[i]:
+            continue
+        offset = offsets[first]
+        while size:
+            got = call_pread(pread, fds[i], target, size if size < _GIB else _GIB, offset)
             if got <= 0:
-                return i
-            done += got
-        target += done
-    return len(fds)
+                return first
+            target, offset, size = target + got, offset + got, size - got
+        first = i + 1
+    return first
 
 
 @kernel
@@ -168,7 +178,7 @@ class Folder(Storage):
 
     def fetch(self, ranges: Ranges) -> Fetch:
         if _FADVISE and len(ranges.sizes) and not self._is_cached(ranges):
-            self._over_files(ranges, 0, len(ranges.sizes), self._announce)
+            self.over_files(ranges, 0, len(ranges.sizes), self._announce)
 
         def collect(first: int, last: int, out: np.ndarray) -> None:
             if ranges.sizes[first:last].sum() > len(out):
@@ -177,7 +187,7 @@ class Folder(Storage):
             def read(ranges: Ranges, part: slice, fds: np.ndarray) -> None:
                 self._read(ranges, part, fds, out[ranges.sizes[first : part.start].sum() :])
 
-            self._over_files(ranges, first, last, read)
+            self.over_files(ranges, first, last, read)
 
         return collect
 
@@ -205,7 +215,7 @@ class Folder(Storage):
 
     def _read(self, ranges: Ranges, part: slice, fds: np.ndarray, out: np.ndarray) -> None:
         offsets, sizes = ranges.offsets[part], ranges.sizes[part]
-        done = _read_ranges(_PREAD, fds, offsets, sizes, out) if _PREAD else 0
+        done = read_ranges(PREAD, fds, offsets, sizes, out) if PREAD else 0
         if done == len(sizes):
             return
         # What the kernel left is read from Python, which retries and knows the cause of a failure.
@@ -221,14 +231,7 @@ class Folder(Storage):
             except OSError as error:
                 raise self.damaged(path, f"cannot be read ({error.strerror})") from error
 
-    def _over_files(
-        self,
-        ranges: Ranges,
-        first: int,
-        last: int,
-        act: Callable[[Ranges, slice, np.ndarray], None],
-    ) -> None:
-        """Call `act` on stretches of the ranges, each with its files open."""
+    def over_files(self, ranges: Ranges, first: int, last: int, act: Act) -> None:
         which = ranges.which[first:last]
         edges = [0, *(np.flatnonzero(which[1:] != which[:-1]) + 1).tolist(), len(which)]
         for group in range(0, len(edges) - 1 if len(which) else 0, self._at_once):

@@ -8,8 +8,9 @@ from shardify._resolve.outcome import GENE, MITOCHONDRIAL, ColumnMap
 from shardify._schema.columns import SparseRows
 from shardify._schema.errors import InputError
 from shardify._schema.kernels import kernel
+from shardify._schema.row_order import SortScratch, sort_row, sort_scratch
 from shardify._store import row_codec
-from shardify._store.native import address_of, lowest_bit
+from shardify._store.native import address_of
 from shardify._store.pieces import Piece
 
 TOTAL, GENES, MITO, NONZEROS, NEEDS = range(5)
@@ -19,32 +20,6 @@ TOTAL, GENES, MITO, NONZEROS, NEEDS = range(5)
 class EncodedRows(NamedTuple):
     rows: Piece
     facts: np.ndarray
-
-
-@kernel
-def _sort(
-    columns: np.ndarray,
-    values: np.ndarray,
-    out_columns: np.ndarray,
-    out_values: np.ndarray,
-    sums: np.ndarray,
-    seen: np.ndarray,
-) -> int:
-    """Sort a row, sum repeats and drop zeros, through `sums` and `seen`, which are left zeroed."""
-    for i in range(len(columns)):
-        column = np.uint32(columns[i])
-        sums[column] += values[i]
-        seen[np.uint32(column >> 6)] |= 1 << (column & 63)
-    n = 0
-    for word in range(len(seen)):
-        bits, seen[word] = seen[word], 0
-        while bits:
-            column = np.uint32(word * 64 + lowest_bit(bits))
-            bits &= bits - 1
-            out_columns[np.uint64(n)], out_values[np.uint64(n)] = column, sums[column]
-            n += sums[column] != 0
-            sums[column] = 0
-    return n
 
 
 @kernel
@@ -120,8 +95,7 @@ def _encode(
     flags: np.ndarray,
     spare_columns: np.ndarray,
     spare_values: np.ndarray,
-    sums: np.ndarray,
-    seen: np.ndarray,
+    sorting: SortScratch,
     out: np.ndarray,
     ends: np.ndarray,
     facts: np.ndarray,
@@ -139,7 +113,7 @@ def _encode(
         if outside:
             return row
         if not _is_canonical(columns, values):
-            n = _sort(columns, values, spare_columns, spare_values, sums, seen)
+            n = sort_row(columns, values, spare_columns, spare_values, sorting)
             columns, values = spare_columns[:n], spare_values[:n]
         _measure(columns, values, flags, facts[row])
         if len(targets):
@@ -149,12 +123,12 @@ def _encode(
                 spare_columns[np.uint64(n)], spare_values[np.uint64(n)] = target, value
                 n += target >= 0
             if not _is_canonical(spare_columns[:n], spare_values[:n]):
-                n = _sort(
-                    spare_columns[:n], spare_values[:n], spare_columns, spare_values, sums, seen
+                n = sort_row(
+                    spare_columns[:n], spare_values[:n], spare_columns, spare_values, sorting
                 )
             columns, values = spare_columns[:n], spare_values[:n]
         needs = _needs(values, integers)
-        at = row_codec.encode_row(at, columns, values, n, row_codec.narrowest(needs))
+        at = row_codec.encode_row(at, columns, values, row_codec.narrowest(needs))
         ends[row], facts[row, NONZEROS], facts[row, NEEDS] = at - address_of(out), n, needs
     return -1
 
@@ -189,8 +163,7 @@ def encode_rows(rows: SparseRows, where: ColumnMap, width: int, source: str) -> 
         where.flags[: 0 if where.all_alike else None],
         np.empty(longest, np.int32),
         np.empty(longest, dtype),
-        np.zeros(reach, dtype),
-        np.zeros(reach // 64 + 1, np.int64),
+        sort_scratch(reach, dtype),
         out,
         ends,
         facts,

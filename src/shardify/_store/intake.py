@@ -1,0 +1,76 @@
+"""Tar bytes to kept members, a piece at a time and without the GIL.
+
+A piece is read, checked and copied while it is in the processor's own cache. Only the content of
+the wanted members is kept, so headers, padding and other fields cost no memory.
+"""
+
+import numpy as np
+
+from shardify._schema.intrinsics import LINE, fence, stream_line
+from shardify._schema.kernels import kernel
+from shardify._store.native import address_of, claim
+from shardify._store.scan import scan_samples
+from shardify._store.storage import read_ranges
+
+PIECE_BYTES = 256 << 10
+
+
+@kernel
+def take_in(
+    functions: tuple[int, int],
+    fds: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    raw: np.ndarray,
+    table: np.ndarray,
+    text: np.ndarray,
+    edges: np.ndarray,
+    found: np.ndarray,
+    buffer: np.ndarray,
+    used: np.ndarray,
+) -> tuple[int, int]:
+    """Keep samples' members in `buffer`, each in whole lines, and point `found` there.
+
+    Returns how many samples are kept, and the first bad one, or -1 if none was seen.
+
+    Args:
+        functions: The addresses of `pread` and of the CRC.
+        fds: For each sample. If there are none, the samples lie end to end in `raw`. Otherwise
+            `raw` has room for a piece, and for any sample. It has a line to spare.
+        used: Holds the place of the first free line in `buffer`, which other threads fill too.
+    """
+    first, origin = 0, address_of(raw)
+    while first < len(sizes):
+        last, size = first + 1, sizes[first]
+        while last < len(sizes) and size + sizes[last] <= PIECE_BYTES:
+            last, size = last + 1, size + sizes[last]
+        own, members = slice(first, last), found[first:last]
+        if len(fds):
+            if read_ranges(functions[0], fds[own], offsets[own], sizes[own], raw) < last - first:
+                return first, -1
+            origin = address_of(raw)
+        bad = scan_samples(functions[1], origin, table[own], text, edges, members)
+        if bad >= 0:
+            return first, first + bad
+        _keep(origin, members, address_of(buffer), address_of(used))
+        first, origin = last, origin + size
+    return first, -1
+
+
+@kernel
+def _keep(origin: int, found: np.ndarray, target: int, used: int) -> None:
+    size = 0
+    for i in range(len(found)):
+        for slot in range(found.shape[1]):
+            size += found[i, slot, 1] + LINE - 1 & -LINE
+    at = claim(used, size)
+    for i in range(len(found)):
+        for slot in range(found.shape[1]):
+            start = found[i, slot, 0]
+            if start >= 0:
+                found[i, slot, 0] = at
+                # Nothing will read it for a while, so it goes past the cache.
+                for line in range(start, start + found[i, slot, 1], LINE):
+                    stream_line(target + at, origin + line)
+                    at += LINE
+    fence()
