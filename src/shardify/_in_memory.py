@@ -183,4 +183,5 @@ def adata_loader(
     feed = _SourceFeed(source, tuple(resolver.fields), maps, context.n_genes, labels, counts)
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)
     course = Course(Cursor([_name_of(outcome.obs.index)], partial(_given, plan)), 0, 1)
-    return Loader(course, read_stage(feed, batches, obs), running, Reads())
+    sample_bytes = source.nbytes() // len(labels)
+    return Loader(course, read_stage(feed, batches, obs, sample_bytes), running, Reads())

@@ -82,11 +82,15 @@ class Collation:
     Attributes:
         collate: Gives the batch's entries for the fields: arrays, `SparseRows`, or lists. The
             loader adds `label`, `index` and `obs`, and makes tensors. Threads call it at once.
+        row_bytes: About what a sample takes in a batch, beyond its decoded size. Given only where
+            every entry is rows that each depend on one sample alone, in shape too. The loader may
+            then collate several batches as one, and cut them apart.
     """
 
     collate: Callable[[Samples], dict[str, Any]]
     needs_totals: bool = False
     needs_obs: tuple[str, ...] = ()
+    row_bytes: int | None = None
 
 
 class Collator(ABC):

@@ -11,7 +11,7 @@ from shardify._collate.base import Collation, Context, Samples
 from shardify._collate.checks import check_choice, check_distinct, check_keys
 from shardify._collate.dtypes import BRAIN, DTYPES, overflow
 from shardify._collate.matrix_kernels import fill_dense, rewrite_sparse
-from shardify._collate.records import bind_records
+from shardify._collate.records import are_rows, bind_records
 from shardify._collate.scaling import CellCollator, new_memo
 from shardify._schema.columns import SparseRows
 from shardify._schema.errors import InputError, warn
@@ -36,6 +36,9 @@ class _Matrix(CellCollator):
     @abstractmethod
     def _builder(self, context: Context) -> Build: ...
 
+    def _row_bytes(self, context: Context) -> int:
+        return 0
+
     def bind(self, context: Context) -> Collation:
         records = bind_records(context)
         names = [field.name for field in context.fields if field.kind == "sparse"]
@@ -45,11 +48,14 @@ class _Matrix(CellCollator):
                     f"{type(self).__name__}'s options are for cells, and no sparse field is being "
                     "loaded. Leave collate= out, or use Pad."
                 )
-            return Collation(records)
+            return Collation(records, row_bytes=0 if are_rows(context) else None)
         if self._scaling:
             self._check_counts(context)
         build = self._builder(context)
         panels = self._panels(context)
+        row_bytes = len(names) * self._row_bytes(context) + (
+            0 if panels is None else panels.shape[1]
+        )
 
         def collate(samples: Samples) -> dict[str, Any]:
             depths = self._depths(samples) if self.normalize else np.zeros(len(samples))
@@ -64,6 +70,7 @@ class _Matrix(CellCollator):
             collate,
             needs_totals=bool(self.normalize) and self.depth is None,
             needs_obs=self._needs_obs,
+            row_bytes=row_bytes if are_rows(context) else None,
         )
 
     def _panels(self, context: Context) -> np.ndarray | None:
@@ -100,10 +107,13 @@ class Dense(_Matrix):
             is there when some input lacks a gene that is being loaded.
     """
 
+    def _row_bytes(self, context: Context) -> int:
+        return _width(context) * DTYPES[self.dtype].itemsize
+
     def _builder(self, context: Context) -> Build:
         subset, scaling = _subset(context), self._scaling
         dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
-        width = context.n_genes if context.genes is None else len(context.genes)
+        width = _width(context)
         storage = dtype if brain is None else np.dtype(np.uint16)
 
         def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> np.ndarray:
@@ -128,7 +138,7 @@ class Sparse(_Matrix):
         dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
         if subset is None and scaling is None and dtype == np.float32:
             return lambda rows, depths, samples: rows
-        width = context.n_genes if genes is None else len(genes)
+        width = _width(context)
         unsorted = genes is not None and (np.diff(genes) < 0).any()
 
         def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> SparseRows:
@@ -145,6 +155,10 @@ class Sparse(_Matrix):
             return SparseRows(indptr, indices[:end], values.view(dtype), width)
 
         return build
+
+
+def _width(context: Context) -> int:
+    return context.n_genes if context.genes is None else len(context.genes)
 
 
 def _subset(context: Context) -> np.ndarray | None:

@@ -42,6 +42,11 @@ class _Copy(NamedTuple):
     mask: np.ndarray
 
 
+def are_rows(context: Context) -> bool:
+    """Whether no sample's neighbours in a batch decide how its other fields are delivered."""
+    return all(f.kind == "sparse" or (f.kind == "array" and not f.optional) for f in context.fields)
+
+
 def bind_records(
     context: Context, paddings: Mapping[str, Padding] | None = None
 ) -> Callable[[Samples], dict[str, Any]]:

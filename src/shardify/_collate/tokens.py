@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from shardify._collate.base import Collation, Context
 from shardify._collate.checks import check_choice, check_count
 from shardify._collate.gene_tables import GeneTable
+from shardify._collate.records import are_rows
 from shardify._collate.scaling import CellCollator
 from shardify._collate.token_binding import Tokeniser
 from shardify._schema.classes import UNKNOWN
@@ -17,6 +18,8 @@ from shardify._schema.fields import MATRIX
 TokenNames = Mapping[str, int] | Sequence[str]
 
 _MOST_TOKENS = 2**22
+_TOKEN_BYTES = 13
+"""A token, its value and its mask."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,8 +174,12 @@ class Tokens(CellCollator):
                 f"Tokens needs the cells' sparse field {MATRIX!r}, which is not being loaded."
             )
         self._check_counts(context)
+        fixed = self.k is not None and are_rows(context)
         return Collation(
-            Tokeniser(self, context), needs_totals=self.depth is None, needs_obs=self._needs_obs
+            Tokeniser(self, context),
+            needs_totals=self.depth is None,
+            needs_obs=self._needs_obs,
+            row_bytes=_TOKEN_BYTES * ((self.k or 0) + self.zeros) if fixed else None,
         )
 
     def _special(self, token: int | str | None) -> list[int]:

@@ -42,6 +42,12 @@ def _depth(size: int, busy: int) -> int:
     return max(min(_READY_BYTES // size, _MOST_READY), min(_MOST_BYTES // size, busy), _LEAST_DEPTH)
 
 
+def _contents(result: Any) -> list[Any]:
+    if isinstance(result, list):
+        return [item for part in result for item in _contents(part)]
+    return list(result.values()) if isinstance(result, dict) else []
+
+
 class _Crew:
     """Threads take the next job themselves, so that the consumer only picks up results."""
 
@@ -93,8 +99,8 @@ class _Crew:
             result = job.run()
             if job.delivers:
                 self.depth = _depth(result[1] + 1, self.busy)
-                if result[1] < _READY_BYTES // 4 and isinstance(result[0], dict):
-                    self.held[number] = list(result[0].values())
+                if result[1] < _READY_BYTES // 2:
+                    self.held[number] = _contents(result[0])
                 self._deliver(number, result[0])
         except BaseException as error:
             if not job.delivers:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,11 @@ from shardify._schema.errors import InputError, ShardifyWarning
 from shardify._schema.fields import Field
 
 _MOST_BINDINGS = 64
+_JOINT_SAMPLES, _JOINT_BYTES = 1024, 9 << 20
 _MUTING = threading.Lock()
+
+Make = Callable[[Drawn, list[int]], tuple[list[Any], int]]
+"""From some batches' samples and their edges to the batches, and their size in bytes."""
 
 
 @contextlib.contextmanager
@@ -70,14 +75,23 @@ class BatchMaker:
                 self._bound[fields] = collation
         return collation
 
-    def maker(self) -> Callable[[Drawn], tuple[Any, int]]:
-        """A function from a batch's samples to the batch, and its size in bytes."""
+    def at_once(self, sample_bytes: int) -> int:
+        """How many samples to collate together, in whole batches, or 0 for a batch at a time.
+
+        The Python around the kernels costs as much as they do, for a small batch.
+        """
+        row_bytes = self.collation().row_bytes
+        if row_bytes is None or self.recipe.per_sample or self.recipe.transform:
+            return 0
+        return min(_JOINT_BYTES // max(row_bytes, sample_bytes, 1), _JOINT_SAMPLES)
+
+    def maker(self) -> Make:
         recipe, collate = self.recipe, self.collation().collate
         wrap = _as_tensor if recipe.output == "torch" else _as_numpy
         per_sample = bool(recipe.per_sample)
         _silence_beta_notice()
 
-        def make(drawn: Drawn) -> tuple[Any, int]:
+        def make(drawn: Drawn, edges: list[int]) -> tuple[list[Any], int]:
             if per_sample:
                 samples, others = recipe.per_sample.apply(drawn, self.context)
                 entries = self.collation(samples.fields).collate(samples) if samples.fields else {}
@@ -87,12 +101,27 @@ class BatchMaker:
             size = sum(map(_size, entries.values()))
             entries.setdefault("label", drawn.labels.copy())
             entries["index"] = drawn.rows.copy()
-            batch = {name: wrap(value) for name, value in entries.items()}
-            if recipe.obs:
-                batch["obs"] = {name: wrap(_widened(drawn.obs(name))) for name in recipe.obs}
-            return (recipe.transform(batch) if recipe.transform else batch), size
+            obs = {name: _widened(drawn.obs(name)) for name in recipe.obs}
+            batches = []
+            for start, stop in pairwise(edges):
+                rows = slice(start, stop) if len(edges) > 2 else None
+                batch = {name: wrap(_cut(value, rows)) for name, value in entries.items()}
+                if obs:
+                    batch["obs"] = {name: wrap(_cut(value, rows)) for name, value in obs.items()}
+                batches.append(recipe.transform(batch) if recipe.transform else batch)
+            return batches, size
 
         return make
+
+
+def _cut(value: Any, rows: slice | None) -> Any:
+    if rows is None:
+        return value
+    if not isinstance(value, SparseRows):
+        return value[rows]
+    indptr = value.indptr[rows.start : rows.stop + 1]
+    own = slice(indptr.item(0), indptr.item(-1))
+    return SparseRows(indptr - own.start, value.indices[own], value.values[own], value.width)
 
 
 def _size(value: Any) -> int:

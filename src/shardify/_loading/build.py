@@ -95,10 +95,13 @@ def obs_columns(batches: BatchMaker) -> list[str]:
     return list(dict.fromkeys([*batches.recipe.obs, *batches.collation().needs_obs]))
 
 
-def read_stage(feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray]) -> ReadStage:
+def read_stage(
+    feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray], sample_bytes: int
+) -> ReadStage:
     context = batches.context
     fields = {field.name: field for field in context.fields}
-    return ReadStage(Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_LOANS)), batches)
+    around = Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_LOANS))
+    return ReadStage(around, batches, sample_bytes)
 
 
 def _held(feed: Feed, catalog: Catalog, population: Population) -> HeldFeed:
@@ -154,4 +157,5 @@ def shard_loader(
 
     source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
     feed = _held(source, catalog, cursor.plan().population) if in_memory else source
-    return Loader(course, read_stage(feed, batches, obs), running, source.reads)
+    sample_bytes = max(part.sample_bytes for part in manifest.parts)
+    return Loader(course, read_stage(feed, batches, obs, sample_bytes), running, source.reads)

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from shardify._loading.ahead import Job, run_ahead
-from shardify._loading.batches import BatchMaker
+from shardify._loading.batches import BatchMaker, Make
 from shardify._loading.feed import Feed, Request
 from shardify._loading.samples import Drawn, Surroundings
 from shardify._sampling.plan import Window
@@ -57,8 +58,11 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
 class _Load:
     """A window being read: the jobs that read it, and the jobs that make its batches."""
 
-    def __init__(self, window: Window, request: Request, feed: Feed) -> None:
+    def __init__(self, window: Window, request: Request, feed: Feed, at_once: int) -> None:
         self.window, self.request, self._feed = window, request, feed
+        offsets = window.offsets.tolist()
+        step = max(at_once // offsets[1], 1)
+        self.groups = [offsets[at : at + step + 1] for at in range(0, len(offsets) - 1, step)]
         self._pending: list[Future[None]] = []
         self._made = itertools.count(1)
         self.released = threading.Event()
@@ -71,19 +75,20 @@ class _Load:
             Job(partial(_settle, future, read), False, self._feed.close) for future, read in pairs
         ]
 
-    def batches(self, around: Surroundings, make: Callable[[Drawn], Any]) -> Iterator[Job]:
-        for number in range(len(self.window.offsets) - 1):
-            yield Job(partial(self._batch, number, around, make), True)
+    def batches(self, around: Surroundings, make: Make) -> Iterator[Job]:
+        for offsets in self.groups:
+            yield Job(partial(self._batches, offsets, around, make), True)
 
-    def _batch(self, number: int, around: Surroundings, make: Callable[[Drawn], Any]) -> Any:
+    def _batches(self, offsets: list[int], around: Surroundings, make: Make) -> Any:
         try:
             for future in self._pending:
                 future.result()
             self._pending = []
-            part = slice(*self.window.offsets[number : number + 2].tolist())
-            return make(Drawn(around, self._scanned, self.request, self.window.seeds, part))
+            part = slice(offsets[0], offsets[-1])
+            drawn = Drawn(around, self._scanned, self.request, self.window.seeds, part)
+            return make(drawn, [offset - part.start for offset in offsets])
         finally:
-            if next(self._made) == len(self.window.offsets) - 1:
+            if next(self._made) == len(self.groups):
                 del self._scanned
                 self.released.set()
 
@@ -98,13 +103,15 @@ class ReadStage:
 
     around: Surroundings
     batches: BatchMaker
+    sample_bytes: int
 
     def __call__(self, windows: Iterator[Window]) -> Generator[Job, None, None]:
         feed, make = self.around.feed.open(), self.batches.maker()
+        at_once = self.batches.at_once(self.sample_bytes)
 
         def look_up() -> _Load | None:
             window = next(windows, None)
-            return _Load(window, feed.request(window.positions), feed) if window else None
+            return _Load(window, feed.request(window.positions), feed, at_once) if window else None
 
         def looking() -> tuple[Future[_Load | None], Job]:
             future: Future[_Load | None] = Future()
@@ -116,7 +123,7 @@ class ReadStage:
             previous: _Load | None = None
             current: _Load | None = None
             while True:
-                count = len(current.window.offsets) - 1 if current else 0
+                count = len(current.groups) if current else 0
                 batches = current.batches(self.around, make) if current else iter(())
                 # A few batches first: by then the last window's buffer is free for the next.
                 lead = count // 8
@@ -157,7 +164,12 @@ class CollateStage:
 
     def __call__(self, jobs: Generator[Job, None, None]) -> Generator[Any, None, None]:
         sharers = _ranks_on_node() * worker_share()[1]
-        return run_ahead(jobs, self.threads or min(usable_cores(sharers), _MOST_THREADS))
+        threads = self.threads or min(usable_cores(sharers), _MOST_THREADS)
+        with closing(run_ahead(jobs, threads)) as groups:
+            for group in groups:
+                # Nothing here may hold on to a batch, or its memory could not be used again.
+                while group:
+                    yield group.pop(0)
 
 
 def _ranks_on_node() -> int:

@@ -22,7 +22,7 @@ Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 SLACK = LANES
 """Bytes that a buffer must have past its last sample."""
 
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 2048
 _NPY_HEADER = npy.header_size(1)
 _DESCRS = np.array(
     [int.from_bytes(np.dtype(name or "u1").str[1:].encode(), "little") for name in row_codec.DTYPES]
