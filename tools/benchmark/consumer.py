@@ -13,23 +13,27 @@ from benchmark.child import peak_memory
 
 SLOW_RATE = 10_000
 SECONDS = 1
-WARM_SECONDS = 2.5
+TIMED_SECONDS = 2.5
 PAGE = 4_096
 
 
 def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
-    """Samples a second over whole epochs: one if `cold`, else as many as fill `WARM_SECONDS`.
+    """Samples a second over as many whole epochs as fill `TIMED_SECONDS`.
 
-    A loader slower than `SLOW_RATE` is stopped after `SECONDS`, once it has delivered all that
-    it had read.
+    If `cold`, the files are evicted before each epoch, which is not timed. A loader slower than
+    `SLOW_RATE` is stopped after `SECONDS`, once it has delivered all that it had read.
     """
     module = module_of(loader)
     batches = module.load(store, **options)
     touch(next(iter(batches)))
-    (disk.evict if cold else disk.read_through)(store)
+    if not cold:
+        disk.read_through(store)
 
-    samples, whole, start = 0, True, time.perf_counter()
-    while True:
+    samples, whole, seconds = 0, True, 0.0
+    while whole and seconds < TIMED_SECONDS:
+        if cold:
+            disk.evict(store)
+        start = time.perf_counter() - seconds
         for step, batch in enumerate(batches, 1):
             samples += touch(batch)
             if step % module.BURST == 0:
@@ -39,8 +43,6 @@ def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
                     break
         else:
             seconds = time.perf_counter() - start
-        if cold or not whole or seconds > WARM_SECONDS:
-            break
 
     figures = {"rate": samples / seconds, "samples": samples, "whole": whole}
     if hasattr(module, "BASELINE"):
