@@ -5,8 +5,10 @@
 """
 
 import json
+import shutil
 from pathlib import Path
 
+import anndata as ad
 import numpy as np
 import pytest
 import webdataset as wds
@@ -59,6 +61,17 @@ def test_stock_webdataset_reads_them(encoding):
     for sample in wds.WebDataset(urls, shardshuffle=False).map(shardify.unpack).decode():
         found[int(sample["__key__"]), sample["genes.npy"]] = sample["counts.npy"]
     assert np.array_equal(found, X)
+
+
+def test_an_append_still_knows_the_cells_that_are_there(tmp_path):
+    """It knows them by a hash of their packed rows, so the writer must go on making those bytes."""
+    obs, genes = shardify.open_shards(FROZEN / "packed").obs, EXPECTED["cells"][0]["measured"]
+    first = obs.loc[obs["_source"] == obs["_source"].iloc[0], ["cell_type"]]
+    again = ad.AnnData(X[: len(first), :genes], obs=first.copy())
+    again.var_names = EXPECTED["genes"][:genes]
+    shutil.copytree(FROZEN / "packed", tmp_path / "out")
+    with pytest.raises(shardify.InputError, match="already"):
+        shardify.convert(again, tmp_path / "out", append=True, quiet=True)
 
 
 def test_other_fields_come_back():

@@ -51,6 +51,24 @@ def test_top_genes_are_those_of_a_stable_argsort(k, values):
         np.testing.assert_array_equal(batch["mask"][i], np.arange(k) < len(top))
 
 
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 4095, 4096, 70_000])
+def test_counts_of_any_depth_are_ranked_up_to_and_past_what_shares_a_word_with_a_column(width):
+    rng, limit = np.random.default_rng(width), 2 ** (31 - width.bit_length())
+    x = np.array([rng.geometric(p, width) for p in (0.9, 0.6, 0.2, 0.05, 0.002) * 4], np.float32)
+    x *= rng.random(x.shape) < np.repeat([1, 0.5, 0.1, 0.01], 5)[:, None]
+    x[1::5, -1], x[2::5, -1], x[8, 0] = (
+        np.floor(np.float32(limit * (1 - 2**-23))),
+        limit,
+        1 + 2**-23,
+    )
+    for k in 7, 1000:
+        batch = run(Tokens(k=k), x)
+        for i, cell in enumerate(x):
+            top = ranked(cell)[:k]
+            np.testing.assert_array_equal(real(batch, "genes", i), top)
+            np.testing.assert_array_equal(real(batch, "x", i), cell[top])
+
+
 def test_only_loaded_genes_are_tokens_and_a_token_is_the_column_that_dense_gives():
     x, genes = random_counts(1), RNG.permutation(300)[:90]
     is_gene = np.arange(300) % 4 > 0

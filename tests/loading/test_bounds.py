@@ -130,8 +130,8 @@ def test_writing_into_a_batch_spoils_no_later_one(wide, in_memory):
 
 
 def test_memory_that_the_caller_let_go_is_used_again(wide):
-    loader = wds_loader(wide[0], batch_size=8, threads=1)
-    assert len({batch["x"].data_ptr() for batch in loader}) < 40 < len(loader)
+    loader = wds_loader(wide[0], batch_size=8, threads=1, epoch_fraction=50)
+    assert len({batch["x"].data_ptr() for batch in loader}) < len(loader) / 4
 
 
 def test_dropping_a_loader_frees_its_memory_at_once(wide):

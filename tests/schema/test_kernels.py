@@ -1,6 +1,10 @@
 import os
+import platform
 import subprocess
 import sys
+
+import pytest
+from builders import ROOT
 
 HEAD = "from shardify._schema.kernels import kernel\n"
 CALLER = HEAD + "from sums.callee import inner\n@kernel\ndef outer():\n    return inner()\n"
@@ -39,3 +43,22 @@ def test_kernels_run_where_nothing_can_be_cached(tmp_path):
     blocked.touch()
     nowhere = {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked)}
     assert [result(start(tmp_path, **nowhere)) for _ in range(2)] == [["3", "0"]] * 2
+
+
+def test_eight_processes_can_fill_an_empty_cache_at_once(tmp_path):
+    write_package(tmp_path, 4)
+    processes = [start(tmp_path) for _ in range(8)]
+    assert [result(process)[:1] for process in processes] == [["4"]] * 8
+    assert result(start(tmp_path)) == ["4", "1"]
+
+
+@pytest.mark.parametrize("features", ["", "+ssse3"])
+def test_vector_kernels_are_right_on_processors_with_fewer_instructions(tmp_path, features):
+    if features and platform.machine() != "x86_64":
+        pytest.skip("SSSE3 is an x86 extension")
+    cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
+    environment = os.environ | cpu | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    tests = "tests/store/test_row_codec.py", "tests/schema/test_sifting.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout

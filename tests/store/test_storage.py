@@ -15,7 +15,7 @@ from shardify._store.storage import File, Folder, Ranges
 WITHOUT = {
     "linux": [],
     "macos": [(storage, "_FADVISE"), (reader, "ISAL_CRC")],
-    "windows": [(storage, "_FADVISE"), (reader, "ISAL_CRC"), (storage, "_PREAD")],
+    "windows": [(storage, "_FADVISE"), (reader, "ISAL_CRC"), (storage, "PREAD"), (reader, "PREAD")],
 }
 
 

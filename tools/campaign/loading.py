@@ -2,6 +2,7 @@
 
 import gc
 import random
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -41,9 +42,12 @@ def _worker_trial(
     return REFUSED, ""
 
 
-def _usage() -> np.ndarray:
+def _usage(threads_before: int) -> np.ndarray:
     gc.collect()
-    process = psutil.Process()
+    process, deadline = psutil.Process(), time.monotonic() + 1
+    # A thread that has been joined takes a moment to go.
+    while process.num_threads() > threads_before and time.monotonic() < deadline:
+        time.sleep(0.005)
     anonymous = process.memory_info().rss - process.memory_info().shared
     return np.array([anonymous, process.num_threads(), process.num_fds(), len(process.children())])
 
@@ -60,8 +64,7 @@ def _epochs_trial(
             _check(batch, counts)
             if step == last:
                 break
-        usages.append(_usage())
-    # The least of several, since a thread that has been joined takes a moment to go.
+        usages.append(_usage(min((usage[1] for usage in usages), default=0)))
     some = max(epochs // 10, 3)
     memory, *others = np.min(usages[-some:], axis=0) - np.min(usages[some : 2 * some], axis=0)
     growth = f"memory {memory / 1e6:+.1f} MB, threads {others[0]:+}, open files {others[1]:+}"

@@ -9,7 +9,8 @@ import numpy as np
 
 from shardify._collate.dtypes import narrow
 from shardify._collate.scaling import Scaling, rescale
-from shardify._schema.intrinsics import LINE, fence, stream_line
+from shardify._collate.streaming import stream
+from shardify._schema.intrinsics import fence
 from shardify._schema.kernels import i64, kernel, u64
 from shardify._schema.row_order import SortScratch, sort_row
 from shardify._schema.sifting import sift
@@ -47,7 +48,7 @@ def fill_dense(
             overflowed |= narrow(cell, halves, brain)
             for j in range(len(cell)):
                 row[places[j]] = halves[j]
-        _stream(row, out[i])
+        stream(row, out[i])
         for j in range(len(cell)):
             row[places[j]] = 0
     fence()
@@ -82,22 +83,6 @@ def rewrite_sparse(
     if brain is not None:
         return narrow(values[: indptr[-1]], halves, brain)
     return False
-
-
-@kernel
-def _stream(source: np.ndarray, target: np.ndarray) -> None:
-    """Copy a row. Ordinary stores would first read the target's memory, at half the speed."""
-    step = LINE // target.itemsize
-    start = -i64(target.ctypes.data) % LINE // target.itemsize
-    start = start if start < len(target) else len(target)
-    end = start + (len(target) - start) // step * step
-    for j in range(start):
-        target[j] = source[j]
-    to, origin = i64(target.ctypes.data), i64(source.ctypes.data)
-    for byte in range(start * target.itemsize, end * target.itemsize, LINE):
-        stream_line(to + byte, origin + byte)
-    for j in range(end, len(target)):
-        target[j] = source[j]
 
 
 @kernel

@@ -14,7 +14,7 @@ from shardify._schema.sifting import STEP, sift
 HALF = np.uint64(32)
 _LOW = np.uint64(0xFFFFFFFF)
 _DIGIT_BITS, _FEW_DIGIT_BITS, _FEW = 11, 7, 256
-_TIERS = (0, 1, 4, 10)
+_TIERS = (0, 1, 3, 8, 16)
 """Each tier holds the counts above its number. Only the last is sorted."""
 
 

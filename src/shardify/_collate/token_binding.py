@@ -100,6 +100,7 @@ class Tokeniser:
             self.order,
             self.positions,
             self.local.scratch,
+            (np.empty(width, np.int64), np.empty(width, np.float32)),
             out,
         )
         batch = {"genes": out.tokens, MATRIX: cast(out.values, options.dtype), "mask": out.mask}

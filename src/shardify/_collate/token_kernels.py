@@ -10,7 +10,9 @@ import numpy as np
 from shardify._collate.draws import Pools, draw_zeros, quantise, thin
 from shardify._collate.ranking import HALF, Genes, Scratch, rank, score, sort_picks
 from shardify._collate.scaling import Scaling, rescale
+from shardify._collate.streaming import stream
 from shardify._schema.classes import UNKNOWN
+from shardify._schema.intrinsics import fence
 from shardify._schema.kernels import i64, kernel, u64
 
 
@@ -70,6 +72,7 @@ def fill_tokens(
     order: np.ndarray | None,
     positions: np.ndarray,
     scratch: Scratch,
+    row: tuple[np.ndarray, np.ndarray],
     out: Sequences,
 ) -> int:
     """Write every element of `out`, and return the length of the longest sequence.
@@ -86,10 +89,10 @@ def fill_tokens(
     genes, levels = ranked = scratch.ranked
     enough = layout.k if random_among_all is None and binning is None else len(genes)
     longest, lead = 0, len(layout.first)
+    shown = row[1][lead:]
     for i in range(len(out.tokens)):
         start, end, seed = cells.indptr[i], cells.indptr[i + 1], cells.seeds[i]
         cell = Genes(cells.columns[start:end], cells.values[start:end])
-        shown = out.values[i][lead:]
 
         expressed = rank(cell, eligible, medians, enough, scratch)
         count = expressed if expressed < layout.k else layout.k
@@ -116,8 +119,11 @@ def fill_tokens(
             count += drawn
         if order is not None:
             _reorder(genes[:count], shown, order, scratch)
-        length = _write(genes[:count], layout, positions, out, i)
+        length = _write(genes[:count], layout, positions, row, out, i)
+        stream(row[0], out.tokens[i])
+        stream(row[1], out.values[i])
         longest = length if length > longest else longest
+    fence()
     return longest
 
 
@@ -147,11 +153,18 @@ def _reorder(genes: np.ndarray, shown: np.ndarray, order: np.ndarray, scratch: S
 
 
 @kernel
-def _write(genes: np.ndarray, layout: Layout, positions: np.ndarray, out: Sequences, i: int) -> int:
+def _write(
+    genes: np.ndarray,
+    layout: Layout,
+    positions: np.ndarray,
+    own: tuple[np.ndarray, np.ndarray],
+    out: Sequences,
+    i: int,
+) -> int:
     """Complete row `i`, whose genes' values are in place, and return its length."""
     lead, count = len(layout.first), len(genes)
     length = lead + count + len(layout.last)
-    table, tokens, values, mask = layout.tokens, out.tokens[i], out.values[i], out.mask[i]
+    table, (tokens, values), mask = layout.tokens, own, out.mask[i]
     middle = tokens[lead:]
     if len(table):
         for k in range(count):

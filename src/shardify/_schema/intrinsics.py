@@ -44,11 +44,11 @@ def permute(context: Any, builder: Any, vector: Any, places: Any) -> Any:
             function = cgutils.get_or_insert_function(builder.module, kind, name)
             return builder.call(function, [vector, places])
     if count > _MOST_PERMUTED:
-        halves = (
+        low, high = (
             permute(context, builder, *(shuffle(builder, v, v, half) for v in (vector, places)))
             for half in (range(count // 2), range(count // 2, count))
         )
-        return shuffle(builder, *halves, range(count))
+        return shuffle(builder, low, high, range(count))
     result = vector.type(None)
     for lane in map(_I32, range(count)):
         item = builder.extract_element(vector, builder.extract_element(places, lane))

@@ -1,14 +1,15 @@
 """Tar bytes to kept members, a piece at a time and without the GIL.
 
 A piece is read, checked and copied while it is in the processor's own cache. Only the content of
-the wanted members is kept, so headers, padding and other fields cost no memory.
+the wanted members is kept, so headers, padding and other fields cost no memory. A sample that is
+larger than a piece gains nothing by that, and is read straight to a place of its own.
 """
 
 import numpy as np
 
 from shardify._schema.intrinsics import LINE, fence, stream_line
 from shardify._schema.kernels import kernel
-from shardify._store.native import address_of, claim
+from shardify._store.native import address_of, claim, copy
 from shardify._store.scan import scan_samples
 from shardify._store.storage import read_ranges
 
@@ -21,6 +22,7 @@ def take_in(
     fds: np.ndarray,
     offsets: np.ndarray,
     sizes: np.ndarray,
+    places: np.ndarray,
     raw: np.ndarray,
     table: np.ndarray,
     text: np.ndarray,
@@ -36,24 +38,31 @@ def take_in(
     Args:
         functions: The addresses of `pread` and of the CRC.
         fds: For each sample. If there are none, the samples lie end to end in `raw`. Otherwise
-            `raw` has room for a piece, and for any sample. It has a line to spare.
+            `raw` has room for a piece. It has a line to spare.
+        places: Where in `buffer` each sample that is larger than a piece goes.
         used: Holds the place of the first free line in `buffer`, which other threads fill too.
     """
-    first, origin = 0, address_of(raw)
+    first, passed = 0, 0
     while first < len(sizes):
         last, size = first + 1, sizes[first]
         while last < len(sizes) and size + sizes[last] <= PIECE_BYTES:
             last, size = last + 1, size + sizes[last]
-        own, members = slice(first, last), found[first:last]
+        own, members, large = slice(first, last), found[first:last], size > PIECE_BYTES
+        piece = buffer[places[first] :] if large else raw[0 if len(fds) else passed :]
         if len(fds):
-            if read_ranges(functions[0], fds[own], offsets[own], sizes[own], raw) < last - first:
+            if read_ranges(functions[0], fds[own], offsets[own], sizes[own], piece) < last - first:
                 return first, -1
-            origin = address_of(raw)
-        bad = scan_samples(functions[1], origin, table[own], text, edges, members)
+        elif large:
+            copy(address_of(piece), address_of(raw) + passed, size)
+        bad = scan_samples(functions[1], address_of(piece), table[own], text, edges, members)
         if bad >= 0:
             return first, first + bad
-        _keep(origin, members, address_of(buffer), address_of(used))
-        first, origin = last, origin + size
+        if large:
+            for slot in range(found.shape[1]):
+                found[first, slot, 0] += places[first] * (found[first, slot, 0] >= 0)
+        else:
+            _keep(address_of(piece), members, address_of(buffer), address_of(used))
+        first, passed = last, passed + size
     return first, -1
 
 

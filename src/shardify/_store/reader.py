@@ -70,7 +70,6 @@ class Reading:
         ranges = Ranges(catalog.shard_files, shards[firsts], offsets[firsts], lengths)
         self._storage, self._fetch = storage, storage.fetch(ranges)
         self._each = Ranges(catalog.shard_files, shards, offsets, sizes)
-        self._piece_bytes = max(int(sizes.max()), PIECE_BYTES)
         self._samples = [*np.flatnonzero(opens_chunk).tolist(), len(positions)]
         self._ranges = [*np.flatnonzero(opens_chunk[firsts]).tolist(), len(firsts)]
 
@@ -81,20 +80,22 @@ class Reading:
 
         Their buffer is filled from its start, and the pages that are left over are never touched.
         """
-        room = self.nbytes + LINE * len(slots) * len(self.rows)
+        room = self.nbytes + LINE * max(len(slots), 1) * len(self.rows)
         buffer = empty((LINE + room + SLACK,), np.uint8)
         scanned = Scanned(buffer, len(self.rows), slots, self._blame)
-        read = partial(self._read_chunk, scanned, np.array([-buffer.ctypes.data % LINE], np.int64))
+        large = (self._each.sizes + (LINE - 1) & -LINE) * (self._each.sizes > PIECE_BYTES)
+        ends = large.cumsum() + -buffer.ctypes.data % LINE
+        read = partial(self._read_chunk, scanned, ends - large, ends[-1:].copy())
         return scanned, [partial(read, chunk) for chunk in range(len(self._samples) - 1)]
 
-    def _read_chunk(self, into: Scanned, used: np.ndarray, chunk: int) -> None:
+    def _read_chunk(self, into: Scanned, places: np.ndarray, used: np.ndarray, chunk: int) -> None:
         first, last = self._samples[chunk : chunk + 2]
         done, (_, _, offsets, sizes) = first, self._each
 
         def take(stop: int, fds: np.ndarray, raw: np.ndarray) -> None:
             nonlocal done
             own, slots = slice(done, stop), into.slots
-            source = fds, offsets[own], sizes[own], raw
+            source = fds, offsets[own], sizes[own], places[own], raw
             wanted = self._table[own], slots.text, slots.edges, into.found[own]
             kept, bad = take_in((PREAD, ISAL_CRC), *source, *wanted, into.buffer, used)
             done += kept
@@ -103,7 +104,7 @@ class Reading:
 
         def from_files(_: Ranges, part: slice, fds: np.ndarray) -> None:
             if part.start == done:
-                take(part.stop, fds, np.empty(self._piece_bytes + LINE, np.uint8))
+                take(part.stop, fds, np.empty(PIECE_BYTES + LINE, np.uint8))
 
         def fetched() -> None:
             raw = np.empty(sizes[first:last].sum() + LINE, np.uint8)

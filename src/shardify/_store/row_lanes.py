@@ -49,9 +49,8 @@ def _low_bytes(
     """`own`, with the bytes from `address` on in the lanes that escape, and where those end."""
     mask = builder.zext(builder.bitcast(escapes, ir.IntType(LANES)), _I64)
     middle = builder.add(address, builder.ctpop(builder.and_(mask, _I64((1 << _HALF) - 1))))
-    extras = shuffle(
-        builder, *(_load(builder, at, _HALF) for at in (address, middle)), range(LANES)
-    )
+    first, second = (_load(builder, at, _HALF) for at in (address, middle))
+    extras = shuffle(builder, first, second, range(LANES))
     low = builder.select(escapes, permute(context, builder, extras, places), own)
     return low, builder.add(address, builder.ctpop(mask))
 
@@ -74,7 +73,7 @@ def _running_sums(builder: Any, low: Any, high: Any) -> Any:
         pair.append(sums)
     pair[1] = plus(pair[1], pair[0], [7] * 8 + [15] * 8)
     pair = [plus(sums, pair[1], [_HALF] * 8 + [7] * 8) for sums in pair]
-    return shuffle(builder, *pair, (start + i for start in (0, 16, 8, 24) for i in range(8)))
+    return shuffle(builder, pair[0], pair[1], (at + i for at in (0, 16, 8, 24) for i in range(8)))
 
 
 def _store(context: Any, builder: Any, kind: Any, array: Any, first: Any, numbers: Any) -> None:

@@ -1,0 +1,73 @@
+"""Samples of any size are read whole, by any route, and only what is wanted is kept."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+
+from shardify import DamageError, convert, open_shards
+from shardify._store import reader
+from shardify._store.intake import PIECE_BYTES
+from shardify._store.members import Slots
+from shardify._store.shard_set import catalog_of
+
+SIZES = [1, 63, 64, 65, 100_000, 2 * PIECE_BYTES, *range(PIECE_BYTES - 4096, PIECE_BYTES, 512)] * 2
+BLOBS = [np.random.default_rng(row).bytes(size) for row, size in enumerate(SIZES)]
+
+
+@pytest.fixture(scope="module", params=["plain", "packed"])
+def folder(request, tmp_path_factory):
+    samples = [{"bin": blob, "row": np.array([row])} for row, blob in enumerate(BLOBS)]
+    folder = tmp_path_factory.mktemp("sizes")
+    convert(samples, folder, no_label=True, encoding=request.param, quiet=True)
+    return folder
+
+
+def assert_all_come_back(place):
+    samples = open_shards(place).__getitems__(range(len(BLOBS)))
+    assert [(s["row"].item(), s["bin"]) for s in samples] == list(enumerate(BLOBS))
+
+
+@pytest.mark.parametrize("chunk", [1 << 12, 1 << 20, 1 << 30])
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_samples_on_both_sides_of_a_pieces_size_come_back(folder, prefix, chunk, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_BYTES", chunk)
+    assert_all_come_back(f"{prefix}{folder}")
+
+
+@pytest.mark.parametrize("good_calls", [0, 1, 7, 20])
+def test_reads_that_fall_short_or_fail_are_made_good(folder, good_calls, monkeypatch):
+    calls = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int, *[ctypes.c_int64] * 3)
+    def pread(fd, target, size, offset):
+        calls.append(size)
+        if len(calls) > good_calls:
+            return -1
+        data = os.pread(fd, min(size, 150_000), offset)
+        ctypes.memmove(target, data, len(data))
+        return len(data)
+
+    monkeypatch.setattr(reader, "PREAD", ctypes.cast(pread, ctypes.c_void_p).value)
+    assert_all_come_back(folder)
+    assert len(calls) == good_calls + 1
+
+
+def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
+    samples = [{"bin": bytes(5000), "row": np.array([row])} for row in range(100)]
+    catalog = catalog_of(convert(samples, tmp_path, no_label=True, quiet=True))
+    slots = Slots([field for field in catalog.manifest.fields if field.name == "row"])
+
+    def read():
+        storage = catalog.storage.fresh()
+        try:
+            return reader.Reading(catalog, storage, np.arange(100)).read(slots)
+        finally:
+            storage.close()
+
+    assert read().found.sum(axis=2).max() < 100 * 200
+    (tar,) = tmp_path.rglob("*.tar")
+    tar.write_bytes(tar.read_bytes().replace(bytes(4000), b"\1" * 4000, 1))
+    with pytest.raises(DamageError, match="is altered"):
+        read()
