@@ -1,12 +1,14 @@
 """Batches that are collated together are those that would be collated one at a time."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from builders import make_adata
 from loader_cases import plain
 
-from shardify import Dense, Sparse, Tokens, convert, wds_loader
+from shardify import Dense, InputError, Pad, Sparse, Tokens, convert, wds_loader
 from shardify._loading import batches
 
 GENES = [f"ENSG{i:011d}" for i in (20, 3, 11, 4)]
@@ -55,3 +57,25 @@ def test_they_are_the_same(shards, arguments, joint, monkeypatch):
     assert not any(cuts)
     assert epoch(20) == epoch(1024) == alone
     assert any(cuts) == joint
+
+
+def test_cells_ragged_fields_are_padded_to_their_own_batchs_longest(tmp_path):
+    inputs = [make_adata((12, 4), seed=width, prefix=str(width)) for width in (2, 5)]
+    for adata, width in zip(inputs, (2, 5), strict=True):
+        adata.obsm["e"] = np.ones((16, width))
+    with warnings.catch_warnings(action="ignore"):
+        shards = convert(inputs, tmp_path, obsm="e", quiet=True)
+    loader = wds_loader(shards, batch_size=8, shuffle=False, collate=Pad(), fields=["x", "e"])
+    assert [batch["e"].shape[1] for batch in loader] == [2, 2, 5, 5]
+
+
+@pytest.mark.parametrize("row", [0, 9, 10, 99])
+def test_the_batches_before_a_bad_sample_come_as_usual(tmp_path, row):
+    adata = make_adata((60, 40))
+    adata.obs["depth"] = np.where(np.arange(100) == row, np.nan, 1)
+    shards, rows = convert(adata, tmp_path, quiet=True), []
+    collate = Dense(normalize=1, depth="depth")
+    with pytest.raises(InputError, match="cannot be a cell's depth"):
+        for batch in wds_loader(shards, batch_size=10, shuffle=False, collate=collate):
+            rows += batch["index"].tolist()
+    assert rows == list(range(row // 10 * 10))

@@ -36,6 +36,15 @@ def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
     assert result(start(tmp_path)) == ["2", "0"]
 
 
+def test_the_cache_notices_a_change_to_a_plain_function_that_shapes_a_kernel(tmp_path):
+    write_package(tmp_path, 0)
+    callee = "from sums.plain import number\nN = number()\n@kernel\ndef inner():\n    return N\n"
+    (tmp_path / "sums" / "callee.py").write_text(HEAD + callee)
+    for value in "12":
+        (tmp_path / "sums" / "plain.py").write_text(f"def number():\n    return {value}\n")
+        assert result(start(tmp_path)) == [value, "0"]
+
+
 def test_kernels_run_where_nothing_can_be_cached(tmp_path):
     write_package(tmp_path, 3)
     # A file in a folder's place stops even root.

@@ -8,7 +8,7 @@ from typing import Any
 from shardify._collate.base import Collation, Collator, Context, Samples
 from shardify._collate.checks import check_count, check_keys
 from shardify._collate.matrices import Dense
-from shardify._collate.records import Padding, bind_records
+from shardify._collate.records import Padding, are_rows, bind_records
 from shardify._schema.errors import InputError, suggest
 
 
@@ -74,7 +74,8 @@ class Pad(Collator):
         def collate(samples: Samples) -> dict[str, Any]:
             return cells.collate(samples) | records(samples)
 
-        return replace(cells, collate=collate)
+        row_bytes = cells.row_bytes if are_rows(context) else None
+        return replace(cells, collate=collate, row_bytes=row_bytes)
 
 
 def _numbers(option: object) -> list[object]:

@@ -85,6 +85,7 @@ def fill_tokens(
         binning: The number of bins, and whether to take quantiles before choosing the `k`.
         order: uint32, for each stored column: a key to order the chosen genes by.
         positions: int32, for each stored column: its position bin.
+        row: Scratch like a row of `out.tokens`, and one of `out.values`.
     """
     genes, levels = ranked = scratch.ranked
     enough = layout.k if random_among_all is None and binning is None else len(genes)

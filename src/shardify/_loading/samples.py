@@ -1,4 +1,4 @@
-"""One batch's samples, as collators see them."""
+"""The samples of a batch or a few, as collators see them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,6 +55,13 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
         future.set_exception(error)
 
 
+class _Failed:
+    """Stands in a group of batches for the one that could not be made."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class _Load:
     """A window being read: the jobs that read it, and the jobs that make its batches."""
 
@@ -80,13 +87,26 @@ class _Load:
             yield Job(partial(self._batches, offsets, around, make), True)
 
     def _batches(self, offsets: list[int], around: Surroundings, make: Make) -> Any:
+        def together(edges: list[int]) -> tuple[list[Any], int]:
+            part = slice(edges[0], edges[-1])
+            drawn = Drawn(around, self._scanned, self.request, self.window.seeds, part)
+            return make(drawn, [edge - part.start for edge in edges])
+
         try:
             for future in self._pending:
                 future.result()
             self._pending = []
-            part = slice(offsets[0], offsets[-1])
-            drawn = Drawn(around, self._scanned, self.request, self.window.seeds, part)
-            return make(drawn, [offset - part.start for offset in offsets])
+            if len(offsets) > 2:
+                with suppress(Exception):
+                    return together(offsets)
+            # One at a time after a failure too, so that the batches before it come as usual.
+            batches, size = together(offsets[:2])
+            try:
+                for pair in itertools.pairwise(offsets[1:]):
+                    batches += together(list(pair))[0]
+            except Exception as error:
+                batches.append(_Failed(error))
+            return batches, size
         finally:
             if next(self._made) == len(self.groups):
                 del self._scanned
@@ -169,6 +189,8 @@ class CollateStage:
             for group in groups:
                 # Nothing here may hold on to a batch, or its memory could not be used again.
                 while group:
+                    if isinstance(group[0], _Failed):
+                        raise group.pop(0).error
                     yield group.pop(0)
 
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -30,12 +30,13 @@ _OPTIONS: dict[str, Any] = {
 
 @cache
 def _stamp(name: str) -> int:
-    """A checksum of a module, and of those of its package from which it takes compiled code."""
+    """A checksum of a module, and of those of its package from which it takes code."""
     module, package = sys.modules[name], name.partition(".")[0] + "."
     homes = {
         value.__name__ if isinstance(value, ModuleType) else value.__module__
         for value in vars(module).values()
-        if isinstance(value, ModuleType) or type(value).__module__.startswith("numba.")
+        if isinstance(value, ModuleType | FunctionType)
+        or type(value).__module__.startswith("numba.")
     }
     others = [_stamp(home) for home in sorted(homes - {name}) if home.startswith(package)]
     return zlib.crc32(Path(module.__file__ or "").read_bytes() + repr(others).encode())
