@@ -44,7 +44,7 @@ class Context:
 
 
 class Samples(Protocol):
-    """A batch or a few, decoded on demand. `Arrays` and `Blobs` point into memory that is reused."""
+    """A batch or a few, decoded on demand. `Arrays` and `Blobs` point into reused memory."""
 
     def __len__(self) -> int: ...
 
