@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardify._collate.ranking import Genes
-from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.kernels import i64, inner, u64
 
 # Each purpose numbers its draws from a start of its own.
 _THINNING, _BINNING, _ZEROS = 1 << 40, 2 << 40, 3 << 40
@@ -25,7 +25,7 @@ class Pools(NamedTuple):
     sizes: np.ndarray
 
 
-@kernel
+@inner
 def _below(seed: int, number: int, limit: int) -> int:
     """Draw `number` of the seed's SplitMix64 stream, scaled to `range(limit)`."""
     z = seed + u64(number) * u64(0x9E3779B97F4A7C15)
@@ -34,7 +34,7 @@ def _below(seed: int, number: int, limit: int) -> int:
     return i64((z >> u64(32)) * u64(limit) >> u64(32))
 
 
-@kernel
+@inner
 def thin(ranked: Genes, start: int, stop: int, count: int, seed: int) -> None:
     """Move a uniform sample of `count` entries of `start:stop` to its front, in their order."""
     values, columns, taken = ranked.values[start:stop], ranked.columns[start:stop], i64(0)
@@ -43,7 +43,7 @@ def thin(ranked: Genes, start: int, stop: int, count: int, seed: int) -> None:
         taken += _below(seed, _THINNING + k, len(values) - k) < count - taken
 
 
-@kernel
+@inner
 def quantise(values: np.ndarray, bins: int, seed: int) -> None:
     """Replace `values`, which are ranked, with their quantile bins, from 1.
 
@@ -66,7 +66,7 @@ def quantise(values: np.ndarray, bins: int, seed: int) -> None:
         start = end
 
 
-@kernel
+@inner
 def draw_zeros(
     cell: Genes,
     pools: Pools,

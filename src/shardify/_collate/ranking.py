@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shardify._collate.scaling import new_memo
-from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.kernels import i64, inner, u64
 from shardify._schema.sifting import STEP, sift
 
 HALF = np.uint64(32)
@@ -52,7 +52,7 @@ class Scratch(NamedTuple):
         )
 
 
-@kernel
+@inner
 def rank(
     cell: Genes,
     eligible: np.ndarray | None,
@@ -83,7 +83,7 @@ def rank(
     return count
 
 
-@kernel
+@inner
 def _rank_counts(cell: Genes, eligible: np.ndarray | None, enough: int, scratch: Scratch) -> int:
     """`rank` for whole numbers that can share an int32 with their columns, or -1 for others.
 
@@ -133,7 +133,7 @@ def _rank_counts(cell: Genes, eligible: np.ndarray | None, enough: int, scratch:
     return size
 
 
-@kernel
+@inner
 def score(genes: Genes, medians: np.ndarray | None, pick: int) -> float:
     place = np.uint32(pick)
     if medians is not None:
@@ -141,7 +141,7 @@ def score(genes: Genes, medians: np.ndarray | None, pick: int) -> float:
     return np.float64(genes.values[place])
 
 
-@kernel
+@inner
 def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> None:
     """A stable radix sort by key, in as few passes as the keys' range allows."""
     least, most = np.uint32(_LOW), np.uint32(0)
@@ -176,7 +176,7 @@ def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> Non
         shift += width
 
 
-@kernel
+@inner
 def _settle(cell: Genes, medians: np.ndarray, picks: np.ndarray) -> None:
     """Order the few picks whose scores differ only beyond their float32 keys."""
     for k in range(1, len(picks)):

@@ -11,7 +11,7 @@ from shardify._collate.base import Collator, Context, Samples
 from shardify._collate.checks import check_choice
 from shardify._collate.dtypes import DTYPES, dtype_name
 from shardify._schema.errors import InputError
-from shardify._schema.kernels import kernel, u64
+from shardify._schema.kernels import inner, u64
 
 Scaling = tuple[float, float]
 """The total to scale to, and what to multiply natural logs by. Either is 0 to skip that step."""
@@ -91,7 +91,7 @@ def new_memo() -> np.ndarray:
     return np.empty(2 * _MEMO, np.uint32)
 
 
-@kernel
+@inner
 def rescale(values: np.ndarray, depth: float, scaling: Scaling, memo: np.ndarray) -> None:
     """Normalise and log one cell's float32 values in place.
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from shardify._schema.intrinsics import LINE, stream_line
-from shardify._schema.kernels import i64, kernel
+from shardify._schema.kernels import i64, inner
 
 
-@kernel
+@inner
 def stream(source: np.ndarray, target: np.ndarray) -> None:
     """Copy a row. Ordinary stores would first read the target's memory, at half the speed."""
     step = LINE // target.itemsize

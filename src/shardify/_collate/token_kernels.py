@@ -13,7 +13,7 @@ from shardify._collate.scaling import Scaling, rescale
 from shardify._collate.streaming import stream
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.intrinsics import fence
-from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.kernels import i64, inner, kernel, u64
 
 
 class Layout(NamedTuple):
@@ -128,7 +128,7 @@ def fill_tokens(
     return longest
 
 
-@kernel
+@inner
 def _tie(ranked: Genes, medians: np.ndarray | None, size: int, cut: int) -> tuple[int, int]:
     """The range of ranked genes that tie with the last one before `cut`."""
     level = score(ranked, medians, u64(cut - 1))
@@ -140,7 +140,7 @@ def _tie(ranked: Genes, medians: np.ndarray | None, size: int, cut: int) -> tupl
     return low, high
 
 
-@kernel
+@inner
 def _reorder(genes: np.ndarray, shown: np.ndarray, order: np.ndarray, scratch: Scratch) -> None:
     words, picks, spare = shown.view(np.uint32), scratch.picks, scratch.spare
     for k in range(len(genes)):
@@ -153,7 +153,7 @@ def _reorder(genes: np.ndarray, shown: np.ndarray, order: np.ndarray, scratch: S
         genes[k], words[k] = pair, pair >> HALF
 
 
-@kernel
+@inner
 def _write(
     genes: np.ndarray,
     layout: Layout,

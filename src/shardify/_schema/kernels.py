@@ -1,4 +1,4 @@
-"""The one way in which we compile a function."""
+"""How we compile functions."""
 
 import sys
 import zlib
@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,3 +55,8 @@ def kernel(function: F) -> F:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     except (OSError, RuntimeError):
         return cast(F, numba.njit(**_OPTIONS)(function))
+
+
+def inner(function: F) -> F:
+    """A kernel that only other kernels call. Having no entry from Python, it compiles sooner."""
+    return register_jitable(**_OPTIONS)(function)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardify._schema.intrinsics import trailing_zeros
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner
 
 SortScratch = tuple[np.ndarray, np.ndarray]
 """A sum and a bit for each column. Sorting leaves them zeroed."""
@@ -14,7 +14,7 @@ def sort_scratch(width: int, dtype: DTypeLike) -> SortScratch:
     return np.zeros(width, dtype), np.zeros(width // 64 + 1, np.int64)
 
 
-@kernel
+@inner
 def sort_row(
     columns: np.ndarray,
     values: np.ndarray,

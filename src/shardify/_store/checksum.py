@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from isal import isal_zlib
 
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store.native import address_of, c_function, call_crc, load_u8
 
 crc32 = isal_zlib.crc32
@@ -29,7 +29,7 @@ ISAL_CRC = _routine()
 _TABLE = np.array([crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
 
 
-@kernel
+@inner
 def crc_at(function: int, crc: int, address: int, size: int) -> int:
     """Carry `crc` on over the bytes at `address`, through `function` if there is one."""
     if function and size > 32:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store import npy, row_codec
 from shardify._store.members import Slots
 from shardify._store.native import address_of, load_u8, load_u16, prefetch
@@ -29,7 +29,7 @@ _DESCRS = np.array(
 )
 
 
-@kernel
+@inner
 def _vector_code(at: int, size: int) -> int:
     """The type of a one-dimensional `.npy` member, or 0."""
     if size >= _NPY_HEADER and load_u8(at + npy.DESCR_AT) == ord("<"):

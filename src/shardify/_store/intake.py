@@ -8,7 +8,7 @@ larger than a piece gains nothing by that, and is read straight to a place of it
 import numpy as np
 
 from shardify._schema.intrinsics import LINE, fence, stream_line
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store.native import address_of, claim, copy
 from shardify._store.scan import scan_samples
 from shardify._store.storage import read_ranges
@@ -66,7 +66,7 @@ def take_in(
     return first, -1
 
 
-@kernel
+@inner
 def _keep(origin: int, found: np.ndarray, target: int, used: int) -> None:
     size = 0
     for i in range(len(found)):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store.native import address_of, copy, load_i64, load_u8, load_u16, store_u8
 from shardify._store.pieces import Piece
 
@@ -23,7 +23,7 @@ def opening(dtype: np.dtype, axes: int) -> np.ndarray:
     return np.frombuffer(bytearray(b"\x93NUMPY\x01\x00" + length + text.encode()), np.uint8)
 
 
-@kernel
+@inner
 def write_decimal(at: int, value: int, digits: int) -> int:
     """Write at least `digits` digits, and return where they end."""
     while value >= 10**digits:

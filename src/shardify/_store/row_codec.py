@@ -7,7 +7,7 @@ that too take a patch, so that the main loop has no branch. `docs/format.md` giv
 
 import numpy as np
 
-from shardify._schema.kernels import i64, kernel, u64
+from shardify._schema.kernels import i64, inner, kernel, u64
 from shardify._store import native
 from shardify._store.native import address_of, load_u8, load_u16, load_u32, store_32, view
 from shardify._store.row_lanes import GAP_ESCAPES, LANES, unpack_lanes
@@ -65,13 +65,13 @@ def most_bytes(rows: int, nonzeros: int) -> int:
     return HEADER * rows + (_ROOM + 8) * nonzeros + 1
 
 
-@kernel
+@inner
 def _thresholds(bits: int) -> tuple[int, int]:
     """The least gap, and the least count, that take an extra byte."""
     return (256 >> bits) - GAP_ESCAPES, 1 << bits
 
 
-@kernel
+@inner
 def _at_least(numbers: np.ndarray, threshold: int) -> int:
     count, least = np.int32(0), np.int32(threshold)
     for i in range(len(numbers)):
@@ -79,7 +79,7 @@ def _at_least(numbers: np.ndarray, threshold: int) -> int:
     return int(count)
 
 
-@kernel
+@inner
 def _write_overflow(at: int, numbers: np.ndarray, threshold: int, held: int, tally: int) -> int:
     """Write extra bytes and then patches, and their numbers at `tally`. Return the end."""
     start = at
@@ -98,7 +98,7 @@ def _write_overflow(at: int, numbers: np.ndarray, threshold: int, held: int, tal
     return end
 
 
-@kernel
+@inner
 def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
     """How many bits of each code to give to counts: none, if they are smaller at `size` each."""
     best, least, patches = 0, 0, 4 * _at_least(counts, 1 << _COUNT_BITS)
@@ -160,7 +160,7 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> i
     return at
 
 
-@kernel
+@inner
 def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
     """Widen `n` columns of `size` bytes each to int32. False unless they rise within `width`."""
     if size == 2:
@@ -175,7 +175,7 @@ def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
     return not falls and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
 
 
-@kernel
+@inner
 def read_values(at: int, code: int, out: np.ndarray) -> None:
     if code == U16:
         counts = view(at, len(out), np.uint16)
@@ -199,7 +199,7 @@ def read_values(at: int, code: int, out: np.ndarray) -> None:
                 out[i] = native.load_f64(at + 8 * i)
 
 
-@kernel
+@inner
 def _patch_columns(at: int, end: int, columns: np.ndarray) -> int:
     """Return how far the last column has moved, or -1 unless the patches rise within the row."""
     moved = 0

@@ -6,7 +6,7 @@ Both scans fill `found[sample, slot]` with the start and size of what they meet,
 
 import numpy as np
 
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store.checksum import crc_at
 from shardify._store.members import KEY_DIGITS
 from shardify._store.native import address_of, load_u8, load_u32
@@ -19,7 +19,7 @@ SIZE, ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(5)
 """Columns of the table that `scan_samples` takes."""
 
 
-@kernel
+@inner
 def _slot_of(name: int, length: int, text: np.ndarray, edges: np.ndarray) -> int:
     for slot in range(len(edges) - 1):
         if edges[slot + 1] - edges[slot] == length:
@@ -31,7 +31,7 @@ def _slot_of(name: int, length: int, text: np.ndarray, edges: np.ndarray) -> int
     return -1
 
 
-@kernel
+@inner
 def _number(at: int, digits: int, base: int) -> int:
     value = 0
     for j in range(digits):
@@ -42,7 +42,7 @@ def _number(at: int, digits: int, base: int) -> int:
     return value
 
 
-@kernel
+@inner
 def _find_sections(
     base: int, at: int, end: int, text: np.ndarray, edges: np.ndarray, found: np.ndarray, i: int
 ) -> bool:
@@ -60,7 +60,7 @@ def _find_sections(
     return at == end
 
 
-@kernel
+@inner
 def _clear(found: np.ndarray, i: int) -> None:
     for slot in range(found.shape[1]):
         found[i, slot, 0], found[i, slot, 1] = -1, 0
@@ -84,7 +84,7 @@ def scan_records(
     return -1
 
 
-@kernel
+@inner
 def scan_samples(
     crc_function: int,
     base: int,

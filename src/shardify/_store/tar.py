@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._store.members import KEY_DIGITS
 from shardify._store.native import address_of, copy, load_u8, store_u8
 from shardify._store.npy import write_decimal
@@ -30,7 +30,7 @@ def _template(extension: str) -> np.ndarray:
     return np.frombuffer(bytearray(header.ljust(BLOCK, b"\0")), np.uint8)
 
 
-@kernel
+@inner
 def _write_octal(at: int, value: int, digits: int) -> None:
     for place in range(digits):
         store_u8(at + digits - 1 - place, 48 + (value >> 3 * place & 7))

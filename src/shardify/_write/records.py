@@ -9,7 +9,7 @@ from shardify._resolve.outcome import ColumnMap
 from shardify._schema.columns import Arrays, SparseRows
 from shardify._schema.errors import InputError
 from shardify._schema.fields import MATRIX, Field
-from shardify._schema.kernels import kernel
+from shardify._schema.kernels import inner, kernel
 from shardify._sources.base import Block, Column
 from shardify._store import npy, packed, tar
 from shardify._store.members import sections_of
@@ -149,7 +149,7 @@ def _encode_arrays(column: Any, field: Field, source: str) -> _Sections:
     return [(sections_of(field)[0], [npy.headers(dtype, shapes), content], present)]
 
 
-@kernel
+@inner
 def _stir(state: int, word: int) -> int:
     state = (state ^ word) * -0x61C8864680B583EB
     return state ^ np.int64(np.uint64(state) >> np.uint64(29))  # type: ignore[return-value]
