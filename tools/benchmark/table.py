@@ -103,10 +103,11 @@ def _cold(at: _Input) -> list[tuple]:
 
 def _dense(at: _Input) -> list[tuple]:
     ours, filling = at.get("dense", PACKED), at.get("limits, dense", "limit")
+    share = ours and filling and FORMATS["share"](ours.median / filling.median)
     return [
         *at.race("dense", [PACKED], NATURAL_PEERS, 2),
         ("only filling the tensors", _spread(filling, "rate")),
-        _ratio("or else, packed over filling", ours, filling, "≥", 0.7),
+        ("packed over filling, of which 70% would meet the goal too", share),
     ]
 
 

@@ -103,15 +103,15 @@ def _rates(space: Workspace) -> Iterator[Trial]:
     for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED):
         yield trial("balanced", who, **BALANCED)
         yield trial("cold", who, cold=True, **BALANCED)
-    for who in (c.PACKED, c.ANNBATCH_RANDOM):
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_RANDOM):
         yield trial("natural", who, ratios="natural", output="sparse")
+    for who in (c.PACKED, c.ANNBATCH_RANDOM):
         for output in ("genes", "dense", "tokens"):
             yield trial(output, who, ratios="natural", output=output)
 
 
 def _more_rates(space: Workspace) -> Iterator[Trial]:
     trial = partial(_loading, space)
-    yield trial("natural", c.PLAIN, ratios="natural", output="sparse")
     yield trial("tokens", c.ARGSORT)
     yield trial("tokens", c.DENSE_ARGSORT, most_runs=1, dense=True)
     yield trial("classes", c.MANY_CLASSES, **BALANCED)
@@ -156,10 +156,10 @@ def _conversions(space: Workspace) -> Iterator[Trial]:
 
     for gzip in (True, False) if space.synthetic else (False,):
         row = "conversion, gzip" if gzip else "conversion, plain"
-        yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), most_runs=1)
-        yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), most_runs=1)
+        yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), most_runs=3)
+        yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), most_runs=3)
         theirs = partial(space.time_conversion, "annbatch", gzip=gzip)
-        yield Trial(row, "annbatch", theirs, peer=True, most_runs=1)
+        yield Trial(row, "annbatch", theirs, peer=True, most_runs=3)
 
 
 def _limits(space: Workspace) -> Iterator[Trial]:
@@ -187,7 +187,7 @@ def _startup(space: Workspace) -> Iterator[Trial]:
 
     yield Trial("startup, first", c.PACKED.name, partial(first_batch, False))
     yield Trial("startup, resume", c.PACKED.name, partial(first_batch, True))
-    yield Trial("startup, compile", c.PACKED.name, partial(first_ever, "packed"), most_runs=1)
+    yield Trial("startup, compile", c.PACKED.name, partial(first_ever, "packed"), most_runs=3)
 
 
 @cache
