@@ -115,7 +115,10 @@ def main() -> None:
             space.forget_shards()
         if args.tune and origin == chosen[0]:
             tune(trials, results)
-        failures += measure(space, trials, results, args.repeats)
+        # Conversions have rounds of their own, so that the same loader does not always follow one.
+        for converts in (True, False):
+            some = [trial for trial in trials if (trial.section == "conversion") == converts]
+            failures += measure(space, some, results, args.repeats)
 
     if not results.trials:
         raise RunFailed(f"There are no figures in {results.path}.")
