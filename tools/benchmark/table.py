@@ -62,7 +62,7 @@ def _spread(figure: Figure | None, quantity: str) -> str | None:
         return None
     show = FORMATS[quantity]
     text = show(figure.median)
-    if len(figure.values) > 1:
+    if len(set(figure.values)) > 1:
         text += f" ({show(min(figure.values))}–{show(max(figure.values))})"
     return text if figure.whole else f"{text} ‡"
 
