@@ -1,5 +1,6 @@
 """However an iteration ends, nothing is left behind, nothing hangs, and the state is right."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -7,6 +8,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from builders import make_adata
 from loader_cases import epoch_of, leaving_nothing, plain, saved
 
 from shardify import DamageError, ShardifyError, convert, wds_loader
+from shardify._store.reader import Reading
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -176,3 +179,12 @@ def test_a_fork_during_iteration(shards, unbroken):
     assert epoch_of(batches) == unbroken[1:]
     process.join(60)
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_the_last_reads_may_outlast_the_handing_out_of_jobs(shards, unbroken, prefix, monkeypatch):
+    read = Reading._read_chunk
+    monkeypatch.setattr(Reading, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
+    loader = wds_loader(f"{prefix}{shards.path}", **ARGUMENTS | {"threads": 8})
+    with contextlib.nullcontext() if prefix else leaving_nothing():
+        assert epoch_of(loader) == unbroken

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -70,14 +70,14 @@ class _Load:
         offsets = window.offsets.tolist()
         step = max(at_once // offsets[1], 1)
         self.groups = [offsets[at : at + step + 1] for at in range(0, len(offsets) - 1, step)]
-        self._pending: list[Future[None]] = []
+        self.pending: list[Future[None]] = []
         self._made = itertools.count(1)
         self.released = threading.Event()
 
     def reads(self) -> list[Job]:
         self._scanned, reads = self.request.start()
-        self._pending = [Future() for _ in reads]
-        pairs = zip(self._pending, reads, strict=True)
+        self.pending = [Future() for _ in reads]
+        pairs = zip(self.pending, reads, strict=True)
         return [
             Job(partial(_settle, future, read), False, self._feed.close) for future, read in pairs
         ]
@@ -93,9 +93,9 @@ class _Load:
             return make(drawn, [edge - part.start for edge in edges])
 
         try:
-            for future in self._pending:
+            for future in self.pending:
                 future.result()
-            self._pending = []
+            self.pending = []
             if len(offsets) > 2:
                 with suppress(Exception):
                     return together(offsets)
@@ -137,6 +137,7 @@ class ReadStage:
             future: Future[_Load | None] = Future()
             return future, Job(partial(_settle, future, look_up), False, feed.close)
 
+        reading: list[Future[None]] = []
         try:
             future, job = looking()
             yield job
@@ -151,12 +152,15 @@ class ReadStage:
                 coming = None if future.exception() else future.result()
                 if coming is None:
                     yield from batches
+                    # Ending closes the feed, through which other threads may still be reading.
+                    wait(reading)
                     future.result()
                     return
                 if previous and lead:
                     previous.released.wait(_RELEASE_SECONDS)
                 future, job = looking()
                 others = coming.reads()
+                reading = [read for read in (*reading, *coming.pending) if not read.done()]
                 others.insert(0 if current else 1, job)
                 yield from _interleave(others, batches, (count - lead) * 3 // 4)
                 del others, batches
