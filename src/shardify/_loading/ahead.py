@@ -30,7 +30,9 @@ class Job(NamedTuple):
     interrupt: Callable[[], None] | None = None
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
+    """Stands for a result that could not be made, until its turn comes."""
+
     error: BaseException
 
 
@@ -90,7 +92,7 @@ class _Crew:
                 job = self.running[worker] = next(self.jobs)
             except BaseException as error:
                 self.exhausted = True
-                self._deliver(number, _END if isinstance(error, StopIteration) else _Failure(error))
+                self._deliver(number, _END if isinstance(error, StopIteration) else Failure(error))
                 return False
             self.issued += job.delivers
         try:
@@ -105,7 +107,7 @@ class _Crew:
         except BaseException as error:
             if not job.delivers:
                 raise
-            self._deliver(number, _Failure(error))
+            self._deliver(number, Failure(error))
         finally:
             del self.running[worker]
         return True
@@ -186,7 +188,7 @@ def run_ahead(jobs: Generator[Job, None, None], threads: int) -> Generator[Any, 
             result = [crew.next()]
             if result[0] is _END:
                 return
-            if isinstance(result[0], _Failure):
+            if isinstance(result[0], Failure):
                 raise result.pop().error
             # Nothing here may hold on to a batch, or its memory could not be used again.
             yield result.pop()

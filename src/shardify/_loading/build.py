@@ -157,5 +157,5 @@ def shard_loader(
 
     source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
     feed = _held(source, catalog, cursor.plan().population) if in_memory else source
-    sample_bytes = max(part.sample_bytes for part in manifest.parts)
-    return Loader(course, read_stage(feed, batches, obs, sample_bytes), running, source.reads)
+    read = read_stage(feed, batches, obs, catalog.sample_bytes)
+    return Loader(course, read, running, source.reads)

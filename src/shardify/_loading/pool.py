@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardify._schema.intrinsics import LINE
+
 _SMALL = 64 << 10
 _MOST_BLOCKS = 256
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 _Blocks = list[tuple[memoryview, "weakref.ref[np.ndarray]", int]]
@@ -68,6 +69,6 @@ def _take(blocks: _Blocks, size: int, most: float) -> memoryview:
         del blocks[outgrown]
     room = size + size // 4
     # NumPy asks for huge pages from 4 MiB on, and only aligned stretches can have them.
-    alignment = _HUGE_PAGE if room >= _HUGE_PAGE // 2 else _CACHE_LINE
+    alignment = _HUGE_PAGE if room >= _HUGE_PAGE // 2 else LINE
     raw = np.empty(room + 2 * alignment, np.uint8)
     return raw[-raw.ctypes.data % alignment :][:room].data

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from shardify._loading.ahead import Job, run_ahead
+from shardify._loading.ahead import Failure, Job, run_ahead
 from shardify._loading.batches import BatchMaker, Make
 from shardify._loading.feed import Feed, Request
 from shardify._loading.samples import Drawn, Surroundings
@@ -53,13 +53,6 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
         future.set_result(work())
     except BaseException as error:
         future.set_exception(error)
-
-
-class _Failed:
-    """Stands in a group of batches for the one that could not be made."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
 
 
 class _Load:
@@ -105,7 +98,7 @@ class _Load:
                 for pair in itertools.pairwise(offsets[1:]):
                     batches += together(list(pair))[0]
             except Exception as error:
-                batches.append(_Failed(error))
+                batches.append(Failure(error))
             return batches, size
         finally:
             if next(self._made) == len(self.groups):
@@ -193,7 +186,7 @@ class CollateStage:
             for group in groups:
                 # Nothing here may hold on to a batch, or its memory could not be used again.
                 while group:
-                    if isinstance(group[0], _Failed):
+                    if isinstance(group[0], Failure):
                         raise group.pop(0).error
                     yield group.pop(0)
 

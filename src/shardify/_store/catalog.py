@@ -61,6 +61,7 @@ class Catalog:
         owners = np.repeat(np.arange(len(parts)), [len(part.runs["split"]) for part in parts])
         self.runs = Runs(owners, splits, labels, counts.cumsum() - counts, counts)
         self.width = parts[-1].genes
+        self.sample_bytes = max(part.sample_bytes for part in parts)
 
     @classmethod
     def open(cls, storage: Storage) -> "Catalog":

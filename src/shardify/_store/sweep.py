@@ -14,8 +14,7 @@ _BLOCK_BYTES = 64 << 20
 
 
 def block_samples(catalog: Catalog) -> int:
-    largest = max(part.sample_bytes for part in catalog.manifest.parts)
-    return min(max(_BLOCK_BYTES // largest, 1), 1 << 15)
+    return min(max(_BLOCK_BYTES // catalog.sample_bytes, 1), 1 << 15)
 
 
 def stored_blocks(catalog: Catalog, runs: Runs) -> Iterator[np.ndarray]:
