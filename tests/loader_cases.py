@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -61,6 +62,11 @@ def assert_resumes_from_every_step(build, epochs=2):
 
 def times_drawn(batches, size):
     return np.bincount([row for batch in batches for row in batch["index"]], minlength=size)
+
+
+def open_under(folder):
+    """How many files in `folder` are open. The process has others, which come and go."""
+    return sum(Path(file.path).is_relative_to(folder) for file in psutil.Process().open_files())
 
 
 @contextlib.contextmanager

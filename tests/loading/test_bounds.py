@@ -9,10 +9,9 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 from builders import make_adata
-from loader_cases import epoch_of, gathered
+from loader_cases import epoch_of, gathered, open_under
 
 from shardify import InputError, convert, wds_loader
 from shardify._loading import ahead, build, pool
@@ -80,11 +79,9 @@ def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
 def test_open_files_are_capped_with_500_classes(tmp_path):
     shards = convert(make_adata((2,) * 500, genes=4), tmp_path, encoding="packed", quiet=True)
     assert len(shards.urls()) == 500
-    process = psutil.Process()
-    before = process.num_fds()
     loader = wds_loader(shards, batch_size=100, shuffle_buffer=200, ratios="balanced", threads=2)
-    assert max(process.num_fds() for _ in loader) <= before + 192 + 2 * 16
-    assert process.num_fds() <= before
+    assert 0 < max(open_under(tmp_path) for _ in loader) <= 192 + 2 * 16
+    assert not open_under(tmp_path)
 
 
 @pytest.fixture(scope="module")

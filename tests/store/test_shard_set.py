@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
 from builders import make_adata
+from loader_cases import open_under
 from shard_sets import manifest_of, reseal, same_sample
 
 import shardify
@@ -88,13 +88,12 @@ def test_joint_classes_are_tuples(tmp_path):
 
 def test_any_row_of_any_part_is_read_and_no_file_stays_open(everything):
     shards, rows = open_shards(everything[0]), everything[1]
-    before = psutil.Process().open_files()
     wanted = [47, 0, -1, 24, 23, 0, np.int32(5), torch.tensor(7)]
     for sample, row in zip(shards.__getitems__(wanted), wanted, strict=True):
         assert sample.keys() == rows[row].keys() and same_sample(sample, rows[row])
     assert [sample["index"] for sample in shards] == list(range(48))
     assert shards.__getitems__([]) == []
-    assert psutil.Process().open_files() == before
+    assert not open_under(everything[0])
     for row in (48, -49, 10**30):
         with pytest.raises(IndexError, match="rows 0 to 47"):
             shards[row]

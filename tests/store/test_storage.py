@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from loader_cases import open_under
 from shard_sets import same_sample
 
 from shardify import DamageError, open_shards
@@ -97,11 +98,11 @@ def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     folder.close()
-    assert process.num_fds() == before
+    assert not open_under(tmp_path)
 
     folder = Folder(tmp_path)
     assert read(0)
-    assert before < process.num_fds() <= before + storage.MAX_OPEN_FILES
+    assert 0 < open_under(tmp_path) <= storage.MAX_OPEN_FILES
     folder.close()
 
 
