@@ -18,9 +18,9 @@ def write_package(folder, value):
     (folder / "sums" / "callee.py").write_text(f"{HEAD}@kernel\ndef inner():\n    return {value}\n")
 
 
-def start(folder, **variables):
+def start(folder, program=PROGRAM, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | variables
-    command = [sys.executable, "-B", "-c", PROGRAM]
+    command = [sys.executable, "-B", "-c", program]
     return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
 
 
@@ -59,6 +59,53 @@ def test_eight_processes_can_fill_an_empty_cache_at_once(tmp_path):
     processes = [start(tmp_path) for _ in range(8)]
     assert [result(process)[:1] for process in processes] == [["4"]] * 8
     assert result(start(tmp_path)) == ["4", "1"]
+
+
+INTERRUPTED = """
+import os, subprocess, sys
+from sums.twice import twice
+
+def elsewhere(value):
+    program = f"from sums.twice import twice; print(twice({value}))"
+    subprocess.run([sys.executable, "-B", "-c", program])
+
+def replace(*paths, real=os.replace):
+    os.replace = real
+    elsewhere(1.25)
+    real(*paths)
+    elsewhere(4)
+
+os.replace = replace
+print(twice(3))
+"""
+
+
+def test_processes_that_compile_different_things_at_once_never_get_each_others(tmp_path):
+    write_package(tmp_path, 0)
+    (tmp_path / "sums" / "twice.py").write_text(f"{HEAD}@kernel\ndef twice(x):\n    return 2 * x\n")
+    assert result(start(tmp_path, INTERRUPTED)) == ["2.5", "8", "6"]
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_cache_that_a_power_cut_has_emptied_is_filled_again(tmp_path, suffix):
+    write_package(tmp_path, 5)
+    assert result(start(tmp_path)) == ["5", "0"]
+    for file in tmp_path.rglob(f"*.{suffix}"):
+        file.write_bytes(b"")
+    assert [result(start(tmp_path)) for _ in range(2)] == [["5", "0"], ["5", "1"]]
+
+
+def test_kernels_run_where_the_caches_disk_is_full(tmp_path):
+    write_package(tmp_path, 6)
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); "
+    assert result(start(tmp_path, full + PROGRAM)) == ["6", "0"]
+
+
+def test_cached_kernels_run_without_the_compilers_tables(tmp_path):
+    write_package(tmp_path, 7)
+    program = f"{PROGRAM}; import sys; print('numba.np.linalg' in sys.modules)"
+    runs = [result(start(tmp_path, program)) for _ in range(2)]
+    assert runs == [["7", "0", "True"], ["7", "1", "False"]]
 
 
 @pytest.mark.parametrize("features", ["", "+ssse3"])

@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -11,6 +12,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.extending import register_jitable
+
+from shardify._schema.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,12 +52,12 @@ def kernel(function: F) -> F:
     Numba checks no bounds: a kernel checks whatever it takes from a file before it uses it.
     A kernel cannot allocate, so its caller gives it any scratch.
     """
-    try:
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    with suppress(OSError, RuntimeError):
         # Numba names its cache after this, and would not itself notice that a callee has changed.
         function.__qualname__ += f"_{_stamp(function.__module__):08x}"
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    except (OSError, RuntimeError):
-        return cast(F, numba.njit(**_OPTIONS)(function))
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
 
 
 def inner(function: F) -> F:
