@@ -26,9 +26,16 @@ class Genes(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """What one thread works in. `taken` is kept clear."""
+    """What one thread works in. `taken` and `spread` are kept clear.
 
+    Attributes:
+        row: A sequence under way. `ranked` is the part of it from the first gene on.
+        shift: The bits that a column takes.
+    """
+
+    row: Genes
     ranked: Genes
+    shift: int
     picks: np.ndarray
     spare: np.ndarray
     tiers: np.ndarray
@@ -36,12 +43,17 @@ class Scratch(NamedTuple):
     buckets: np.ndarray
     memo: np.ndarray
     taken: np.ndarray
+    spread: np.ndarray
 
     @classmethod
-    def for_genes(cls, count: int) -> Self:
+    def for_genes(cls, count: int, lead: int, longest: int) -> Self:
+        """A sequence has `lead` tokens before its genes. `longest` leaves room for all genes."""
         room = (count // STEP + 2) * STEP
+        row = Genes(np.empty(longest, np.uint32), np.empty(longest, np.float32))
         return cls(
-            Genes(np.empty(room, np.uint32), np.empty(room, np.float32)),
+            row,
+            Genes(row.columns[lead:], row.values[lead:]),
+            count.bit_length(),
             np.empty(count, np.uint64),
             np.empty(count, np.uint64),
             np.empty((len(_TIERS), room), np.int32),
@@ -49,6 +61,7 @@ class Scratch(NamedTuple):
             np.empty(1 << _DIGIT_BITS, np.uint32),
             new_memo(),
             np.zeros(count, np.bool_),
+            np.zeros(count, np.float32),
         )
 
 
@@ -90,9 +103,7 @@ def _rank_counts(cell: Genes, eligible: np.ndarray | None, enough: int, scratch:
     Most counts are small. Each of those is sifted from a tier that holds few others, not sorted.
     """
     (columns, values), tiers, sizes = cell, scratch.tiers, scratch.sizes
-    keys, size, shift = tiers[0], len(values), 0
-    while len(scratch.picks) >> shift:
-        shift += 1
+    keys, size, shift = tiers[0], len(values), scratch.shift
     # As bits, a negative number or NaN is above every count.
     unit, fractions, most = 1 << shift, np.uint32(0), np.uint32(0)
     for j in range(size):

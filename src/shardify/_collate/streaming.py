@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from shardify._schema.intrinsics import LINE, stream_line
+from shardify._schema.intrinsics import LINE, stream_line, stream_widened
 from shardify._schema.kernels import i64, inner
 
 
 @inner
 def stream(source: np.ndarray, target: np.ndarray) -> None:
-    """Copy a row. Ordinary stores would first read the target's memory, at half the speed."""
+    """Fill a row from the start of another, which is of its type, or int32 for an int64.
+
+    Ordinary stores would first read the target's memory, at half the speed.
+    """
     step = LINE // target.itemsize
     start = -i64(target.ctypes.data) % LINE // target.itemsize
     start = start if start < len(target) else len(target)
@@ -16,7 +19,10 @@ def stream(source: np.ndarray, target: np.ndarray) -> None:
     for j in range(start):
         target[j] = source[j]
     to, origin = i64(target.ctypes.data), i64(source.ctypes.data)
-    for byte in range(start * target.itemsize, end * target.itemsize, LINE):
-        stream_line(to + byte, origin + byte)
+    for j in range(start, end, step):
+        if source.itemsize == target.itemsize:
+            stream_line(to + j * target.itemsize, origin + j * source.itemsize)
+        else:
+            stream_widened(to + j * target.itemsize, origin + j * source.itemsize)
     for j in range(end, len(target)):
         target[j] = source[j]

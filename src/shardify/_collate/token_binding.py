@@ -78,7 +78,7 @@ class Tokeniser:
             panels=_NO_PANELS if self.pools is None else samples.panels(),
         )
         most = layout.k if options.k or options.fill else int(np.diff(cells.indptr).max())
-        width = len(layout.first) + most + layout.zeros + len(layout.last)
+        width = self._width(most)
         out = Sequences(
             tokens=samples.empty((count, width), np.int64),
             values=samples.empty((count, width), np.float32),
@@ -86,8 +86,7 @@ class Tokeniser:
             positions=samples.empty((count if len(self.positions) else 0, width), np.int64),
             columns=samples.empty((count if self.layers else 0, width), np.int32),
         )
-        if not hasattr(self.local, "scratch"):
-            self.local.scratch = Scratch.for_genes(self.n_genes)
+        scratch = self._scratch()
         longest = fill_tokens(
             cells,
             layout,
@@ -99,8 +98,7 @@ class Tokeniser:
             options._scaling,
             self.order,
             self.positions,
-            self.local.scratch,
-            (np.empty(width, np.int64), np.empty(width, np.float32)),
+            scratch,
             out,
         )
         batch = {"genes": out.tokens, MATRIX: cast(out.values, options.dtype), "mask": out.mask}
@@ -108,12 +106,20 @@ class Tokeniser:
             batch["positions"] = out.positions
         for name in self.layers:
             layer, values = Cells(*_rows(samples, name), *cells[3:]), np.empty_like(out.values)
-            scratch = np.zeros(self.n_genes, np.float32), self.local.scratch.memo
-            fill_layer(layer, *scratch, out.columns, options._scaling, layout.pad_value, values)
+            fill_layer(layer, scratch, out.columns, options._scaling, layout.pad_value, values)
             batch[name] = cast(values, options.dtype)
         if options.k is None and longest < width:
             batch = {name: entry[:, :longest].copy() for name, entry in batch.items()}
         return batch | {"depth": cells.depths.astype(np.float32)} | self.records(samples)
+
+    def _scratch(self) -> Scratch:
+        if not hasattr(self.local, "scratch"):
+            lead, longest = len(self.layout.first), self._width(max(self.layout.k, self.n_genes))
+            self.local.scratch = Scratch.for_genes(self.n_genes, lead, longest)
+        return self.local.scratch
+
+    def _width(self, genes: int) -> int:
+        return len(self.layout.first) + genes + self.layout.zeros + len(self.layout.last)
 
 
 def _rows(samples: Samples, field: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

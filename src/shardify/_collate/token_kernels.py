@@ -72,7 +72,6 @@ def fill_tokens(
     order: np.ndarray | None,
     positions: np.ndarray,
     scratch: Scratch,
-    row: tuple[np.ndarray, np.ndarray],
     out: Sequences,
 ) -> int:
     """Write every element of `out`, and return the length of the longest sequence.
@@ -85,12 +84,10 @@ def fill_tokens(
         binning: The number of bins, and whether to take quantiles before choosing the `k`.
         order: uint32, for each stored column: a key to order the chosen genes by.
         positions: int32, for each stored column: its position bin.
-        row: Scratch like a row of `out.tokens`, and one of `out.values`.
     """
     genes, levels = ranked = scratch.ranked
     enough = layout.k if random_among_all is None and binning is None else len(genes)
-    longest, lead = 0, len(layout.first)
-    shown = row[1][lead:]
+    longest = 0
     for i in range(len(out.tokens)):
         start, end, seed = cells.indptr[i], cells.indptr[i + 1], cells.seeds[i]
         cell = Genes(cells.columns[start:end], cells.values[start:end])
@@ -107,22 +104,18 @@ def fill_tokens(
             thin(ranked, low, high, count - low, seed)
         if binning is not None and not binning[1]:
             quantise(levels[:count], binning[0], seed)
-        for k in range(count):
-            shown[k] = levels[k]
         if scaling is not None:
-            rescale(shown[:count], cells.depths[i], scaling, scratch.memo)
+            rescale(levels[:count], cells.depths[i], scaling, scratch.memo)
 
         if pools is not None:
             added = genes[count : (layout.k if layout.fill else count) + layout.zeros]
             drawn = draw_zeros(cell, pools, cells.panels[i], seed, scratch.taken, added)
             for k in range(count, count + drawn):
-                shown[k] = 0
+                levels[k] = 0
             count += drawn
         if order is not None:
-            _reorder(genes[:count], shown, order, scratch)
-        length = _write(genes[:count], layout, positions, row, out, i)
-        stream(row[0], out.tokens[i])
-        stream(row[1], out.values[i])
+            _reorder(genes[:count], levels, order, scratch)
+        length = _write(genes[:count], layout, positions, scratch.row, out, i)
         longest = length if length > longest else longest
     fence()
     return longest
@@ -141,8 +134,8 @@ def _tie(ranked: Genes, medians: np.ndarray | None, size: int, cut: int) -> tupl
 
 
 @inner
-def _reorder(genes: np.ndarray, shown: np.ndarray, order: np.ndarray, scratch: Scratch) -> None:
-    words, picks, spare = shown.view(np.uint32), scratch.picks, scratch.spare
+def _reorder(genes: np.ndarray, levels: np.ndarray, order: np.ndarray, scratch: Scratch) -> None:
+    words, picks, spare = levels.view(np.uint32), scratch.picks, scratch.spare
     for k in range(len(genes)):
         picks[k] = u64(order[genes[k]]) << HALF | u64(k)
     sort_picks(picks[: len(genes)], spare, scratch.buckets)
@@ -155,34 +148,11 @@ def _reorder(genes: np.ndarray, shown: np.ndarray, order: np.ndarray, scratch: S
 
 @inner
 def _write(
-    genes: np.ndarray,
-    layout: Layout,
-    positions: np.ndarray,
-    own: tuple[np.ndarray, np.ndarray],
-    out: Sequences,
-    i: int,
+    genes: np.ndarray, layout: Layout, positions: np.ndarray, own: Genes, out: Sequences, i: int
 ) -> int:
-    """Complete row `i`, whose genes' values are in place, and return its length."""
+    """Complete `own`, which `genes` are part of, as row `i`. Return the sequence's length."""
     lead, count = len(layout.first), len(genes)
     length = lead + count + len(layout.last)
-    table, (tokens, values), mask = layout.tokens, own, out.mask[i]
-    middle = tokens[lead:]
-    if len(table):
-        for k in range(count):
-            middle[k] = table[genes[k]]
-    else:
-        for k in range(count):
-            middle[k] = genes[k]
-    for k in range(u64(lead + count), u64(len(tokens))):
-        tokens[k], values[k] = layout.pad_token, layout.pad_value
-    for k in range(lead):
-        tokens[k], values[k] = layout.first[k], layout.pad_value
-    for k in range(len(layout.last)):
-        tokens[lead + count + k] = layout.last[k]
-    for k in range(length):
-        mask[k] = True
-    for k in range(u64(length), u64(len(mask))):
-        mask[k] = False
     if len(out.positions):
         row = out.positions[i]
         for k in range(lead):
@@ -195,28 +165,41 @@ def _write(
         places = out.columns[i]
         for k in range(len(places)):
             places[k] = genes[k - lead] if lead <= k < lead + count else UNKNOWN
+
+    table, tokens, values, mask = layout.tokens, own.columns.view(np.int32), own.values, out.mask[i]
+    for k in range(count if len(table) else 0):
+        genes[k] = table[genes[k]]
+    for k in range(u64(lead + count), u64(len(mask))):
+        tokens[k], values[k] = layout.pad_token, layout.pad_value
+    for k in range(lead):
+        tokens[k], values[k] = layout.first[k], layout.pad_value
+    for k in range(len(layout.last)):
+        tokens[lead + count + k] = layout.last[k]
+    for k in range(length):
+        mask[k] = True
+    for k in range(u64(length), u64(len(mask))):
+        mask[k] = False
+    stream(tokens, out.tokens[i])
+    stream(values, out.values[i])
     return length
 
 
 @kernel
 def fill_layer(
     cells: Cells,
-    spread: np.ndarray,
-    memo: np.ndarray,
+    scratch: Scratch,
     places: np.ndarray,
     scaling: Scaling | None,
     pad_value: float,
     out: np.ndarray,
 ) -> None:
-    """Write another sparse field's values at the columns that `fill_tokens` chose.
-
-    `spread` is a float32 zero for each stored column.
-    """
+    """Write another sparse field's values at the columns that `fill_tokens` chose."""
+    spread = scratch.spread
     for i in range(len(out)):
         start, end = cells.indptr[i], cells.indptr[i + 1]
         columns, values = cells.columns[start:end], cells.values[start:end]
         if scaling is not None:
-            rescale(values, cells.depths[i], scaling, memo)
+            rescale(values, cells.depths[i], scaling, scratch.memo)
         for j in range(len(columns)):
             spread[columns[j]] = values[j]
         for k in range(out.shape[1]):

@@ -64,13 +64,27 @@ def _trailing_zeros(_: Any, word: Any) -> Any:
     return word(word), generate
 
 
+def _stream(context: Any, builder: Any, target: Any, line: Any) -> Any:
+    store = builder.store(line, builder.inttoptr(target, line.type.as_pointer()), align=LINE)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+    return context.get_dummy_value()
+
+
 @intrinsic
 def _stream_line(_: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to, origin = (builder.inttoptr(address, _BYTES.as_pointer()) for address in arguments)
-        store = builder.store(builder.load(origin, align=1), to, align=LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
-        return context.get_dummy_value()
+        line = builder.load(builder.inttoptr(arguments[1], _BYTES.as_pointer()), align=1)
+        return _stream(context, builder, arguments[0], line)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def _stream_widened(_: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        narrow, wide = (ir.VectorType(ir.IntType(bits), LINE // 8) for bits in (32, 64))
+        half = builder.load(builder.inttoptr(arguments[1], narrow.as_pointer()), align=1)
+        return _stream(context, builder, arguments[0], builder.sext(half, wide))
 
     return types.void(types.int64, types.int64), generate
 
@@ -89,6 +103,9 @@ trailing_zeros: Any = _trailing_zeros
 
 stream_line: Any = _stream_line
 """`(target, source)`: copy a line between addresses, past the cache. `target` is aligned."""
+
+stream_widened: Any = _stream_widened
+"""`(target, source)`: the same for a line of int64, from half a line of int32."""
 
 fence: Any = _fence
 """`()`: make streamed lines visible to other threads."""
