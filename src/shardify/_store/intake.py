@@ -54,14 +54,15 @@ def take_in(
                 return first, -1
         elif large:
             copy(address_of(piece), address_of(raw) + passed, size)
-        bad = scan_samples(functions[1], address_of(piece), table[own], text, edges, members)
+        base = address_of(piece)
+        bad = scan_samples(functions[1], base, sizes[own], table[own], text, edges, members)
         if bad >= 0:
             return first, first + bad
         if large:
             for slot in range(found.shape[1]):
                 found[first, slot, 0] += places[first] * (found[first, slot, 0] >= 0)
         else:
-            _keep(address_of(piece), members, address_of(buffer), address_of(used))
+            _keep(base, members, address_of(buffer), address_of(used))
         first, passed = last, passed + size
     return first, -1
 

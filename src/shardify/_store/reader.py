@@ -54,9 +54,8 @@ class Reading:
             self._blame(int(bad.argmax()))
 
         self.rows = index["row"][own]
-        self._table = table = np.empty((len(positions), 5), np.int64)
+        self._table = table = np.empty((len(positions), 4), np.int64)
         starts = sizes.cumsum() - sizes
-        table[:, scan.SIZE] = sizes
         table[:, scan.ROW] = self.rows
         table[:, scan.CRC_BEFORE] = np.where(opens_shard, 0, crcs[own - 1])
         table[:, scan.CRC_AFTER] = crcs[own]

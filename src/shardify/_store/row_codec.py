@@ -163,15 +163,17 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> i
 @inner
 def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
     """Widen `n` columns of `size` bytes each to int32. False unless they rise within `width`."""
+    columns, falls = view(target, n, np.int32), np.uint16(0)
     if size == 2:
-        narrow, wide = view(at, n, np.uint16), view(target, n, np.int32)
+        narrow = view(at, n, np.uint16)
         for i in range(n):
-            wide[i] = narrow[i]
+            columns[i] = narrow[i]
+        for i in range(n - 1):
+            falls = np.uint16(falls | (narrow[i] >= narrow[i + 1]))
     else:
         native.copy(target, at, 4 * n)
-    columns, falls = view(target, n, np.int32), np.int32(0)
-    for i in range(n - 1):
-        falls = np.int32(falls + (columns[i] >= columns[i + 1]))
+        for i in range(n - 1):
+            falls = np.uint16(falls | (columns[i] >= columns[i + 1]))
     return not falls and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
 
 

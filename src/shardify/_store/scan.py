@@ -15,7 +15,7 @@ from shardify._store.tar import BLOCK, SIZE_AT, SIZE_DIGITS
 CLASS_BYTES = 4
 """A packed sample opens with its class."""
 
-SIZE, ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(5)
+ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(4)
 """Columns of the table that `scan_samples` takes."""
 
 
@@ -88,6 +88,7 @@ def scan_records(
 def scan_samples(
     crc_function: int,
     base: int,
+    sizes: np.ndarray,
     table: np.ndarray,
     text: np.ndarray,
     edges: np.ndarray,
@@ -96,7 +97,7 @@ def scan_samples(
     """Check and scan samples that lie end to end from `base`. Return the first bad one, or -1."""
     end = 0
     for i in range(len(table)):
-        at, end = end, end + table[i, SIZE]
+        at, end = end, end + sizes[i]
         if crc_at(crc_function, table[i, CRC_BEFORE], base + at, end - at) != table[i, CRC_AFTER]:
             return i
         _clear(found, i)
