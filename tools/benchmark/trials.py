@@ -54,10 +54,10 @@ class Trial:
 
 
 def trials_of(space: Workspace) -> list[Trial]:
-    """The synthetic input gets every trial. The real one guards against tuning to a generator."""
+    """Both inputs get every trial that depends on the cells, so that none is tuned to one."""
     trials = [*_conversions(space), *_rates(space), *_limits(space), *_quality(space)]
     if space.synthetic:
-        trials += [*_more_rates(space), *_startup(space), *_other_samples(space)]
+        trials += [*_startup(space), *_other_samples(space)]
     if not disk.CAN_EVICT:
         trials = [trial for trial in trials if trial.row not in ("cold", "limits, disk")]
     return sorted(trials, key=lambda trial: SECTIONS.index(trial.section))
@@ -108,10 +108,6 @@ def _rates(space: Workspace) -> Iterator[Trial]:
     for who in (c.PACKED, c.ANNBATCH_RANDOM):
         for output in ("genes", "dense", "tokens"):
             yield trial(output, who, ratios="natural", output=output)
-
-
-def _more_rates(space: Workspace) -> Iterator[Trial]:
-    trial = partial(_loading, space)
     yield trial("tokens", c.ARGSORT)
     yield trial("tokens", c.DENSE_ARGSORT, most_runs=1, dense=True)
     yield trial("classes", c.MANY_CLASSES, **BALANCED)
@@ -133,16 +129,13 @@ def _more_rates(space: Workspace) -> Iterator[Trial]:
 
 def _quality(space: Workspace) -> Iterator[Trial]:
     contenders = {
-        "balanced": [c.PACKED, c.ANNBATCH_WEIGHTED],
-        "natural": [c.PACKED, c.ANNBATCH_RANDOM],
+        "balanced": [c.PACKED, c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED],
+        "natural": [c.PACKED, c.ANNBATCH_RANDOM, c.SCDATASET_BLOCKS],
     }
-    if space.synthetic:
-        contenders["balanced"].append(c.SCDATASET_BALANCED)
-        contenders["natural"].append(c.SCDATASET_BLOCKS)
-        for who in (c.RANDOM_MIX, c.PER_CELL):
-            on_obs = replace(who, store=Workspace.h5ad)
-            run = partial(on_obs.run, "quality.measure", space, balanced=True)
-            yield Trial("quality, balanced", who.name, run, peer=True, most_runs=1)
+    for who in (c.RANDOM_MIX, c.PER_CELL):
+        on_obs = replace(who, store=Workspace.h5ad)
+        run = partial(on_obs.run, "quality.measure", space, balanced=True)
+        yield Trial("quality, balanced", who.name, run, peer=True, most_runs=1)
     for ratios, group in contenders.items():
         for who in group:
             options = {"ratios": ratios, "balanced": ratios == "balanced"}
@@ -154,7 +147,7 @@ def _conversions(space: Workspace) -> Iterator[Trial]:
         _compile(space.root, encoding)
         return space.time_conversion(encoding, gzip=gzip)
 
-    for gzip in (True, False) if space.synthetic else (False,):
+    for gzip in (True, False):
         row = "conversion, gzip" if gzip else "conversion, plain"
         yield Trial(row, c.PACKED.name, partial(ours, "packed", gzip), most_runs=3)
         yield Trial(row, c.PLAIN.name, partial(ours, "plain", gzip), most_runs=3)
