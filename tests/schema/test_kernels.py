@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from builders import ROOT
+from builders import ROOT, write_adata
 
 HEAD = "from shardify._schema.kernels import kernel\n"
 CALLER = HEAD + "from sums.callee import inner\n@kernel\ndef outer():\n    return inner()\n"
@@ -101,11 +101,23 @@ def test_kernels_run_where_the_caches_disk_is_full(tmp_path):
     assert result(start(tmp_path, full + PROGRAM)) == ["6", "0"]
 
 
-def test_cached_kernels_run_without_the_compilers_tables(tmp_path):
-    write_package(tmp_path, 7)
-    program = f"{PROGRAM}; import sys; print('numba.np.linalg' in sys.modules)"
-    runs = [result(start(tmp_path, program)) for _ in range(2)]
-    assert runs == [["7", "0", "True"], ["7", "1", "False"]]
+WHOLE_JOB = """
+import sys
+from shardify import Dense, Tokens, convert, wds_loader
+
+shards = convert("cells.h5ad", "out", encoding="packed", overwrite=True, quiet=True)
+for collate in (Dense(normalize=100, log1p=True), Tokens(k=8)):
+    print(sum(batch["x"].sum().item() for batch in wds_loader(shards, collate=collate)))
+print("numba.np.linalg" in sys.modules)
+"""
+
+
+def test_a_second_run_compiles_nothing_and_does_without_the_compilers_tables(tmp_path):
+    write_adata(tmp_path / "cells.h5ad")
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    first, second = (result(start(tmp_path, WHOLE_JOB, **cache)) for _ in range(2))
+    assert first[2:] == ["True"]
+    assert second == [*first[:2], "False"]
 
 
 @pytest.mark.parametrize("features", ["", "+ssse3"])
