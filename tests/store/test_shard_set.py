@@ -97,8 +97,9 @@ def test_any_row_of_any_part_is_read_and_no_file_stays_open(everything):
     for row in (48, -49, 10**30):
         with pytest.raises(IndexError, match="rows 0 to 47"):
             shards[row]
-    with pytest.raises(TypeError):
-        shards[1.0]
+    for other in (1.0, slice(3), [0, 1], "cell0"):
+        with pytest.raises(TypeError, match="one row's number"):
+            shards[other]
 
 
 def test_samples_that_are_not_cells_have_no_genes(tmp_path):

@@ -141,7 +141,7 @@ class ShardSet:
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Each row's `label`, `index` and fields. Sparse rows come dense, as float32."""
-        numbers, size = [operator.index(row) for row in rows], len(self)
+        numbers, size = [_row_number(row) for row in rows], len(self)
         if not numbers:
             return []
         for row in min(numbers), max(numbers):
@@ -178,6 +178,16 @@ class ShardSet:
         if cls in classes:
             return classes.index(cls)
         raise InputError(f"{self.path} has no class {cls!r}. {suggest(cls, map(display, classes))}")
+
+
+def _row_number(row: Any) -> int:
+    try:
+        return operator.index(row)
+    except TypeError:
+        raise TypeError(
+            f"A shard set is indexed by one row's number, not by a {type(row).__name__}. To read "
+            "many rows, use wds_loader, or a DataLoader over the shard set."
+        ) from None
 
 
 Shards = str | os.PathLike[str] | ShardSet
