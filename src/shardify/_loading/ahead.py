@@ -96,9 +96,10 @@ class _Crew:
                 return False
             self.issued += job.delivers
         try:
-            for spent in [old for old in list(self.held) if old < self.consumed - 1]:
-                self.held.pop(spent, None)
+            self._free_spent()
             result = job.run()
+            # Again while the consumer may be waiting. Once it wakes, the two would trade the GIL.
+            self._free_spent()
             if job.delivers:
                 self.depth = _depth(result[1] + 1, self.busy)
                 if result[1] < _READY_BYTES // 2:
@@ -111,6 +112,10 @@ class _Crew:
         finally:
             del self.running[worker]
         return True
+
+    def _free_spent(self) -> None:
+        for spent in [old for old in list(self.held) if old < self.consumed - 1]:
+            self.held.pop(spent, None)
 
     def _rest(self, worker: int) -> None:
         self.resting.add(worker)

@@ -52,7 +52,16 @@ def kernel(function: F) -> F:
     Numba checks no bounds: a kernel checks whatever it takes from a file before it uses it.
     A kernel cannot allocate, so its caller gives it any scratch.
     """
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+    return _cached(function, _OPTIONS)
+
+
+def brief(function: F) -> F:
+    """A kernel that keeps the GIL, as it ends sooner than it could win that back."""
+    return _cached(function, _OPTIONS | {"nogil": False})
+
+
+def _cached(function: F, options: dict[str, Any]) -> F:
+    compiled: Any = numba.njit(**options)(function)
     with suppress(OSError, RuntimeError):
         # Numba names its cache after this, and would not itself notice that a callee has changed.
         function.__qualname__ += f"_{_stamp(function.__module__):08x}"

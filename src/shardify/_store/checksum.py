@@ -6,8 +6,8 @@ import llvmlite.binding as llvm
 import numpy as np
 from isal import isal_zlib
 
-from shardify._schema.kernels import inner, kernel
-from shardify._store.native import address_of, c_function, call_crc, load_u8
+from shardify._schema.kernels import i64, inner, kernel
+from shardify._store.native import address_of, c_function, call_crc, load_u8, load_u32
 
 crc32 = isal_zlib.crc32
 
@@ -26,7 +26,14 @@ def _routine() -> int:
 ISAL_CRC = _routine()
 """ISA-L's SIMD routine, or 0 on a platform whose build of isal does not export it."""
 
-_TABLE = np.array([crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
+_AFTER_ZEROS = np.array(
+    [
+        [crc32(bytes([byte]) + bytes(zeros), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)]
+        for zeros in range(4)
+    ],
+    np.uint32,
+)
+"""What a byte adds to a CRC, by the number of bytes that follow it."""
 
 
 @inner
@@ -35,8 +42,13 @@ def crc_at(function: int, crc: int, address: int, size: int) -> int:
     if function and size > 32:
         return call_crc(function, crc, address, size)
     crc ^= 0xFFFFFFFF
-    for i in range(size):
-        crc = _TABLE[(crc ^ load_u8(address + i)) & 0xFF] ^ (crc >> 8)
+    whole = address + (size & -4)
+    for at in range(address, whole, 4):
+        word, crc = crc ^ load_u32(at), i64(0)
+        for byte in range(4):
+            crc ^= _AFTER_ZEROS[3 - byte, word >> 8 * byte & 0xFF]
+    for at in range(whole, address + size):
+        crc = _AFTER_ZEROS[0, (crc ^ load_u8(at)) & 0xFF] ^ (crc >> 8)
     return crc ^ 0xFFFFFFFF
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
-from shardify._schema.kernels import inner, kernel
+from shardify._schema.kernels import brief, inner, kernel
 from shardify._store import npy, row_codec
 from shardify._store.members import Slots
 from shardify._store.native import address_of, load_u8, load_u16, prefetch
@@ -22,6 +22,8 @@ Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 SLACK = LANES
 """Bytes that a buffer must have past its last sample."""
 
+_ROW_MEMBERS = 3
+_PACKED, _GENES, _COUNTS = range(_ROW_MEMBERS)
 _PREFETCH_BYTES = 2048
 _NPY_HEADER = npy.header_size(1)
 _DESCRS = np.array(
@@ -39,11 +41,23 @@ def _vector_code(at: int, size: int) -> int:
     return 0
 
 
+@brief
+def _take_rows(found: np.ndarray, picks: np.ndarray, slot: int, out: np.ndarray) -> int:
+    """Take the places of a sparse field's members. Return the most columns that they can hold."""
+    room = 0
+    for i in range(len(picks)):
+        for member in range(_ROW_MEMBERS):
+            out[i, member, 0] = found[picks[i], slot + member, 0]
+            out[i, member, 1] = found[picks[i], slot + member, 1]
+        # A packed row takes at least a byte a column, and a plain one two.
+        room += out[i, _PACKED, 1] + out[i, _GENES, 1] // 2
+    return room
+
+
 @kernel
 def _decode_sparse(
     buffer: np.ndarray,
     found: np.ndarray,
-    slot: int,
     width: int,
     optional: bool,
     indptr: np.ndarray,
@@ -55,16 +69,16 @@ def _decode_sparse(
     indptr[0] = 0
     for i in range(len(found)):
         # Samples lie anywhere in the buffer. Once a member is begun, the processor reads ahead.
-        for member in range(slot, slot + 3 if i + 1 < len(found) else slot):
+        for member in range(_ROW_MEMBERS if i + 1 < len(found) else 0):
             for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), 64):
                 prefetch(base + found[i + 1, member, 0] + line)
         target, n = address_of(indices) + 4 * end, 0
-        if found[i, slot, 0] >= 0:
-            at, size = base + found[i, slot, 0], found[i, slot, 1]
+        if found[i, _PACKED, 0] >= 0:
+            at, size = base + found[i, _PACKED, 0], found[i, _PACKED, 1]
             n = row_codec.decode_row(at, size, target, values[end:], width)
-        elif found[i, slot + 1, 0] >= 0 or not optional:
-            genes, genes_size = base + found[i, slot + 1, 0], found[i, slot + 1, 1]
-            counts, counts_size = base + found[i, slot + 2, 0], found[i, slot + 2, 1]
+        elif found[i, _GENES, 0] >= 0 or not optional:
+            genes, genes_size = base + found[i, _GENES, 0], found[i, _GENES, 1]
+            counts, counts_size = base + found[i, _COUNTS, 0], found[i, _COUNTS, 1]
             gene_code, code = _vector_code(genes, genes_size), _vector_code(counts, counts_size)
             if not code or (gene_code != row_codec.U16 and gene_code != row_codec.U32):
                 return i
@@ -151,15 +165,12 @@ class Scanned:
         dtype: DTypeLike = np.float32,
         empty: Allocator = np.empty,
     ) -> SparseRows:
-        slot = self.slots.of[field.name].start
-        # A row takes at least a byte a column, and a plain one two. Spare pages are never touched.
-        found = self.found.take(picks, axis=0)
-        room = int(found[:, slot, 1].sum()) + int(found[:, slot + 1, 1].sum()) // 2
+        found = np.empty((len(picks), _ROW_MEMBERS, 2), np.int64)
+        room = _take_rows(self.found, picks, self.slots.of[field.name].start, found)
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
+        # Spare pages are never touched.
         indices, values = empty((room + LANES,), np.int32), empty((room + LANES,), dtype)
-        bad = _decode_sparse(
-            self.buffer, found, slot, width, field.optional, indptr, indices, values
-        )
+        bad = _decode_sparse(self.buffer, found, width, field.optional, indptr, indices, values)
         if bad >= 0:
             self.blame(int(picks[bad]))
         end = indptr.item(-1)
