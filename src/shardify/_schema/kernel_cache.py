@@ -10,7 +10,7 @@ from numba.core.runtime import rtsys
 
 
 class KernelCache(FunctionCache):
-    """Whatever goes wrong with it, as on a full disk or in a torn file, only costs compiling."""
+    """A failure to load or save, as of an emptied file or on a full disk, only costs compiling."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
