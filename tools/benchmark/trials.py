@@ -128,14 +128,14 @@ def _rates(space: Workspace) -> Iterator[Trial]:
 
 
 def _quality(space: Workspace) -> Iterator[Trial]:
-    contenders = {
-        "balanced": [c.PACKED, c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED],
-        "natural": [c.PACKED, c.ANNBATCH_RANDOM, c.SCDATASET_BLOCKS],
-    }
     for who in (c.RANDOM_MIX, c.PER_CELL):
         on_obs = replace(who, store=Workspace.h5ad)
         run = partial(on_obs.run, "quality.measure", space, balanced=True)
         yield Trial("quality, balanced", who.name, run, peer=True, most_runs=1)
+    contenders = {
+        "balanced": [c.PACKED, c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED],
+        "natural": [c.PACKED, c.ANNBATCH_RANDOM, c.SCDATASET_BLOCKS],
+    }
     for ratios, group in contenders.items():
         for who in group:
             options = {"ratios": ratios, "balanced": ratios == "balanced"}

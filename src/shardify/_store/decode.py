@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
+from shardify._schema.intrinsics import LINE
 from shardify._schema.kernels import brief, inner, kernel
 from shardify._store import npy, row_codec
 from shardify._store.members import Slots
@@ -70,7 +71,7 @@ def _decode_sparse(
     for i in range(len(found)):
         # Samples lie anywhere in the buffer. Once a member is begun, the processor reads ahead.
         for member in range(_ROW_MEMBERS if i + 1 < len(found) else 0):
-            for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), 64):
+            for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), LINE):
                 prefetch(base + found[i + 1, member, 0] + line)
         target, n = address_of(indices) + 4 * end, 0
         if found[i, _PACKED, 0] >= 0:
@@ -121,7 +122,7 @@ def _find_arrays(
         if starts[i] < 0 and not optional:
             return i
         for line in range(3):
-            prefetch(address_of(buffer) + starts[i] + 64 * line)
+            prefetch(address_of(buffer) + starts[i] + LINE * line)
     bad = npy.parse_headers(buffer, starts, sizes, opening, itemsize, shapes)
     for i in range(len(picks) if bad < 0 else 0):
         for axis in range(len(extents)):

@@ -161,20 +161,26 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> i
 
 
 @inner
+def _rising(columns: np.ndarray) -> bool:
+    falls = np.uint16(0)
+    for i in range(len(columns) - 1):
+        falls = np.uint16(falls | (columns[i] >= columns[i + 1]))
+    return not falls
+
+
+@inner
 def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
     """Widen `n` columns of `size` bytes each to int32. False unless they rise within `width`."""
-    columns, falls = view(target, n, np.int32), np.uint16(0)
+    columns = view(target, n, np.int32)
     if size == 2:
         narrow = view(at, n, np.uint16)
         for i in range(n):
             columns[i] = narrow[i]
-        for i in range(n - 1):
-            falls = np.uint16(falls | (narrow[i] >= narrow[i + 1]))
+        rising = _rising(narrow)
     else:
         native.copy(target, at, 4 * n)
-        for i in range(n - 1):
-            falls = np.uint16(falls | (columns[i] >= columns[i + 1]))
-    return not falls and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
+        rising = _rising(columns)
+    return rising and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
 
 
 @inner
