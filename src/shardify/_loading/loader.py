@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +18,7 @@ from shardify._loading.workers import from_workers
 from shardify._sampling.policies import is_whole
 from shardify._sampling.state import checked_epoch
 from shardify._schema.errors import InputError
+from shardify._schema.lazy import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd

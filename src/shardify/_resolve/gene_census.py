@@ -6,7 +6,6 @@ A *feature* is a distinct id as inputs write it, and a *layout* a distinct list 
 
 import hashlib
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from shardify._resolve.var_columns import OwnColumns
 from shardify._schema.errors import InputError
 from shardify._schema.fields import MATRIX
 from shardify._schema.genes import strip_version
+from shardify._schema.lazy import cached_property
 from shardify._sources.base import Source
 
 MOST_FEATURES = 10_000_000

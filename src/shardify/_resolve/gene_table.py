@@ -1,13 +1,13 @@
 """A list of genes, and the rule by which the genes of one list are found in another."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from shardify._resolve.gene_ids import evident_kinds, is_stable, organisms_of
 from shardify._schema.genes import strip_version
+from shardify._schema.lazy import cached_property
 
 MISSING, AMBIGUOUS = -1, -2
 

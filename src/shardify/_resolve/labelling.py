@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from shardify._schema.classes import UNKNOWN
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing
 from shardify._schema.hierarchy import Hierarchy
+from shardify._schema.lazy import cached_property
 from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source

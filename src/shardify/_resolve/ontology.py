@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 from shardify._schema.hierarchy import canonical_id
+from shardify._schema.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """What the resolver hands to the writer, and the one thing that the writer hands back."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from shardify._schema.classes import ClassName
+from shardify._schema.lazy import cached_property
 from shardify._schema.schema import Schema
 
 GENE, MITOCHONDRIAL = 1, 2

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from shardify._resolve.values import Matrices, are_cells, require_one_kind_of_sa
 from shardify._resolve.vocabulary import Vocabulary, resolve_genes
 from shardify._schema.errors import note, warn
 from shardify._schema.fields import Field, merge_fields
+from shardify._schema.lazy import cached_property
 from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source

@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from shardify._sampling.policies import MaxRepeats, MaxSamples, Ratios
 from shardify._sampling.population import Population
 from shardify._sampling.weights import weigh
 from shardify._schema.errors import InputError
+from shardify._schema.lazy import cached_property
 
 MAX_EPOCH_SIZE = 10**11
 MAX_BATCHES = 2 * 10**9

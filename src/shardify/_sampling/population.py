@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Protocol
 
@@ -13,6 +12,7 @@ from shardify._sampling.arithmetic import edges_of, scale
 from shardify._sampling.kernels import key_of, shuffle, uniform
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.errors import InputError, note
+from shardify._schema.lazy import cached_property
 
 
 class Naming(Protocol):

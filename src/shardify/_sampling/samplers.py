@@ -1,7 +1,7 @@
 """Samplers for a map-style `Dataset`, on the loader's plan. They need no torch themselves."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +15,7 @@ from shardify._sampling.population import Population
 from shardify._sampling.ranks import find_rank
 from shardify._sampling.state import Cursor
 from shardify._schema.errors import note, warn
+from shardify._schema.lazy import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd

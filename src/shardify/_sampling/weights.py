@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from shardify._sampling.policies import Nested, Ratios, Subtree
 from shardify._sampling.population import Naming, Population
 from shardify._schema.classes import display
 from shardify._schema.errors import InputError, listing, suggest
+from shardify._schema.lazy import cached_property
 
 
 def weigh(ratios: Ratios, population: Population) -> np.ndarray:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from shardify._schema.classes import UNKNOWN, is_placeholder
 from shardify._schema.errors import InputError, listing
 from shardify._schema.hierarchy import canonical_id
+from shardify._schema.lazy import cached_property
 
 
 def text(value: object) -> str:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.errors import InputError, listing, suggest
+from shardify._schema.lazy import cached_property
 
 if TYPE_CHECKING:
     import torch

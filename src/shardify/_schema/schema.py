@@ -8,7 +8,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from shardify._schema.fields import Field
 from shardify._schema.frames import read_frame, write_frame
 from shardify._schema.genes import EMBEDDING, strip_version
 from shardify._schema.hierarchy import Hierarchy, reach
+from shardify._schema.lazy import cached_property
 
 _VERSION = 1
 _DOCUMENT = "schema.json"

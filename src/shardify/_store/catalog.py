@@ -5,13 +5,13 @@ count through all parts.
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shardify._schema.classes import SPLITS
 from shardify._schema.errors import InputError, suggest
+from shardify._schema.lazy import cached_property
 from shardify._store import entries
 from shardify._store import manifest as names
 from shardify._store.checksum import crc32

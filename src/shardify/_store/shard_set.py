@@ -4,7 +4,6 @@ import contextlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.errors import InputError, suggest
 from shardify._schema.fields import Field
+from shardify._schema.lazy import cached_property
 from shardify._store.catalog import Catalog
 from shardify._store.decode import Scanned
 from shardify._store.manifest import INDEX, NAME, ORDER

@@ -9,7 +9,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from io import FileIO
 from typing import Any
 
@@ -20,6 +19,7 @@ from isal import igzip_lib
 
 from shardify._schema.errors import require
 from shardify._schema.kernels import kernel
+from shardify._schema.lazy import cached_property
 from shardify._sources.cells.arrays import Array, Buffer, Sliced
 
 _OURS = ((), (h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
