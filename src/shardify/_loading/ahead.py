@@ -7,14 +7,19 @@ from collections.abc import Callable, Generator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from shardify._schema.cgroups import memory_limit
 from shardify._schema.errors import ShardifyError
+from shardify._schema.forks import JOBS, install_fork_hooks
 
 _READY_BYTES = 40 << 20
 _MOST_READY = 32
 _MOST_BYTES = 512 << 20
 """Threads are left idle sooner than results of more than this, or two results, are under way."""
 
-_LEAST_DEPTH = 2
+_MEMORY_SHARE = 8
+"""Nor do results take more than one part in this many of the memory that the process may use."""
+
+LEAST_DEPTH = 2
 
 
 class Job(NamedTuple):
@@ -39,9 +44,10 @@ class Failure(NamedTuple):
 _END = object()
 
 
-def _depth(size: int, busy: int) -> int:
-    """How many results of this size may be ready or under way."""
-    return max(min(_READY_BYTES // size, _MOST_READY), min(_MOST_BYTES // size, busy), _LEAST_DEPTH)
+def prefetch_depth(size: int, threads: int, memory: int) -> int:
+    """How many results of this size may be ready or under way, in a process with `memory` bytes."""
+    ready, busy = min(_READY_BYTES // size, _MOST_READY), min(_MOST_BYTES // size, threads + 1)
+    return max(min(max(ready, busy), memory // _MEMORY_SHARE // size), LEAST_DEPTH)
 
 
 def _contents(result: Any) -> list[Any]:
@@ -53,7 +59,7 @@ def _contents(result: Any) -> list[Any]:
 class _Crew:
     """Threads take the next job themselves, so that the consumer only picks up results."""
 
-    def __init__(self, jobs: Generator[Job, None, None], threads: int) -> None:
+    def __init__(self, jobs: Generator[Job, None, None], threads: int, memory: int) -> None:
         self.jobs = jobs
         self.results: dict[int, Any] = {}
         # Freeing a tensor lets go of the GIL, which the consumer would then have to win back. So
@@ -61,7 +67,7 @@ class _Crew:
         self.held: dict[int, list[Any]] = {}
         self.running: dict[int, Job] = {}
         self.issued = self.consumed = 0
-        self.busy, self.depth = threads + 1, _LEAST_DEPTH
+        self.memory, self.depth = memory, LEAST_DEPTH
         self.stopped = self.exhausted = False
         self.awaited = -1
         self.taking = threading.Lock()
@@ -76,12 +82,14 @@ class _Crew:
         ]
 
     def work(self, worker: int) -> None:
-        while self._work_once(worker):
-            pass
+        while True:
+            if self.issued - self.consumed >= self.depth:
+                self._rest(worker)
+            with JOBS:
+                if not self._work_once(worker):
+                    return
 
     def _work_once(self, worker: int) -> bool:
-        if self.issued - self.consumed >= self.depth:
-            self._rest(worker)
         with self.taking:
             if self.stopped or self.exhausted:
                 return False
@@ -101,7 +109,7 @@ class _Crew:
             # Again while the consumer may be waiting. Once it wakes, the two would trade the GIL.
             self._free_spent()
             if job.delivers:
-                self.depth = _depth(result[1] + 1, self.busy)
+                self.depth = prefetch_depth(result[1] + 1, len(self.threads), self.memory)
                 if result[1] < _READY_BYTES // 2:
                     self.held[number] = _contents(result[0])
                 self._deliver(number, result[0])
@@ -181,9 +189,16 @@ def _stop_all() -> None:
         crew.stop()
 
 
-def run_ahead(jobs: Generator[Job, None, None], threads: int) -> Generator[Any, None, None]:
-    """The results of the jobs that deliver. However it ends, no thread is left."""
-    crew, consumer = _Crew(jobs, threads), threading.get_ident()
+def run_ahead(
+    jobs: Generator[Job, None, None], threads: int, sharers: int = 1
+) -> Generator[Any, None, None]:
+    """The results of the jobs that deliver. However it ends, no thread is left.
+
+    Args:
+        sharers: Processes that draw on the same memory, such as ranks and workers.
+    """
+    install_fork_hooks()
+    crew, consumer = _Crew(jobs, threads, memory_limit() // sharers), threading.get_ident()
     _crews.add(crew)
     stop = crew.stop
     try:

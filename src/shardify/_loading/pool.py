@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardify._schema.cgroups import memory_limit
+from shardify._schema.cores import ranks_on_node
 from shardify._schema.intrinsics import LINE
 
 _SMALL = 64 << 10
 _MOST_BLOCKS = 256
 _HUGE_PAGE = 2 << 20
+_MEMORY_SHARE = 4
+"""A pool keeps at most one part in this many of the memory that its rank may use."""
 
 _Blocks = list[tuple[memoryview, "weakref.ref[np.ndarray]", int]]
 """Each block, its latest lease and the number of that loan, oldest first."""
@@ -32,6 +36,7 @@ class Pool:
 
     def __init__(self, most: int, snug: bool = True) -> None:
         self._most, self._snug, self._loans = most, snug, 0
+        self._most_bytes = memory_limit() // ranks_on_node() // _MEMORY_SHARE
         # By process, since a fork may come while another thread holds the lock.
         self._states: dict[int, tuple[threading.Lock, _Blocks]] = {}
 
@@ -47,6 +52,11 @@ class Pool:
         lock, blocks = self._states.get(pid) or self._states.setdefault(pid, (threading.Lock(), []))
         with lock:
             block = _take(blocks, size, 2 * size if self._snug else math.inf)
+            if block is None:
+                block = _allocate(size)
+                kept = len(block) + sum(len(other) for other, _, _ in blocks)
+                while blocks and kept > self._most_bytes:
+                    kept -= len(blocks.pop(0)[0])
             # NumPy makes this array the base of all its views, since its own base is no array.
             lease = np.frombuffer(block, dtype, count)
             self._loans += 1
@@ -56,7 +66,7 @@ class Pool:
         return lease.reshape(shape)
 
 
-def _take(blocks: _Blocks, size: int, most: float) -> memoryview:
+def _take(blocks: _Blocks, size: int, most: float) -> memoryview | None:
     """The free block that fits and was lent last, as it is the likeliest to be in cache."""
     outgrown = None
     for place in reversed(range(len(blocks))):
@@ -67,6 +77,10 @@ def _take(blocks: _Blocks, size: int, most: float) -> memoryview:
             outgrown = place
     if outgrown is not None:
         del blocks[outgrown]
+    return None
+
+
+def _allocate(size: int) -> memoryview:
     room = size + size // 4
     # NumPy asks for huge pages from 4 MiB on, and only aligned stretches can have them.
     alignment = _HUGE_PAGE if room >= _HUGE_PAGE // 2 else LINE

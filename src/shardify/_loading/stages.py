@@ -1,7 +1,6 @@
 """The loader's three stages: plan, read and collate. Each is a generator."""
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
@@ -18,7 +17,7 @@ from shardify._loading.batches import BatchMaker, Make
 from shardify._loading.feed import Feed, Request
 from shardify._loading.samples import Drawn, Surroundings
 from shardify._sampling.plan import Window
-from shardify._schema.cores import usable_cores
+from shardify._schema.cores import ranks_on_node, usable_cores
 
 _MOST_THREADS = 8
 """Past this, threads mostly queue for the GIL."""
@@ -180,9 +179,8 @@ class CollateStage:
     threads: int | None
 
     def __call__(self, jobs: Generator[Job, None, None]) -> Generator[Any, None, None]:
-        sharers = _ranks_on_node() * worker_share()[1]
-        threads = self.threads or min(usable_cores(sharers), _MOST_THREADS)
-        with closing(run_ahead(jobs, threads)) as groups:
+        sharers = ranks_on_node() * worker_share()[1]
+        with closing(run_ahead(jobs, thread_count(self.threads, sharers), sharers)) as groups:
             for group in groups:
                 # Nothing here may hold on to a batch, or its memory could not be used again.
                 while group:
@@ -191,8 +189,6 @@ class CollateStage:
                     yield group.pop(0)
 
 
-def _ranks_on_node() -> int:
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if os.environ.get(name, "").isdecimal():
-            return max(int(os.environ[name]), 1)
-    return 1
+def thread_count(threads: int | None, sharers: int) -> int:
+    """The threads asked for, or else this process's part of the cores that `sharers` share."""
+    return threads or min(usable_cores(sharers), _MOST_THREADS)

@@ -5,19 +5,13 @@ import math
 import os
 from pathlib import Path
 
+from shardify._schema import cgroups
+
 
 def _quota(root: Path, membership: Path) -> float:
     """The tightest CPU quota of this process's cgroup and those above it, in cores."""
-    try:
-        groups = [
-            line.split(":", 2)[-1].lstrip("/") for line in membership.read_text().splitlines()
-        ]
-    except OSError:
-        groups = []
     quota = math.inf
-    for group in {
-        folder for name in [*groups, "."] for folder in (Path(name), *Path(name).parents)
-    }:
+    for group in cgroups.groups("cpu", membership):
         version_1 = [root / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in ([root / group / "cpu.max"], version_1):
             try:
@@ -29,10 +23,18 @@ def _quota(root: Path, membership: Path) -> float:
     return quota
 
 
+def ranks_on_node() -> int:
+    """How many ranks share this machine's cores and memory, by the launcher's variables."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if os.environ.get(name, "").isdecimal():
+            return max(int(os.environ[name]), 1)
+    return 1
+
+
 def usable_cores(
     sharers: int = 1,
-    root: Path = Path("/sys/fs/cgroup"),
-    membership: Path = Path("/proc/self/cgroup"),
+    root: Path = cgroups.ROOT,
+    membership: Path = cgroups.MEMBERSHIP,
 ) -> int:
     """This process's part of the cores that its affinity and its cgroup allow.
 

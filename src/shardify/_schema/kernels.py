@@ -7,12 +7,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from shardify._schema.errors import ShardifyError
+from shardify._schema.forks import install_fork_hooks
 from shardify._schema.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +32,9 @@ _OPTIONS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
+
+# Any thread may be compiling or loading a kernel when another one forks.
+install_fork_hooks()
 
 
 @cache
@@ -60,7 +65,17 @@ def brief(function: F) -> F:
     return _cached(function, _OPTIONS | {"nogil": False})
 
 
+def _refuse_without_jit(*_: Any, **__: Any) -> NoReturn:
+    raise ShardifyError(
+        "NUMBA_DISABLE_JIT is set, and shardify cannot read or write samples without numba's "
+        "compiler. Unset it, or set it to 0, and run again."
+    )
+
+
 def _cached(function: F, options: dict[str, Any]) -> F:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        # Kernels use LLVM intrinsics, which have no Python version. Importing them still works.
+        return cast(F, _refuse_without_jit)
     compiled: Any = numba.njit(**options)(function)
     with suppress(OSError, RuntimeError):
         # Numba names its cache after this, and would not itself notice that a callee has changed.

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
+from shardify._schema.forks import NETWORK
 from shardify._store.remote_client import Client, Fault
 
 WHOLE = -1
@@ -55,6 +57,21 @@ class _Wait:
     inbox: SimpleQueue[tuple[Piece, Fault] | Closed | None] = field(default_factory=SimpleQueue)
 
 
+# Unlike epoll and kqueue, poll keeps no state in the kernel for a forked child to share.
+_BaseSelector: Any = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+
+
+class _Selector(_BaseSelector):
+    """Lets the process fork only while the event loop is waiting, and so holds no lock."""
+
+    def select(self, timeout: float | None = None) -> Any:
+        NETWORK.leave()
+        try:
+            return super().select(timeout)
+        finally:
+            NETWORK.enter()
+
+
 class Link:
     def __init__(self, client: Client) -> None:
         self.pid = os.getpid()
@@ -67,9 +84,7 @@ class Link:
         self._jitter = random.Random()
         self._is_closed = False
         self._closing = asyncio.Event()
-        # Unlike epoll and kqueue, poll keeps no state in the kernel for a forked child to share.
-        selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
-        self._loop = asyncio.SelectorEventLoop(selector())
+        self._loop = asyncio.SelectorEventLoop(_Selector())
         self._thread = threading.Thread(target=self._run, name="shardify-remote", daemon=True)
         _RUNNING.add(self)
         self._thread.start()
@@ -113,7 +128,7 @@ class Link:
 
     def _run(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            with NETWORK, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._serve())
         finally:
             _RUNNING.discard(self)
