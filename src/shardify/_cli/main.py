@@ -5,12 +5,14 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from shardify._cli import converting, reviewing
 from shardify._cli.parts import format_groups
 from shardify._schema.errors import ShardifyError
+from shardify._schema.system_errors import TemporaryError, permission_message, raise_if_temporary
 
 _EXAMPLES = """\b
 Examples:
@@ -72,11 +74,22 @@ def main(args: Sequence[str] | None = None) -> None:
     except click.Abort:
         click.echo("Stopped. A conversion carries on when the same command is run again.", err=True)
         sys.exit(130)
-    except (ShardifyError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(1)
     except MemoryError:
-        click.echo(
-            "Error: Out of memory. Lower --memory or --jobs, or use a larger machine.", err=True
+        _fail(
+            "Out of memory. Allow the process more, or when converting, lower --memory or --jobs."
         )
-        sys.exit(1)
+    except ShardifyError as error:
+        _fail(error)
+    except (OSError, ImportError, RuntimeError) as error:
+        try:
+            raise_if_temporary(error)
+        except TemporaryError as temporary:
+            _fail(temporary)
+        if not isinstance(error, OSError):
+            raise
+        _fail(permission_message(error) or error)
+
+
+def _fail(cause: object) -> NoReturn:
+    click.echo(f"Error: {cause}", err=True)
+    sys.exit(1)

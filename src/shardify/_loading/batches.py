@@ -69,11 +69,14 @@ class BatchMaker:
         fields = self.context.fields if fields is None else fields
         collation = self._bound.get(fields)
         if collation is None:
-            with _muted() if any(f.kind == "sparse" for f in fields) else contextlib.nullcontext():
-                collation = self.collator.bind(replace(self.context, fields=fields))
+            collation = self.bind_quietly(self.collator, fields)
             if len(self._bound) < _MOST_BINDINGS:
                 self._bound[fields] = collation
         return collation
+
+    def bind_quietly(self, collator: Collator, fields: tuple[Field, ...]) -> Collation:
+        with _muted() if any(f.kind == "sparse" for f in fields) else contextlib.nullcontext():
+            return collator.bind(replace(self.context, fields=fields))
 
     def at_once(self, sample_bytes: int) -> int:
         """How many samples to collate together, in whole batches, or 0 for a batch at a time.

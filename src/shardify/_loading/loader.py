@@ -13,6 +13,7 @@ from shardify._loading.course import Course, PlanStage
 from shardify._loading.dataset import Dataset
 from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
 from shardify._loading.feed import Reads
+from shardify._loading.memory import check_memory
 from shardify._loading.stages import CollateStage, ReadStage
 from shardify._loading.workers import from_workers
 from shardify._sampling.policies import is_whole
@@ -50,6 +51,7 @@ class Loader:
     """
 
     def __init__(self, course: Course, read: ReadStage, running: Running, reads: Reads) -> None:
+        check_memory(course, read, running.num_workers, running.threads)
         self.reads = reads
         self._course, self._read, self._running = course, read, running
 

@@ -12,6 +12,7 @@ import numpy as np
 from shardify._schema.classes import SPLITS
 from shardify._schema.errors import InputError, suggest
 from shardify._schema.lazy import cached_property
+from shardify._schema.system_errors import permission_message, raise_if_temporary
 from shardify._store import entries
 from shardify._store import manifest as names
 from shardify._store.checksum import crc32
@@ -65,8 +66,8 @@ class Catalog:
 
     @classmethod
     def open(cls, storage: Storage) -> "Catalog":
+        url = storage.url(names.NAME)
         try:
-            url = storage.url(names.NAME)
             manifest = storage.insist(lambda: names.parse(storage.read(names.NAME), url))
         except NotADirectoryError:
             raise InputError(
@@ -84,7 +85,9 @@ class Catalog:
                 f"{storage.url()} is not a shard set: it has no {names.NAME}. {remedy}"
             ) from None
         except OSError as error:
-            raise InputError(f"{storage.url(names.NAME)} cannot be read: {error}.") from error
+            raise_if_temporary(error, url)
+            message = permission_message(error, url) or f"{url} cannot be read: {error}."
+            raise InputError(message) from error
         finally:
             storage.close()
         return cls(storage, manifest)

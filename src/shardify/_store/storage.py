@@ -1,6 +1,7 @@
 """Bytes by name and range, from a folder. `remote` does the same for URLs."""
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardify._schema.errors import DamageError
+from shardify._schema.errors import DamageError, ShardifyError
 from shardify._schema.kernels import kernel
+from shardify._schema.system_errors import permission_message, raise_if_temporary
 from shardify._store.native import address_of, c_function, call_fadvise, call_pread
 
 T = TypeVar("T")
@@ -93,6 +95,13 @@ class Storage(ABC):
 
     def damaged(self, path: str, cause: str) -> DamageError:
         return DamageError(f"{self.url(path)} {cause}. {REMEDY}", path)
+
+    def unreadable(self, path: str, error: OSError) -> ShardifyError:
+        """The error for a failed open or read: damage, unless a permission or a limit is why."""
+        raise_if_temporary(error, self.url(path))
+        if message := permission_message(error, self.url(path)):
+            return ShardifyError(message)
+        return self.damaged(path, f"cannot be read ({error.strerror})")
 
     def wrong_size(self, file: File, size: int) -> DamageError:
         return self.damaged(file.path, f"has {size:,} bytes, not {file.size:,}")
@@ -229,7 +238,7 @@ class Folder(Storage):
                         if stream.readinto(out[targets[i] :][: sizes[i]].data) != sizes[i]:
                             raise self.damaged(path, "is cut short")
             except OSError as error:
-                raise self.damaged(path, f"cannot be read ({error.strerror})") from error
+                raise self.unreadable(path, error) from error
 
     def over_files(self, ranges: Ranges, first: int, last: int, act: Act) -> None:
         which = ranges.which[first:last]
@@ -274,8 +283,12 @@ class Folder(Storage):
         except (FileNotFoundError, NotADirectoryError):
             raise self.damaged(file.path, "is missing") from None
         except OSError as error:
-            message = f"{self.url(file.path)} cannot be opened: {error.strerror}."
-            raise DamageError(message, file.path) from error
+            if error.errno == errno.EMFILE and self._budget:
+                # Keeping files open only saves time, so give that up before failing.
+                self._budget = 0
+                self.close()
+                return self._open(file)
+            raise self.unreadable(file.path, error) from error
         try:
             self._check_is_file(file.path, status := os.fstat(fd))
             if status.st_size != file.size:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardify._schema.errors import InputError, ShardifyError, suggest
 from shardify._schema.frames import frame_columns, merge_frames, read_frame, with_default_text
 from shardify._schema.schema import Schema
+from shardify._schema.system_errors import raise_if_temporary
 from shardify._store import manifest as names
 from shardify._store.catalog import Catalog
 from shardify._store.manifest import Stored
@@ -50,6 +51,7 @@ def _checked(catalog: Catalog, stored: Stored) -> Iterator[IO[bytes]]:
         except ShardifyError:
             raise
         except _UNPARSABLE as error:
+            raise_if_temporary(error, storage.url(stored.url))
             raise storage.damaged(stored.url, f"cannot be parsed ({error!s:.200})") from error
 
 

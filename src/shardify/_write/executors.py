@@ -18,7 +18,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from shardify._schema.errors import InputError, ShardifyError, require
+from shardify._schema.cgroups import memory_limit
+from shardify._schema.errors import InputError, ShardifyError, require, warn
+from shardify._schema.units import in_bytes
 from shardify._sources.base import Source
 from shardify._write import spill, tars
 from shardify._write.files import explained
@@ -28,6 +30,12 @@ _CONNECT_SECONDS = 20
 
 
 def run_task(task: Task) -> None:
+    if task.job.memory > (limit := memory_limit()):
+        warn(
+            f"This job's tasks were planned with {in_bytes(task.job.memory)} each, and a process "
+            f"on {socket.gethostname()} may use {in_bytes(limit)}. If it is killed, allow it more, "
+            "or plan again with a lower --memory."
+        )
     with explained(task.job.out):
         if task.stage == "prepare":
             source, number = task.job.preparations[task.number]

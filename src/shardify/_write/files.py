@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shardify._schema.atomic import TEMPORARIES, whole_file
-from shardify._schema.errors import ShardifyError, warn
+from shardify._schema.errors import InputError, ShardifyError, warn
+from shardify._schema.system_errors import permission_message, raise_if_temporary
 
 try:
     import fcntl
@@ -69,7 +70,13 @@ def explained(place: object) -> Iterator[None]:
     """Turn a failure of the file system into our own error."""
     try:
         yield
+    except (InputError, ImportError, RuntimeError) as error:
+        raise_if_temporary(error, place)
+        raise
     except OSError as error:
+        raise_if_temporary(error, place)
+        if message := permission_message(error, place):
+            raise ShardifyError(message) from error
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or move the spill with --tmp" if full else "Put that right"
         raise ShardifyError(

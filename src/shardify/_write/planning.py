@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardify._resolve.resolver import Resolver
+from shardify._schema.cgroups import memory_limit
 from shardify._schema.cores import usable_cores
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, note, warn
 from shardify._schema.options import Options
+from shardify._schema.units import in_bytes
 from shardify._sources.base import Source
 from shardify._sources.discover import Discovery, describe
 from shardify._store.row_codec import MAX_WIDTH
@@ -21,11 +23,32 @@ _INTERPRETER = 350_000_000
 _LEAST_TASK_MEMORY = 100_000_000
 _MOST_TASK_MEMORY = 1_000_000_000
 _TASKS_A_JOB = 4
+_LIMIT_SHARE = 0.75
+"""Of the memory limit. The rest is for obs, which comes on top of the budget."""
+
+
+def _budget(options: Options) -> int:
+    """`--memory`, lowered to what this process may use unless the tasks run on a cluster."""
+    if options.run.scheduler:
+        return options.run.memory
+    allowed = max(int(memory_limit() * _LIMIT_SHARE), _INTERPRETER + _LEAST_TASK_MEMORY)
+    return min(options.run.memory, allowed)
 
 
 def spare_memory(options: Options) -> int:
     """What the budget leaves for tasks."""
-    return options.run.memory - _INTERPRETER
+    return _budget(options) - _INTERPRETER
+
+
+def _report_lowered_budget(options: Options) -> None:
+    budget, limit = _budget(options), memory_limit()
+    if budget == options.run.memory:
+        return
+    cause = f"This process may use {in_bytes(limit)} (the machine's memory, or a cgroup's limit)"
+    if budget > limit:
+        warn(f"{cause}, and converting needs {in_bytes(budget)}. If it is killed, allow it more.")
+    else:
+        note(f"{cause}, so --memory is lowered to {in_bytes(budget)}. The result is the same.")
 
 
 def threads_and_memory(options: Options, least: int = _LEAST_TASK_MEMORY) -> tuple[int, int]:
@@ -56,6 +79,7 @@ def plan_job(
     """Decide the tasks, and save the job with what they read."""
     sources, candidates = discovery.sources, resolver.candidates()
     jobs, memory = threads_and_memory(options)
+    _report_lowered_budget(options)
     width, name = width_of(resolver), f"job-{uuid.uuid4().hex[:12]}"
     spill = disk.spill_folder(target, options) / name
     needs = disk.needed(sources, resolver, options, memory)

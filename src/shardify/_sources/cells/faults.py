@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardify._schema.errors import InputError, ShardifyError
+from shardify._schema.system_errors import permission_message, raise_if_temporary
 
 
 class Unusable(Exception):
@@ -19,9 +20,10 @@ def reading(name: str) -> Iterator[None]:
         raise
     except Unusable as error:
         raise InputError(f"{name} {error}") from None
-    except PermissionError as error:
-        raise InputError(f"{name} cannot be read: permission denied.") from error
     except Exception as error:
+        raise_if_temporary(error, name)
+        if message := permission_message(error, name):
+            raise InputError(message) from error
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(
             f"{name} cannot be read ({type(error).__name__}: {cause}). It may be damaged or "
