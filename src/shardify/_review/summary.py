@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from shardify._schema.classes import SPLITS, display
+from shardify._schema.errors import listing
 from shardify._schema.options import flag_of
 from shardify._schema.units import counted, in_bytes
 from shardify._store.manifest import VERSION, Manifest
 
 _PACK_FROM = 1_000_000
 _MOST_CLASSES = 40
+_MOST_UNSTORED = 30
+_STORING_FLAGS = {"layers": "--layer", "obsm": "--obsm"}
 
 
 def class_sizes(manifest: Manifest) -> np.ndarray:
@@ -29,6 +32,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     dropped: Counter[str] = Counter()
     for part in parts:
         dropped.update(part.provenance["dropped"])
+    unstored = [part.provenance["findings"].get("not_stored", {}) for part in parts]
     return {
         "format_version": VERSION,
         "samples": int(sizes.sum()),
@@ -36,6 +40,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "values": manifest.values,
         "fields": [
             {"name": f.name, "kind": f.kind, "dtype": f.dtype or None, "shape": list(f.shape)}
+            | ({"columns": list(f.columns)} if f.columns else {})
             for f in manifest.fields
         ],
         "label": list(manifest.label),
@@ -52,6 +57,10 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "sources": [{"name": s.name, "samples": s.samples} for part in parts for s in part.sources],
         "dropped": {name: count for name, count in dropped.items() if count},
         "skipped": {k: v for part in parts for k, v in part.provenance["skipped"].items()},
+        "not_stored": {
+            kind: sorted({name for own in unstored for name in own.get(kind, ())})
+            for kind in _STORING_FLAGS
+        },
         "encodings": list(dict.fromkeys(part.encoding for part in parts)),
         "parts": len(parts),
         "shards": len(manifest.shardlist),
@@ -72,6 +81,10 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
         lines["genes"] = f"{summary['genes']:,}, holding {kind}"
     if not cells or len(summary["fields"]) > 1:
         lines["fields"] = ", ".join(f"{f['name']} ({f['kind']})" for f in summary["fields"])
+    for kind, names in summary["not_stored"].items():
+        if names:
+            hint = f"{_STORING_FLAGS[kind]} NAME stores one"
+            lines[kind] = f"not stored: {listing(names, _MOST_UNSTORED)} ({hint})"
     by = f", by {' | '.join(summary['label'])}" if summary["label"] else ""
     lines["classes"] = f"{len(classes):,}{by}"
     if filled := [item for item in classes if item["samples"]]:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, listing
 
 MATRIX = "x"
 """The name of a cell's own sparse field."""
@@ -31,6 +31,8 @@ class Field:
         optional: Some samples lack it.
         on_request: The loader returns it only when `fields=` names it.
         stem: Its name inside the tars. `merge_fields` gives it one, but to bytes only on a clash.
+        columns: The names of an array's columns, such as proteins or guides, or None. Inputs that
+            have them in another order are matched by name.
     """
 
     name: str
@@ -41,6 +43,15 @@ class Field:
     optional: bool = False
     on_request: bool = False
     stem: str = ""
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.columns is not None:
+            object.__setattr__(self, "columns", tuple(map(str, self.columns)))
+
+    def to_json(self) -> dict[str, Any]:
+        """It has the key `columns` only if there are names."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @classmethod
     def from_json(cls, item: dict[str, Any]) -> "Field":
@@ -48,15 +59,28 @@ class Field:
         return cls(**item | tuples)
 
 
+def column_orders(own: Iterable[Field], stored: Iterable[Field]) -> dict[str, list[int]]:
+    """For each `own` field whose named columns are not as stored, which ones to take, in order."""
+    wanted, orders = {field.name: field.columns for field in stored}, {}
+    for field in own:
+        if field.columns and (columns := wanted.get(field.name)) and columns != field.columns:
+            places = {column: place for place, column in enumerate(field.columns)}
+            orders[field.name] = [places[column] for column in columns]
+    return orders
+
+
 def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field, ...]:
-    """The fields that hold the samples of all `(source name, fields)` without loss."""
+    """The fields that hold the samples of all `(source name, fields)` without loss.
+
+    Named columns must already be the same in all of them.
+    """
     merged: dict[str, Field] = {}
     origin: dict[str, str] = {}
     for position, (source, fields) in enumerate(sources):
         for name in merged.keys() - {field.name for field in fields}:
             merged[name] = replace(merged[name], optional=True)
         for field in fields:
-            _check(field, source)
+            check_field(field, source)
             if field.name in merged:
                 merged[field.name] = _widen(merged[field.name], field, origin[field.name], source)
             else:
@@ -65,7 +89,7 @@ def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field,
     return _with_stems(merged.values())
 
 
-def _check(field: Field, source: str) -> None:
+def check_field(field: Field, source: str) -> None:
     if field.name in RESERVED:
         raise InputError(
             f"{source} has a field named {field.name!r}, a key that every batch already has. "
@@ -75,6 +99,13 @@ def _check(field: Field, source: str) -> None:
         raise InputError(
             f"{source}: field {field.name!r} holds {field.dtype}, not numbers. "
             "Store it as bytes or as an obs column."
+        )
+    if (columns := field.columns) is not None and (
+        field.shape != (len(columns),) or len(set(columns)) < len(columns)
+    ):
+        raise InputError(
+            f"{source}: field {field.name!r} has shape {field.shape} and the columns "
+            f"{listing(columns)}. Give it one axis, and a different name for each column."
         )
     for extension in field.extensions:
         if not _EXTENSION.fullmatch(extension) or len(extension.encode()) > 64:

@@ -112,6 +112,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         """JSON whose first line holds the SHA-256 of all the others."""
         content = {"format": "shardify", "version": VERSION, **_WIDS, **asdict(self)}
+        content["fields"] = [field.to_json() for field in self.fields]
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
         body = (",\n".join(lines) + "\n}\n").encode()
         return _first_line(body) + body
@@ -185,9 +186,12 @@ def from_json(content: dict[str, Any]) -> Manifest:
             sources=tuple(_build(Input, source) for source in item["sources"]),
         )
 
+    def field(item: dict[str, Any]) -> Field:
+        return Field.from_json(_known(Field, {"columns": None} | item))
+
     statistics = content["statistics"]
     return Manifest(
-        fields=tuple(Field.from_json(_known(Field, field)) for field in content["fields"]),
+        fields=tuple(map(field, content["fields"])),
         label=tuple(content["label"]),
         classes=tuple(
             name if isinstance(name, str) else tuple(name) for name in content["classes"]

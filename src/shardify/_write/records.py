@@ -57,6 +57,19 @@ def block_length(block: Block) -> int:
     return lengths.pop()
 
 
+def reordered(block: Block, orders: Mapping[str, Sequence[int]]) -> Block:
+    """The block with its named columns in the stored order, which `column_orders` gives."""
+    columns: dict[str, Any] = dict(block)
+    for name, order in orders.items():
+        column = columns.get(name)
+        if isinstance(column, np.ndarray):
+            columns[name] = column.take(order, axis=1)
+        elif column is not None:
+            items = column.listed() if isinstance(column, Arrays) else column
+            columns[name] = [None if item is None else np.take(item, order, -1) for item in items]
+    return columns
+
+
 def encode_block(
     block: Block, fields: Sequence[Field], maps: Mapping[str, ColumnMap], width: int, source: str
 ) -> Records:

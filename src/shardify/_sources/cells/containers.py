@@ -51,8 +51,13 @@ class Container(ABC):
     def obsm_keys(self) -> list[str]:
         return []
 
-    def obsm(self, key: str) -> Array:
+    def obsm_entry(self, key: str) -> Array | pd.DataFrame:
         raise KeyError(key)
+
+    def obsm(self, key: str) -> Array:
+        """The values of an entry, be it an array or a table."""
+        entry = self.obsm_entry(key)
+        return Sliced(entry.to_numpy()) if isinstance(entry, pd.DataFrame) else entry
 
     def organism(self) -> str | None:
         return None
@@ -88,14 +93,14 @@ class Stored(Container):
         obsm = child(self._root, "obsm")
         return [] if obsm is None else sorted(obsm if is_group(obsm) else obsm.dtype.names or ())
 
-    def obsm(self, key: str) -> Array:
+    def obsm_entry(self, key: str) -> Array | pd.DataFrame:
         obsm = self._root["obsm"]
         if not is_group(obsm):
             return Sliced(read_values(obsm)[key])
         node = obsm[key]
         if not is_group(node):
             return self._array(node)
-        return obsm_array(key, read_frame(node) if "column-order" in node.attrs else None)
+        return dense_entry(key, read_frame(node) if "column-order" in node.attrs else None)
 
     def organism(self) -> str | None:
         nodes = (child(self._root, "uns", name) for name in ORGANISM)
@@ -133,12 +138,32 @@ def stored_matrix(key: str, node: Node, array: Callable[[Node], Array]) -> Matri
     return kind(key, tuple(map(int, shape)), *(array(node[part]) for part in _PARTS))
 
 
-def obsm_array(key: str, value: Any) -> Array:
+def dense_entry(key: str, value: Any) -> Array | pd.DataFrame:
     if isinstance(value, pd.DataFrame):
-        value = value.to_numpy()
+        return value
     if not isinstance(value, np.ndarray):
         raise Unusable(f"has an obsm entry {key!r} that is not dense. Save it as a NumPy array.")
-    return Sliced(value)
+    return unmasked(f"obsm/{key}", value)
+
+
+def unmasked(name: str, array: np.ndarray) -> Array:
+    """Reading a masked array would give the values that its mask hides."""
+    if np.ma.is_masked(array):
+        raise Unusable(f"has masked values in {name}. Replace them, for example with .filled(0).")
+    return Sliced(array)
+
+
+def column_names(entry: Array | pd.DataFrame) -> tuple[str, ...] | None:
+    """Those of an obsm table, unless they are only pandas' default numbers."""
+    if isinstance(entry, pd.DataFrame) and not entry.columns.equals(pd.RangeIndex(entry.shape[1])):
+        return tuple(map(str, entry.columns))
+    return None
+
+
+def counts_name(key: str) -> str:
+    """What `--counts` calls a matrix."""
+    short = key.removeprefix(LAYER)
+    return "raw" if key == RAW else key if short in (X, "raw") else short
 
 
 def first_text(values: Iterator[Any]) -> str | None:

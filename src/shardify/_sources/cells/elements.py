@@ -111,7 +111,7 @@ def _old_column(values: np.ndarray, name: str, uns: Node | None) -> Any:
 
 def _categorical(codes: np.ndarray, categories: Any, holder: Node) -> pd.Categorical:
     if codes.dtype.kind == "i":
-        codes = np.maximum(codes, -1)  # R's missing integer is the lowest one.
+        codes = np.where(codes == np.iinfo(np.int32).min, -1, codes)  # R's missing integer.
     ordered = bool(attribute(holder, "ordered"))
     return pd.Categorical.from_codes(codes, pd.Index(categories), ordered=ordered)
 

@@ -131,6 +131,10 @@ class _Compressed(Matrix):
 class Csr(_Compressed, ByRow):
     axis = 0
 
+    def unstored_rows(self) -> np.ndarray:
+        """The rows that store no value, found from `indptr` alone."""
+        return np.flatnonzero(np.diff(self._offsets(0, self.shape[0])) == 0)
+
     def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]:
         most = min(BLOCK_BYTES, memory // 4) // (self.indices.dtype.itemsize + self.dtype.itemsize)
         for first in range(start, stop, _BLOCK_ROWS):

@@ -19,9 +19,10 @@ from shardify._sources.cells.containers import (
     SPARSE,
     Container,
     X,
+    dense_entry,
     first_text,
-    obsm_array,
     stored_matrix,
+    unmasked,
 )
 from shardify._sources.cells.elements import (
     Node,
@@ -72,7 +73,7 @@ class InMemory(Container):
         if isinstance(value, h5py.Dataset) or hasattr(value, "group"):
             return stored_matrix(key, getattr(value, "group", value), self._array)
         if isinstance(value, np.ndarray):
-            return Dense(key, Sliced(value))
+            return Dense(key, unmasked(key, value))
         if getattr(value, "format", None) not in SPARSE:
             raise Unusable(
                 f"holds a {type(value).__name__} in {key}. Make it a NumPy array or a SciPy CSR "
@@ -90,8 +91,8 @@ class InMemory(Container):
     def obsm_keys(self) -> list[str]:
         return sorted(self._adata.obsm)
 
-    def obsm(self, key: str) -> Array:
-        return obsm_array(key, self._adata.obsm[key])
+    def obsm_entry(self, key: str) -> Array | pd.DataFrame:
+        return dense_entry(key, self._adata.obsm[key])
 
     def organism(self) -> str | None:
         return first_text(self._adata.uns.get(name) for name in ORGANISM)

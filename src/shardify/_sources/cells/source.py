@@ -2,9 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._schema.columns import SparseRows
+from shardify._schema.errors import warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Block, Genes, Source, Workspace
 from shardify._sources.cells.arrays import native
@@ -22,6 +23,7 @@ from shardify._sources.cells.containers import (
     X,
     open_h5ad,
 )
+from shardify._sources.cells.empty_cells import find_gap
 from shardify._sources.cells.faults import Unusable, reading
 from shardify._sources.cells.gene_names import gene_ids, gene_symbols, id_column
 from shardify._sources.cells.matrices import ByRow, Matrix, Scattered, dense_blocks
@@ -41,6 +43,8 @@ class Cells(Source):
         matrix: The key of the matrix that is the field `x`.
         values: `counts` or `other`.
         gene_ids: The var column that the user named, if any.
+        columns: The names of the columns of each obsm table that has them.
+        warned_of_gap: The user has been told that the matrix lacks the values of some cells.
     """
 
     title: str
@@ -49,6 +53,10 @@ class Cells(Source):
     gene_ids: str | None = None
     layers: Sequence[str] = ()
     obsm: Sequence[str] = ()
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
+    unstored_layers: Sequence[str] = ()
+    unstored_obsm: Sequence[str] = ()
+    warned_of_gap: bool = False
 
     @abstractmethod
     def open(self) -> AbstractContextManager[Container]:
@@ -65,9 +73,10 @@ class Cells(Source):
                 for name, matrix in self.sparse(container).items()
             ]
             arrays = {key: container.obsm(key) for key in self.obsm}
+        names = {key: tuple(columns) for key, columns in self.columns.items()}
         return sparse + [
-            Field(key, "array", array.dtype.name, array.shape[1:], on_request=True)
-            for key, array in arrays.items()
+            Field(key, "array", a.dtype.name, a.shape[1:], on_request=True, columns=names.get(key))
+            for key, a in arrays.items()
         ]
 
     def obs(self) -> pd.DataFrame:
@@ -122,6 +131,14 @@ class Cells(Source):
         # Written outside `open`, so that a full disk is not blamed on the input.
         for path, arrays in self._pieces(task, workspace):
             write_piece(path, arrays)
+
+    def report_empty_cells(self, rows: np.ndarray) -> None:
+        """Warn if some of these rows, in which reading found no gene, have values elsewhere."""
+        if not self.warned_of_gap:
+            with self.open() as container:
+                gap = find_gap(container, self.matrix, rows)
+            if gap:
+                warn(gap.warning(self.name))
 
     def sparse(self, container: Container) -> dict[str, Matrix]:
         """The matrix behind each sparse field."""

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
+import pandas as pd
 
 from shardify._schema.errors import InputError, listing, note, suggest, warn
 from shardify._schema.fields import MATRIX
 from shardify._schema.options import ReadOptions
-from shardify._sources.cells.containers import LAYER, RAW, Container, X
+from shardify._sources.cells.containers import LAYER, RAW, Container, column_names, counts_name
+from shardify._sources.cells.empty_cells import Gap
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.gene_names import blank_ids, gene_ids, id_column, is_row_numbers
-from shardify._sources.cells.source import Cells
+from shardify._sources.cells.matrix_choice import Candidate, choose_matrix
+from shardify._sources.cells.source import CellObject, Cells
 
 
 @dataclass(frozen=True)
@@ -36,33 +38,33 @@ def check_field_names(options: ReadOptions) -> None:
 def survey(blank: Cells, options: ReadOptions, *, thorough: bool) -> Survey:
     """Fill in a source's decisions. If `thorough`, read obs too, to find its faults now."""
     with blank.open() as container:
-        key, counts = _choose_matrix(container, options.counts)
+        in_memory = isinstance(blank, CellObject)
+        chosen, passed_over = choose_matrix(container, options.counts, in_memory=in_memory)
+        key, stored = chosen.key, {chosen.key, *(LAYER + name for name in options.layer)}
         source = replace(
             blank,
             matrix=key,
-            values="counts" if counts else "other",
+            values="counts" if chosen.counts else "other",
             gene_ids=options.gene_ids,
             layers=options.layer,
             obsm=options.obsm,
+            unstored_layers=tuple(n for n in _layers(container) if LAYER + n not in stored),
+            unstored_obsm=tuple(k for k in container.obsm_keys() if k not in options.obsm),
+            warned_of_gap=chosen.gap is not None,
         )
-        found = Survey(source, [], [])
-        if counts or options.counts:
-            what = "counts" if counts else "values that are not counts"
-            found.notes.append(f"Taking {what} from {key} of {{}}.")
-        else:
-            others = [_flag(other) for other in container.matrices() if other != key]
-            found.warnings.append(
-                f"Found no counts (whole numbers, none negative) in {{}}. Taking {key} with its "
-                "values as they are."
-                + (f" --counts can name another matrix: {listing(others)}." if others else "")
-            )
         _check_fields(source, container)
+        warnings: list[str] = []
+        source = replace(source, columns=_table_columns(source, container, warnings))
+        found = Survey(source, [], warnings)
+        _explain_choice(found, container, chosen, passed_over, asked=bool(options.counts))
         _check_genes(found, container)
         if any(map(container.lacks_chunks, [key, *(LAYER + name for name in source.layers)])):
             found.warnings.append(
                 "Some chunk files of the matrix in {} are missing, and read as zeros. "
                 "Unless it holds large blocks of zeros, the copy is incomplete: copy it again."
             )
+    if source.layers and source.matrix == RAW:
+        _check_layer_genes(found)
     if thorough:
         source.obs()
     return found
@@ -84,42 +86,62 @@ def announce(surveys: Sequence[Survey]) -> None:
             say(sentence.replace("{}", subject, 1))
 
 
-def holds_counts(values: np.ndarray) -> bool:
-    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
-        return False
-    return bool((values >= 0).all())
-
-
-def _choose_matrix(container: Container, asked: str | None) -> tuple[str, bool]:
-    keys = container.matrices()
-    if not keys:
-        raise Unusable("has no matrix: no X, no raw.X and no layers. There is nothing to convert.")
-    if asked is not None:
-        wanted = (RAW if asked in ("raw", "raw/X") else asked, LAYER + asked)
-        candidates = [key for key in wanted if key in keys][:1]
-        if not candidates:
-            raise Unusable(f"has no matrix {asked!r}. {suggest(asked, map(_flag, keys))}")
+def _explain_choice(
+    found: Survey, container: Container, chosen: Candidate, passed_over: list[Gap], *, asked: bool
+) -> None:
+    key = chosen.key
+    if chosen.counts or asked:
+        what = "counts" if chosen.counts else "values that are not counts"
+        found.notes.append(f"Taking {what} from {key} of {{}}.")
     else:
-        candidates = [key for key in keys if key.lower() == f"{LAYER}counts"]
-        candidates += [key for key in (RAW, X) if key in keys]
-        if not candidates:
+        others = [counts_name(other) for other in container.matrices() if other != key]
+        found.warnings.append(
+            f"Found no counts (whole numbers, none negative) in {{}}. Taking {key} with its "
+            "values as they are."
+            + (f" --counts can name another matrix: {listing(others)}." if others else "")
+        )
+    for gap in passed_over:
+        found.warnings.append(
+            f"In {{}}, {gap.describe()}, so {key} is taken instead. "
+            f"--counts {counts_name(gap.key)} would keep those cells empty."
+        )
+    if chosen.gap:
+        found.warnings.append(chosen.gap.warning("{}"))
+    elif chosen.blank and container.matrix(key).shape[0]:
+        found.warnings.append(f"In {{}}, {key} has no values, so every cell is empty.")
+
+
+def _layers(container: Container) -> list[str]:
+    return [key.removeprefix(LAYER) for key in container.matrices() if key.startswith(LAYER)]
+
+
+def _table_columns(
+    source: Cells, container: Container, warnings: list[str]
+) -> dict[str, tuple[str, ...]]:
+    """The names by which the columns of each obsm table can be matched."""
+    columns = {}
+    for key in source.obsm:
+        table = container.obsm_entry(key)
+        if not isinstance(table, pd.DataFrame):
+            continue
+        cells = container.obs(source.matrix).index
+        if not table.index.equals(cells) and table.index.isin(cells).all():
             raise Unusable(
-                f"has no X. Choose one of its matrices with --counts: {listing(map(_flag, keys))}."
+                f"lists the cells of obsm entry {key!r} in another order than obs. Write it again."
             )
-    for key in candidates:
-        if holds_counts(container.matrix(key).sample()):
-            return key, True
-    return X if X in candidates else candidates[0], False
-
-
-def _flag(key: str) -> str:
-    """What `--counts` calls a matrix."""
-    short = key.removeprefix(LAYER)
-    return "raw" if key == RAW else key if short in (X, "raw") else short
+        names = column_names(table)
+        if names and len(set(names)) < len(names):
+            warnings.append(
+                f"In {{}}, some columns of obsm entry {key!r} share a name. The names are not "
+                "kept, and the columns are matched by position. Rename them to change that."
+            )
+        elif names:
+            columns[key] = names
+    return columns
 
 
 def _check_fields(source: Cells, container: Container) -> None:
-    layers = [key.removeprefix(LAYER) for key in container.matrices() if key.startswith(LAYER)]
+    layers = _layers(container)
     for name in source.layers:
         if name not in layers:
             raise Unusable(f"has no layer {name!r}. {suggest(name, layers)}")
@@ -140,6 +162,23 @@ def _check_fields(source: Cells, container: Container) -> None:
             raise Unusable(
                 f"has {cells:,} cells in {source.matrix}, but {name} has shape {shape}. "
                 "Write it again."
+            )
+
+
+def _check_layer_genes(found: Survey) -> None:
+    """Layers are stored over the genes of raw.X, though they have those of X."""
+    genes = found.source.genes()
+    for name, own in genes.columns.items():
+        ids, layer_ids = pd.Index(genes.ids), pd.Index(own)
+        if len(lost := layer_ids[~layer_ids.isin(ids)]):
+            found.warnings.append(
+                f"In {{}}, layer {name!r} loses the genes that raw.X lacks: {listing(lost, 3)}. "
+                "Give raw.var the same ids as var, or take X with --counts X."
+            )
+        if absent := int((~ids.isin(layer_ids)).sum()):
+            found.notes.append(
+                f"In {{}}, layer {name!r} lacks {absent:,} of the genes of raw.X, and is stored "
+                "with zeros for them."
             )
 
 
