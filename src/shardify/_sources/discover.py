@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.options import FORMATS, ReadOptions, flag_of
+from shardify._schema.options import FORMATS, FilterOptions, ReadOptions, flag_of
 from shardify._sources.base import Source
 from shardify._sources.cells.objects import Live, is_anndata
 from shardify._sources.cells.rehearsal import rehearse
@@ -84,6 +84,7 @@ def discover(
     *,
     problems: list[str] | None = None,
     tmp: str | None = None,
+    filters: FilterOptions | None = None,
 ) -> Discovery:
     """Find and open the sources of paths, patterns, AnnData objects, sources and iterables.
 
