@@ -1,6 +1,7 @@
 """A shard set of cells, back to one h5ad file."""
 
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,28 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from shardify._schema.atomic import aside
+from shardify._review.hdf5_output import whole_hdf5
 from shardify._schema.encoders import text
-from shardify._schema.errors import InputError, listing, note
+from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._store.catalog import Catalog
 from shardify._store.decode import Scanned
+from shardify._store.manifest import NAME
 from shardify._store.shard_set import ShardSet, catalog_of
 from shardify._store.sweep import block_samples, read_block
 
 _CHUNK = 1 << 16
+_ARRAY = {"encoding-type": "array", "encoding-version": "0.2.0"}
 
 
 def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
     """Write it in the inputs' order and in bounded memory. The file appears whole or not at all."""
     catalog = catalog_of(shards)
+    _check_is_not_read(shards, path)
     frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
+    _check_fields(catalog.manifest.fields)
     elements = {**frames, "layers": {}, "obsm": {}, **_measured(catalog)}
-    with aside(path) as temporary, h5py.File(temporary, "w") as file:
+    with whole_hdf5(path) as (file, check):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         with (
             anndata.settings.override(allow_write_nullable_strings=True),
@@ -36,7 +41,40 @@ def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
             warnings.filterwarnings("ignore", "Forward slashes")
             for name, content in elements.items():
                 anndata.io.write_elem(file, name, content)
-        _write_fields(file, catalog, quiet)
+        _write_fields(file, catalog, check, quiet)
+
+
+def _check_is_not_read(shards: ShardSet, path: Path) -> None:
+    if path.exists():
+        names = [NAME, *(stored.url for stored in catalog_of(shards).manifest.files())]
+        own = (Path(shards.path, name) for name in names)
+        if any(file.exists() and file.samefile(path) for file in own):
+            raise InputError(f"{path} is a file of the shard set itself. Export to another name.")
+
+
+def _check_fields(fields: Iterable[Field]) -> None:
+    for field in fields:
+        if field.kind != "sparse" and (field.optional or field.kind != "array"):
+            raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
+        if field.optional:
+            warn(f"Some cells lack the layer {field.name!r}. They are written as zeros.")
+
+
+def _hdf5_names(names: Iterable[object], what: str) -> list[str]:
+    """HDF5 reads a name as a path, so `CD3/CD28` cannot be stored beside `CD3`."""
+    given = [str(name) for name in names]
+    taken, usable = set(given), []
+    for name in given:
+        parts = name.split("/")
+        folders = ("/".join(parts[:end]) for end in range(1, len(parts)))
+        if name == "_index" or {"", "."} & set(parts) or not taken.isdisjoint(folders):
+            new = name.replace("/", "_")
+            while new in taken:
+                new += "_"
+            warn(f"h5ad cannot hold a column named {name!r} in {what}, so it becomes {new!r}.")
+            taken.add(name := new)
+        usable.append(name)
+    return usable
 
 
 def _measured(catalog: Catalog) -> dict[str, Any]:
@@ -73,7 +111,7 @@ def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
         note(f"h5ad cannot hold the types of {what}'s {listing(changed)}, so they become text.")
     clash = frame.index.name in frame.columns
     frame.index = pd.Index(frame.index.map(text), object, name=None if clash else frame.index.name)
-    return frame.rename(columns=str)
+    return frame.set_axis(_hdf5_names(frame.columns, what), axis=1)
 
 
 class _SparseWriter:
@@ -110,27 +148,60 @@ class _SparseWriter:
 
 class _ArrayWriter:
     def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
-        if field.optional or field.kind != "array":
-            raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
         self._field = field
         self._array = file.create_dataset(
             f"obsm/{field.name}", (len(catalog), *field.shape), field.dtype
         )
-        self._array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})
+        self._array.attrs.update(_ARRAY)
 
     def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
         self._array[first : first + len(picks)] = np.stack(scanned.listed(self._field, picks))
 
 
-def _write_fields(file: h5py.File, catalog: Catalog, quiet: bool) -> None:
+class _TableWriter:
+    """An obsm entry with named columns, as a DataFrame that is indexed like obs."""
+
+    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
+        self._field = field
+        names = _hdf5_names(field.columns or (), f"obsm entry {field.name!r}")
+        # Only a group that tracks order has room for the names of over 4,000 columns.
+        group, obs = file.create_group(f"obsm/{field.name}", track_order=True), file["obs"]
+        index = obs.attrs["_index"]
+        # anndata wants the index to have the name of obs's, unless a column has that name.
+        own_index = "_index" if index in {name.split("/")[0] for name in names} else index
+        group[own_index] = obs[index]
+        group.attrs.update(
+            {
+                "encoding-type": "dataframe",
+                "encoding-version": "0.2.0",
+                "_index": own_index,
+                "column-order": names,
+            }
+        )
+        self._columns = [group.create_dataset(name, (len(catalog),), field.dtype) for name in names]
+        for column in self._columns:
+            column.attrs.update(_ARRAY)
+
+    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+        block = np.stack(scanned.listed(self._field, picks), axis=1)
+        for column, values in zip(self._columns, block, strict=True):
+            column[first : first + len(picks)] = values
+
+
+def _write_fields(
+    file: h5py.File, catalog: Catalog, check: Callable[[], None], quiet: bool
+) -> None:
     writers = [
-        (_SparseWriter if field.kind == "sparse" else _ArrayWriter)(file, field, catalog)
-        for field in catalog.manifest.fields
+        (_SparseWriter if f.kind == "sparse" else _TableWriter if f.columns else _ArrayWriter)(
+            file, f, catalog
+        )
+        for f in catalog.manifest.fields
     ]
     storage, step = catalog.storage.fresh(), block_samples(catalog)
     try:
         with tqdm(desc="Export", total=len(catalog), unit="cell", disable=quiet or None) as bar:
             for first in range(0, len(catalog), step):
+                check()
                 rows = np.arange(first, min(first + step, len(catalog)))
                 positions = catalog.positions_in_order(storage, "all", rows)
                 scanned, picks, _ = read_block(catalog, storage, positions)

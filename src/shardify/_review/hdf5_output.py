@@ -1,0 +1,97 @@
+"""Writing an HDF5 file on a disk that may fill up.
+
+After a failed write, the HDF5 library cannot close its file, and crashes the process when it tries.
+So it writes through a stream that never reports a failure, and we raise the error ourselves.
+"""
+
+import contextlib
+import errno
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from shardify._schema.atomic import aside
+from shardify._schema.errors import ShardifyError
+
+
+class _Stream(io.RawIOBase):
+    """From the first failure on, writes are kept in memory, where HDF5 can still read them."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self.error: OSError | None = None
+        self._file = file
+        self._unwritten: list[tuple[int, bytes]] = []
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def write(self, buffer: Any) -> int:
+        start, data = self.tell(), memoryview(buffer).cast("B")
+        with self._recording():
+            rest = data
+            while rest and not self.error:
+                rest = rest[self._file.write(rest) :]
+        if self.error:
+            self._unwritten.append((start, bytes(data)))
+            self.seek(start + len(data))
+        return len(data)
+
+    def readinto(self, buffer: Any) -> int:
+        start, into = self.tell(), memoryview(buffer).cast("B")
+        into[:] = self._file.read(len(into)).ljust(len(into), b"\0")
+        for offset, data in self._unwritten:
+            low, high = max(start, offset), min(start + len(into), offset + len(data))
+            if low < high:
+                into[low - start : high - start] = data[low - offset : high - offset]
+        return self.seek(start + len(into)) - start
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._recording():
+            self._file.truncate(size)
+        return self.tell() if size is None else size
+
+    def sync(self) -> None:
+        """A network file system may report a full disk only now."""
+        with self._recording():
+            os.fsync(self._file.fileno())
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error
+
+
+@contextlib.contextmanager
+def whole_hdf5(path: Path) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """A new file that appears whole or not at all, and a check that raises once a write has failed.
+
+    Call the check often, since all that is written after a failure is held in memory.
+    """
+
+    def check() -> None:
+        if stream.error:
+            raise _cannot_write(path, stream.error)
+
+    with aside(path) as temporary:
+        try:
+            file = io.FileIO(temporary, "w+")
+        except OSError as error:
+            raise _cannot_write(path, error) from error
+        with file:
+            stream = _Stream(file)
+            with h5py.File(stream, "w") as root:
+                yield root, check
+            stream.sync()
+            check()
+
+
+def _cannot_write(path: Path, error: OSError) -> ShardifyError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some space, or write it to another disk" if full else "Write it elsewhere"
+    return ShardifyError(f"{path} cannot be written: {error.strerror}. {remedy}.")
