@@ -20,6 +20,7 @@ from shardify._sources.cells.elements import (
     is_group,
     read_frame,
     read_values,
+    text_index,
 )
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
@@ -47,6 +48,10 @@ class Container(ABC):
     @abstractmethod
     def var(self, key: str) -> pd.DataFrame:
         """The columns of this matrix."""
+
+    def cell_names(self, key: str) -> pd.Index:
+        """The index of `obs`, without its columns where that is cheaper."""
+        return self.obs(key).index
 
     def obsm_keys(self) -> list[str]:
         return []
@@ -89,6 +94,13 @@ class Stored(Container):
     def var(self, key: str) -> pd.DataFrame:
         return self._frame(self._raw("var") if key == RAW else self._root["var"])
 
+    def cell_names(self, key: str) -> pd.Index:
+        obs = self._root["obs"]
+        index = child(obs, attribute(obs, "_index") or "_index")
+        if index is None or is_group(index):
+            return super().cell_names(key)
+        return text_index(read_values(index), None)
+
     def obsm_keys(self) -> list[str]:
         obsm = child(self._root, "obsm")
         return [] if obsm is None else sorted(obsm if is_group(obsm) else obsm.dtype.names or ())
@@ -123,7 +135,7 @@ class Stored(Container):
 
 @contextmanager
 def open_h5ad(path: Path) -> Iterator[Container]:
-    with open_hdf5(path) as root, FileIO(root.filename) as handle:
+    with open_hdf5(path) as root, FileIO(str(path)) as handle:
         yield Stored(root, partial(hdf5_array, handle=handle))
 
 

@@ -86,7 +86,11 @@ class InMemory(Container):
         return _own_frame(self._adata.obs)
 
     def var(self, key: str) -> pd.DataFrame:
-        return _own_frame(self._adata.raw.var if key == RAW else self._adata.var)
+        var = _own_frame(self._adata.raw.var if key == RAW else self._adata.var)
+        # SeuratDisk's raw.var reads as row numbers, with the names in a column called `_index`.
+        if "_index" in var and all(name.isdecimal() for name in var.index):
+            var.index = text_index(var.pop("_index"), None)
+        return var
 
     def obsm_keys(self) -> list[str]:
         return sorted(self._adata.obsm)

@@ -91,11 +91,12 @@ class Cells(Source):
     def genes(self) -> Genes:
         with self.open() as container:
             var = container.var(self.matrix)
-            ids = gene_ids(var, id_column(var, self.gene_ids))
+            ids = gene_ids(var, column := id_column(var, self.gene_ids))
             columns = {}
             if self.layers and self.matrix == RAW:
                 own = container.var(X)
-                own_ids = gene_ids(own, id_column(own, self.gene_ids))
+                asked = column if column == self.gene_ids else None
+                own_ids = gene_ids(own, id_column(own, asked))
                 if not np.array_equal(own_ids, ids):
                     columns = dict.fromkeys(self.layers, own_ids)
             symbols, organism = gene_symbols(var, ids), container.organism()

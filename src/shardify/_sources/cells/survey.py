@@ -124,7 +124,7 @@ def _table_columns(
         table = container.obsm_entry(key)
         if not isinstance(table, pd.DataFrame):
             continue
-        cells = container.obs(source.matrix).index
+        cells = container.cell_names(source.matrix)
         if not table.index.equals(cells) and table.index.isin(cells).all():
             raise Unusable(
                 f"lists the cells of obsm entry {key!r} in another order than obs. Write it again."
