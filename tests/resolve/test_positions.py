@@ -41,7 +41,10 @@ def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
 
 
 def test_real_symbols_find_the_table_of_their_own_organism(shared_data):
-    paths = sorted((shared_data / "genes").glob("gene_coordinates_*"), reverse=True)
+    paths = [
+        shared_data / f"genes/gene_coordinates_{name}.csv.gz"
+        for name in ("mus_musculus", "homo_sapiens")
+    ]
     sources = discover([shared_data / "h5ad/zheng68k.h5ad"], ReadOptions()).sources
     with pytest.warns(ShardifyWarning, match="mus_musculus.csv.gz gives none"):
         var = resolve(*sources, gene_positions=paths).var

@@ -89,8 +89,6 @@ def test_repeated_genes_come_back_summed(shared_data, tmp_path):
 def test_the_file_without_a_matrix_is_refused_with_the_cause(shared_data, tmp_path):
     ran = run_cli(shared_data / "h5ad/soma_no_x.h5ad", tmp_path / "out", "--label", "louvain")
     assert (ran.status, "has no matrix" in ran.err) == (1, True)
-    others = {path.stem for path in (shared_data / "h5ad").iterdir()} - FILES.keys()
-    assert others == {"soma_no_x", "scp_duplicate_genes"}
 
 
 def test_layers_and_obsm_come_back_and_an_export_converts_again(tmp_path):

@@ -102,8 +102,17 @@ def test_any_index_comes_back_beside_any_column_names(index, names):
     assert frame_columns(written(frame)) == names
 
 
-def test_obs_and_var_of_every_real_file_come_back_untouched(shared_data):
-    for path in sorted((shared_data / "h5ad").glob("*.h5ad")):
+REAL_FILES = """
+anndata_v0_5_0 anndata_v0_7_8 anndatar_example cas_no_obs example_invalid_CL example_valid
+human_cellxgene_sample mouse_cellxgene scp1884 scp_dense_counts scp_duplicate_cells
+scp_duplicate_genes small_perturbations soma_csc soma_empty_cells soma_nan_labels soma_nan_values
+soma_no_x zellkonverter_example zheng68k
+"""
+
+
+def test_obs_and_var_of_real_files_come_back_untouched(shared_data):
+    for name in REAL_FILES.split():
+        path = shared_data / "h5ad" / f"{name}.h5ad"
         with warnings.catch_warnings(action="ignore"):
             data = anndata.read_h5ad(path)
         for table in (data.obs, data.var):

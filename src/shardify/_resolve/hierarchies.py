@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from shardify._resolve.inherited import OptionFiles
 from shardify._resolve.obo import read_hierarchy
 from shardify._resolve.ontology import GuideOntology, Ontology, ontologies_of, open_guide
 from shardify._resolve.placing import Placer
@@ -37,26 +38,30 @@ def resolve_hierarchies(
     *,
     frozen: bool = False,
     renames: Mapping[str, str] | None = None,
+    option_files: OptionFiles | None = None,
 ) -> Annotations:
     """Encode the categorical and label columns, and place their values in hierarchies.
 
     Args:
         previous: Its codes and terms stay. If `frozen`, its columns get no new ones.
         renames: Old and new labels. The new ones get a place in the label's hierarchy.
+        option_files: Says which files cannot be used, so that the stored hierarchy must do.
     """
-    files = pairs(options.hierarchy)
-    for column in files.keys() - set(obs.columns):
+    option_files = option_files or OptionFiles({}, {})
+    kept = dict(previous.hierarchies) if previous else {}
+    named = pairs(options.hierarchy)
+    files = {column: path for column, path in named.items() if path not in option_files.unusable}
+    for column in sorted(files.keys() - set(obs.columns) - kept.keys()):
         raise InputError(f"--hierarchy: obs has no column {column!r}. {suggest(column, obs)}")
     twins = id_columns(obs.columns)
-    encoders = _encode(obs, {*label, *files, *twins, *twins.values()}, previous, frozen)
-    kept = dict(previous.hierarchies) if previous else {}
+    encoders = _encode(obs, {*label, *named, *twins, *twins.values()}, previous, frozen)
     if frozen:
         if files or options.add_term:
             warn("--like brings its own hierarchies, so --hierarchy and --add-term are not used.")
         return Annotations(encoders, kept, {})
 
     paired = {names: pair(obs[names], obs[ids]) for names, ids in twins.items()}
-    wanted = {} if options.no_ontology else _wanted(encoders, twins, files)
+    wanted = {} if options.no_ontology else _wanted(encoders, twins, named)
     with open_guide() if wanted else nullcontext() as guide:
         if wanted and guide is None:
             note(f"For hierarchies of {listing(wanted, 3)}, install shardify[ontology].")
@@ -68,6 +73,10 @@ def resolve_hierarchies(
             # A file that is given again may have been edited, so its column starts afresh.
             placer = Placer(sources[column], None if column in files else kept.get(column))
             ids = _known_ids(encoders[column]) | (paired[column].ids if column in paired else {})
+            if column in named and column not in files:
+                new = _not_stored(encoders[column], ids, kept[column])
+                flag = f"--hierarchy {column}=FILE"
+                option_files.require([named[column]], flag, "place in its hierarchy for", new)
             for value in encoders[column].values:
                 placer.place(value, ids.get(value))
             if column in files:
@@ -113,6 +122,13 @@ def _wanted(
 def _known_ids(encoder: Encoder) -> dict[str, str]:
     ids = zip(encoder.values, encoder.ids, strict=True)
     return {value: term for value, term in ids if term and term != value}
+
+
+def _not_stored(encoder: Encoder, ids: Mapping[str, str], stored: Hierarchy) -> list[str]:
+    """The values that a stored hierarchy has neither as they are spelled nor by their ids."""
+    return [
+        v for v in encoder.values if not stored.matches(v) and not stored.matches(ids.get(v, v))
+    ]
 
 
 def _check_fit(placer: Placer, encoder: Encoder, column: str, path: str) -> None:

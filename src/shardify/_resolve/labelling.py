@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from shardify._resolve.inherited import OptionFiles
 from shardify._resolve.label_choice import choose_label
 from shardify._resolve.label_tables import join_labels, read_renames, report_renames
 from shardify._resolve.labels import Labels, RollUp, labels_of, renamed
@@ -29,6 +30,7 @@ class Labelling:
     Attributes:
         previous: The schema of the appended-to shard set, or of `--like`.
         frozen: The classes are those of `previous`, and the inputs need not have a label.
+        stored_renames: What stands in for an inherited `--rename-labels` that `files` rules out.
     """
 
     options: Options
@@ -36,6 +38,8 @@ class Labelling:
     frozen: bool
     problems: Problems
     remarks: Remarks
+    files: OptionFiles
+    stored_renames: dict[str, str]
 
     def choose(
         self, samples: Samples, sources: Sequence[Source], *, appending: bool
@@ -95,15 +99,25 @@ class Labelling:
 
     def _columns(self, samples: Samples, label: tuple[str, ...]) -> dict[str, pd.Categorical]:
         columns = {column: text_of(samples.obs[column]) for column in label}
-        if not self.renames:
+        path = self.options.labels.rename_labels
+        if not path:
             return columns
         texts = {text for column in columns.values() for text in column.categories}
-        report_renames(self.renames, texts, str(self.options.labels.rename_labels), self.remarks)
+        if path in self.files.unusable:
+            known = {*self.stored_renames, *self.stored_renames.values()}
+            new = sorted(text for text in texts if not known & {text, text.strip()})
+            self.files.require([path], "--rename-labels FILE", "new name for the label", new)
+            self.remarks.findings["renamed_labels"] = self.renames
+        elif self.renames:
+            report_renames(self.renames, texts, path, self.remarks)
         return {name: renamed(text, self.renames, name) for name, text in columns.items()}
 
     @cached_property
     def renames(self) -> dict[str, str]:
-        if path := self.options.labels.rename_labels:
+        path = self.options.labels.rename_labels
+        if path in self.files.unusable:
+            return {old: new for old, new in self.stored_renames.items() if old != new}
+        if path:
             with self.problems.tolerated():
                 return read_renames(path)
         return {}

@@ -1,6 +1,6 @@
 """What the resolver hands to the writer, and the one thing that the writer hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -99,8 +99,17 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Existing:
-    """The shard set that a conversion appends to, and the class of each label it rolled up."""
+    """The shard set that a conversion appends to.
+
+    Attributes:
+        rolled_up: The class of each label that it rolled up.
+        renames: What its last `--rename-labels` table made of each label that the table met,
+            including those that stayed as they were.
+        file_digests: By path, of the files that its last part's options name.
+    """
 
     schema: Schema
     obs: pd.DataFrame
     rolled_up: dict[str, str]
+    renames: dict[str, str] = field(default_factory=dict)
+    file_digests: dict[str, str] = field(default_factory=dict)

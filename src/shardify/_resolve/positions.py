@@ -12,6 +12,7 @@ from shardify._resolve.gene_table import AMBIGUOUS, MISSING, GeneTable, look_up,
 from shardify._resolve.var_columns import OwnColumns
 from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.genes import matches, organism_groups
+from shardify._schema.units import counted
 
 COLUMNS = ["chromosome", "start", "end", "strand"]
 
@@ -101,6 +102,19 @@ def place(
     return _keeping(stored, placement, len(table))
 
 
+def agree(paths: tuple[str, ...], stored: pd.DataFrame) -> bool:
+    """Whether these files give the genes of a stored `var` the positions that they have there."""
+    if "position_bin" not in stored:
+        return False
+    loci = _from_files(GeneTable.of_var(stored), paths).loci
+    return not _moved(stored, loci).any()
+
+
+def _moved(stored: pd.DataFrame, loci: pd.DataFrame) -> np.ndarray:
+    """For each stored gene, whether the first rows of `loci` say something else of it."""
+    return np.any([texts(stored[c]) != texts(loci[c].iloc[: len(stored)]) for c in COLUMNS], axis=0)
+
+
 def _from_files(table: GeneTable, paths: tuple[str, ...]) -> Placement:
     """Match by stable id in any file, then by name in the file that best fits each organism."""
     frames = [read_annotation(path) for path in paths]
@@ -156,6 +170,13 @@ def _keeping(var: pd.DataFrame, placement: Placement | None, n_rows: int) -> Pla
     placement = placement or _given(loci, "the shard set")
     loci = placement.loci.copy()
     rows = np.flatnonzero(var["start"] >= 0)
+    starts = loci["start"].to_numpy()[rows]
+    if moved := var.index[rows[(starts >= 0) & (starts != var["start"].to_numpy()[rows])]].tolist():
+        warn(
+            f"The positions from {' and '.join(placement.origins)} differ from the stored ones for "
+            f"{counted(len(moved), 'gene')}, such as {listing(moved, 3)}. The stored ones stay. "
+            "If this is another genome build, the positions of new genes will not fit them."
+        )
     for name in COLUMNS:
         stored = var[name].to_numpy() if name in ("start", "end") else texts(var[name])
         loci.loc[rows, name] = stored[rows]

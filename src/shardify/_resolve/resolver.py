@@ -8,6 +8,7 @@ import numpy as np
 from shardify._resolve.assigner import Assigner, Known
 from shardify._resolve.filters import matrix_filters, require_measurable
 from shardify._resolve.hierarchies import resolve_hierarchies
+from shardify._resolve.inherited import OptionFiles
 from shardify._resolve.kept_codes import trimmed
 from shardify._resolve.labelling import Labelling
 from shardify._resolve.leaks import report_identical
@@ -59,8 +60,17 @@ class Resolver:
         self.names, self.sizes = self._samples.names, self._samples.sizes
         self.fields = self._merge_fields(sources, existing)
 
+        self._files = OptionFiles.check(options, existing)
+        if self._files.digests:
+            self._remarks.findings["file_digests"] = self._files.digests
         labelling = Labelling(
-            options, self._previous, like is not None, self._problems, self._remarks
+            options,
+            self._previous,
+            like is not None,
+            self._problems,
+            self._remarks,
+            self._files,
+            existing.renames if existing else {},
         )
         self._samples, self.label = labelling.choose(
             self._samples, sources, appending=existing is not None
@@ -70,10 +80,11 @@ class Resolver:
 
         self.vocabulary: Vocabulary | None = None
         with self._problems.tolerated():
-            organisms = self._samples.organisms()
+            organisms, genes = self._samples.organisms(), self._files.usable(options.genes)
             self.vocabulary = resolve_genes(
-                sources, organisms, options.genes, self._previous, frozen=like is not None
+                sources, organisms, genes, self._previous, frozen=like is not None
             )
+            self._require_positions()
         owner = "the shard set" if existing else "the --like schema"
         self._matrices = Matrices.of(self.names, self.vocabulary, owner, self._previous)
         with self._problems.tolerated():
@@ -147,6 +158,14 @@ class Resolver:
             return merge_fields(before + own if existing else own)
         return merge_fields(own[:1])
 
+    def _require_positions(self) -> None:
+        """Ask for an inherited annotation that cannot be used, if the inputs bring new genes."""
+        if self.vocabulary and self._previous and self._previous.var is not None:
+            added = self.vocabulary.var.iloc[len(self._previous.var) :]
+            new = added.index[added["is_gene"].to_numpy(bool)].tolist()
+            paths = self._options.genes.gene_positions
+            self._files.require(paths, "--gene-positions FILE", "position for the gene", new)
+
     def _describe(self, inherited: Schema | None, labelling: Labelling) -> Schema:
         """The schema as far as it is known before any sample is dropped."""
         schema = Schema(
@@ -166,6 +185,7 @@ class Resolver:
                 self._previous,
                 frozen=labelling.frozen,
                 renames=labelling.renames,
+                option_files=self._files,
             )
             self._remarks.findings |= found.findings
             return replace(schema, encoders=found.encoders, hierarchies=found.hierarchies)

@@ -248,7 +248,11 @@ class RunOptions(_Group):
 
 @dataclass(frozen=True)
 class Options:
-    """All groups. Only `run` has no bearing on the bytes that are written."""
+    """All groups. Only `run` has no bearing on the bytes that are written.
+
+    `inherited_files` is not an option. It lists the paths that an append took from the shard set's
+    record and not from its own command, and which may therefore be missing or out of date.
+    """
 
     read: ReadOptions = field(default_factory=ReadOptions)
     labels: LabelOptions = field(default_factory=LabelOptions)
@@ -257,31 +261,35 @@ class Options:
     splits: SplitOptions = field(default_factory=SplitOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
     run: RunOptions = field(default_factory=RunOptions)
+    inherited_files: tuple[str, ...] = ()
 
     @classmethod
     def groups(cls) -> Iterator[tuple[str, Any]]:
-        return ((group.name, group.default_factory) for group in fields(cls))
+        return ((g.name, g.default_factory) for g in fields(cls) if g.name != "inherited_files")
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
         return {option.name: option for _, group in cls.groups() for option in fields(group)}
 
     @classmethod
-    def of(cls, **flat: Any) -> "Options":
+    def of(cls, *, inherited_files: Any = (), **flat: Any) -> "Options":
         """Build from options by their own names, as `convert` takes them."""
         for name in sorted(flat.keys() - cls.declared().keys()):
             raise InputError(f"There is no option {name!r}. {suggest(name, cls.declared())}")
         return cls(
+            inherited_files=tuple(inherited_files),
             **{
                 name: group(**{o.name: flat[o.name] for o in fields(group) if o.name in flat})
                 for name, group in cls.groups()
-            }
+            },
         )
 
     def flat(self, *, run: bool = True) -> dict[str, Any]:
         """The inverse of `of`, fit for JSON."""
         groups = [getattr(self, name) for name, _ in self.groups() if run or name != "run"]
         values = {o.name: getattr(group, o.name) for group in groups for o in fields(group)}
+        if self.inherited_files:
+            values["inherited_files"] = self.inherited_files
         return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
 
     def files(self) -> list[str]:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from shardify._resolve.outcome import Outcome
 from shardify._resolve.resolver import Resolver
+from shardify._schema.options import Options
 from shardify._sources.base import Source
 from shardify._store import entries
 from shardify._store import manifest as names
@@ -103,7 +104,7 @@ def provenance(
 ) -> dict[str, Any]:
     return {
         "shardify": importlib.metadata.version("shardify"),
-        "options": options,
+        "options": {name: value for name, value in options.items() if name in Options.declared()},
         "dropped": outcome.assignment.dropped,
         "skipped": skipped,
         "findings": outcome.findings,

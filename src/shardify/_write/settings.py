@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardify._resolve.outcome import Existing
 from shardify._resolve.resolver import Resolver
 from shardify._schema.errors import InputError
 from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
 from shardify._store.manifest import Manifest
-from shardify._store.shard_set import catalog_of, open_shards
-from shardify._store.tables import read_obs
+from shardify._store.shard_set import open_shards
 from shardify._write import append
 from shardify._write.target import Target
 
@@ -53,14 +51,9 @@ def resolver_for(
     existing = like = None
     place = options.genes.like
     if out is not None:
-        shards = open_shards(out)
-        columns = ["_source", "_split", "_label", *options.splits.split_by, *options.splits.test_by]
-        obs = read_obs(catalog_of(shards), list(dict.fromkeys(columns)))
-        findings = [part.provenance["findings"] for part in catalog_of(shards).manifest.parts]
-        rolled_up = {old: new for own in findings for old, new in own.get("rolled_up", {}).items()}
-        existing = Existing(shards.schema, obs, rolled_up)
+        existing = append.read_existing(out, options)
         # The set holds the schema that it was made like, which may since have moved.
-        like = shards.schema if place else None
+        like = existing.schema if place else None
     elif place and Path(place).is_file():
         like = Schema.load(place)
     elif place and (Path(place).exists() or "://" in place):

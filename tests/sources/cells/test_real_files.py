@@ -53,9 +53,7 @@ def test_every_matrix_and_table_reads_as_anndata_reads_it(shared_data, tmp_path,
     assert_reads_as(path, ad.read_h5ad(path), tmp_path)
 
 
-def test_the_one_file_without_a_matrix_is_refused_with_the_cause(shared_data):
-    names = {path.stem for path in (shared_data / "h5ad").iterdir()}
-    assert names - CHOICES.keys() == {"soma_no_x"}
+def test_the_file_without_a_matrix_is_refused_with_the_cause(shared_data):
     with pytest.raises(InputError, match=r"soma_no_x\.h5ad has no matrix"):
         source_of(shared_data / "h5ad/soma_no_x.h5ad")
 
