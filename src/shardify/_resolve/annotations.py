@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -42,9 +43,13 @@ _STRANDS = (
     | dict.fromkeys(("", ".", "*", "?", "0", "na", "nan"), "")
 )
 _ABSENT = r"(?i)^(?:|na|n/a|#n/a|nan|none|null|\.|-|-1|-1\.0)$"
-_GROUPED = r"^[0-9]{1,3}(?:(?:[,' \x{a0}\x{202f}][0-9]{3})+|(?:\.[0-9]{3}){2,})$"
-# R writes 100000 as 1e+05, exactly. A spreadsheet's 1.23E+08 has lost digits.
-_WHOLE = r"^(?:[0-9]{1,15}(?:[.,]00?)?|[0-9](?:\.[0-9]{1,4})?e\+0[5-9])$"
+# `1.234` alone could be a fraction.
+_GROUPED = (
+    r"^[0-9]{1,3}(?:(?:[,' \x{a0}\x{202f}][0-9]{3})+(?:\.00?)?|(?:\.[0-9]{3}){2,}"
+    r"|(?:[. \x{a0}\x{202f}][0-9]{3})+,00?)$"
+)
+_WHOLE = r"^[0-9]{1,15}(?:[.,]00?)?$"
+_SCIENTIFIC = r"^[1-9](?:[.,][0-9]{1,30})?[eE]\+?[0-9]{1,2}$"
 
 
 def read_annotation(path: str) -> pd.DataFrame:
@@ -76,8 +81,10 @@ def coordinates(frame: pd.DataFrame, columns: dict[str, Any], path: str | None) 
     """
     chromosome = _words(frame[columns["chromosome"]])
     strand = _strands(frame[columns["strand"]], path) if "strand" in columns else ""
-    start = _numbers(frame[columns["start"]], path)
-    end = _numbers(frame[columns["end"]], path) if "end" in columns else np.full(len(frame), -1)
+    ends = [frame[columns[role]] for role in ("start", "end") if role in columns]
+    precision = max(map(_precision, ends))
+    start = _numbers(ends[0], precision, path)
+    end = _numbers(ends[1], precision, path) if "end" in columns else np.full(len(frame), -1)
     if find_column(frame[[columns["start"]]], _FROM_ONE, path, required=False) is not None:
         start = np.where(start > 0, start - 1, start)
     backwards = (end >= 0) & (end < start)
@@ -110,7 +117,7 @@ def _read_table(path: str) -> pd.DataFrame:
     known = [*ID_NAMES, *SYMBOL_NAMES, *(name for names in _ROLES.values() for name in names)]
     frame = read_table(path, expect=known)
     if frame.columns[0] == 0:
-        if frame.shape[1] < 4 or not matches(texts(frame[1]), _WHOLE).any():
+        if frame.shape[1] < 4 or not matches(texts(frame[1]), f"{_WHOLE}|{_SCIENTIFIC}").any():
             raise InputError(
                 f"{path} is not GTF, GFF3, or BED with names in its fourth column, and its first "
                 f"row ({listing(frame.iloc[0].dropna(), 4)}) is no header that shardify knows. "
@@ -151,20 +158,51 @@ def _strands(column: pd.Series, path: str | None) -> np.ndarray:
     return texts(strands)
 
 
-def _numbers(column: pd.Series, path: str | None) -> np.ndarray:
+def _decimal(text: str) -> Decimal:
+    return Decimal(text.replace(",", "."))
+
+
+def _precision(column: pd.Series) -> int:
+    """The most significant digits that a number in scientific notation has here."""
+    text = texts(column)
+    numbers = map(_decimal, text[matches(text, _SCIENTIFIC)])
+    return max((len(number.as_tuple().digits) for number in numbers), default=0)
+
+
+def _is_rounded(text: str, precision: int) -> bool:
+    """Whether a number in scientific notation may have lost digits, as Excel's 1.23E+08 has.
+
+    Args:
+        precision: The most digits of any such number in its table.
+    """
+    number = _decimal(text)
+    digits, needed = number.as_tuple().digits, number.adjusted() + 1
+    if len(digits) >= needed:
+        return False
+    # A writer that keeps enough digits has only dropped zeros. So has R, which writes 100000
+    # as 1e+05 where that is no longer.
+    from_r = "e+" in text and len(text) <= needed
+    return digits[-1] == 0 or not (precision >= needed or from_r)
+
+
+def _numbers(column: pd.Series, precision: int, path: str | None) -> np.ndarray:
     """int64 positions, -1 where there is none."""
     text = texts(column)
     grouped, whole = matches(text, _GROUPED), matches(text, _WHOLE)
     numbers = np.full(len(text), -1.0)
     numbers[whole] = [float(number.replace(",", ".")) for number in text[whole]]
-    numbers[grouped] = [float("".join(filter(str.isdigit, number))) for number in text[grouped]]
-    numbers[numbers >= 1e15] = -1
+    numbers[grouped] = [float(re.sub(r"[.,]00?$|\D", "", number)) for number in text[grouped]]
+    scientific, rounded = matches(text, _SCIENTIFIC), np.zeros(len(text), bool)
+    numbers[scientific] = [float(_decimal(number)) for number in text[scientific]]
+    rounded[scientific] = [_is_rounded(number, precision) for number in text[scientific]]
+    numbers[rounded | (numbers >= 1e15) | (numbers % 1 > 0)] = -1
     wrong = (numbers < 0) & ~matches(text, _ABSENT)
     if path is not None and wrong.any():
         row = wrong.argmax()
+        cause = "may have lost its last digits" if rounded[row] else "is not a position"
         raise InputError(
-            f"{path}, row {row + 1}: {text[row][:40]!r} in column {column.name!r} is not a "
-            "position. Write positions as whole numbers, in full."
+            f"{path}, row {row + 1}: {text[row][:40]!r} in column {column.name!r} {cause}. "
+            "Write positions as whole numbers, in full."
         )
     return numbers.astype(np.int64)
 

@@ -13,6 +13,7 @@ from shardify._resolve.obs import OWN_COLUMNS, Samples
 from shardify._resolve.remarks import Remarks
 from shardify._schema.errors import InputError, listing
 from shardify._schema.units import counted
+from shardify._sources.numbers import with_numbers
 from shardify._sources.tables import find_column, fold, read_table
 
 _HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
@@ -43,6 +44,8 @@ def join_labels(
     _report(entries, table, samples, path, remarks)
     obs = samples.obs.copy(deep=False)
     spare = [column for column in table.columns if column not in named]
+    labels = label or [c for c in table.columns if spare == [c] or "celltype" in fold(c)]
+    table = with_numbers(table, [c for c in table.columns if c not in labels], path)
     for column, values in table.items():
         if column in obs.columns:
             aside = f"{column}_original"
@@ -50,8 +53,7 @@ def join_labels(
                 aside += "_"
             obs.columns = pd.Index([aside if c == column else c for c in obs.columns])
             remarks.notes.append(f"{column!r} comes from {path}. The inputs' own is {aside!r}.")
-        is_label = column in label if label else spare == [column] or "celltype" in fold(column)
-        obs[column] = _typed(values, as_text=is_label).take(entries, allow_fill=True)
+        obs[column] = _typed(values, as_text=column in labels).take(entries, allow_fill=True)
     added = tuple(c for c in obs.columns if c in table.columns or c not in samples.obs.columns)
     columns = tuple(own + added for own in samples.columns)
     return replace(samples, obs=obs, columns=columns), list(table.columns)

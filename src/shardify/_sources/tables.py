@@ -21,6 +21,9 @@ __all__ = ["find_column", "fold", "read_lines", "read_table", "read_text"]
 _DECLARED = re.compile(r'\s*"?sep=([^\n"])"?[,;\t ]*(?=\n)', re.IGNORECASE)
 _MOST_COLUMNS = 100_000
 
+SEMICOLONS = "semicolons"
+"""The key in a table's `attrs` that marks it as saved where the comma is the decimal mark."""
+
 
 def read_table(
     path: str | os.PathLike[str], *, expect: Collection[str] = (), header: bool | None = None
@@ -62,7 +65,10 @@ def read_table(
     if width > _MOST_COLUMNS:
         raise InputError(f"{path} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}.")
     offset, line = (body[0].offset, body[0].line) if body else (len(text), 0)
-    return _frame(delimited.columns(text[offset:], separator, width, path, line), names, path)
+    frame = _frame(delimited.columns(text[offset:], separator, width, path, line), names, path)
+    if separator == ";":
+        frame.attrs[SEMICOLONS] = True
+    return frame
 
 
 def find_column(
