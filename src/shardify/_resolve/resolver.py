@@ -16,6 +16,7 @@ from shardify._resolve.obs import gather, kept_obs
 from shardify._resolve.outcome import Assignment, Existing, Measures, Outcome
 from shardify._resolve.remarks import Problems, Remarks
 from shardify._resolve.rules import Rules
+from shardify._resolve.source_fields import common_fields, unstored_findings
 from shardify._resolve.values import Matrices, are_cells, require_one_kind_of_sample
 from shardify._resolve.vocabulary import Vocabulary, resolve_genes
 from shardify._schema.errors import note, warn
@@ -58,7 +59,8 @@ class Resolver:
         taken = existing.obs["_source"].unique() if existing else ()
         self._samples = gather(sources, taken, self._problems)
         self.names, self.sizes = self._samples.names, self._samples.sizes
-        self.fields = self._merge_fields(sources, existing)
+        self.fields = self._merge_fields(sources, existing, frozen=like is not None)
+        self._remarks.findings |= unstored_findings(sources)
 
         self._files = OptionFiles.check(options, existing)
         if self._files.digests:
@@ -147,7 +149,7 @@ class Resolver:
         return assignment, remarks
 
     def _merge_fields(
-        self, sources: Sequence[Source], existing: Existing | None
+        self, sources: Sequence[Source], existing: Existing | None, *, frozen: bool
     ) -> tuple[Field, ...]:
         own = [(name, source.fields()) for name, source in zip(self.names, sources, strict=True)]
         before = []
@@ -155,7 +157,8 @@ class Resolver:
             before = [("the shard set" if existing else "the --like schema", self._previous.fields)]
         with self._problems.tolerated():
             require_one_kind_of_sample(dict(before + own))
-            return merge_fields(before + own if existing else own)
+            appending = existing is not None
+            return common_fields(before, own, self._remarks, appending=appending, frozen=frozen)
         return merge_fields(own[:1])
 
     def _require_positions(self) -> None:

@@ -15,6 +15,7 @@ from shardify._resolve.outcome import Outcome
 from shardify._resolve.resolver import Resolver
 from shardify._schema.options import Options
 from shardify._sources.base import Source
+from shardify._sources.cells.source import Cells
 from shardify._store import entries
 from shardify._store import manifest as names
 from shardify._store.manifest import Input, Manifest, Part
@@ -35,6 +36,7 @@ def lay_out(
 ) -> Layout:
     """Decide the new part, stage its tables, and save what the write pass needs."""
     facts, tasks, spill_sizes = collect(job)
+    _report_empty_cells(job, sources, facts)
     outcome = resolver.finish(measures_of(job, facts))
     assignment = outcome.assignment
     order = cuts.stored_order(assignment)
@@ -109,6 +111,16 @@ def provenance(
         "skipped": skipped,
         "findings": outcome.findings,
     }
+
+
+def _report_empty_cells(job: Job, sources: Sequence[Source], facts: np.ndarray) -> None:
+    edges = first_rows(job.sizes)
+    for number, source in enumerate(sources):
+        own = facts[edges[number] : edges[number + 1]]
+        # A row that was not read has no size.
+        empty = np.flatnonzero((own["size"] > 0) & (own["genes"] == 0))
+        if isinstance(source, Cells) and len(empty):
+            source.report_empty_cells(empty)
 
 
 def _inputs(
