@@ -16,7 +16,7 @@ from shardify._schema.schema import Schema
 from shardify._schema.system_errors import raise_if_temporary
 from shardify._store import manifest as names
 from shardify._store.catalog import Catalog
-from shardify._store.manifest import Stored
+from shardify._store.manifest import Part, Stored
 from shardify._store.storage import Folder
 
 _SMALL = 32 << 20
@@ -89,6 +89,14 @@ def read_obs(catalog: Catalog, columns: Sequence[str] | None = None) -> pd.DataF
                 f"{catalog.storage.url()} has no obs column {name!r}. {suggest(name, known)}"
             )
     return frames[0] if len(frames) == 1 else merge_frames(frames)
+
+
+def read_named_obs(catalog: Catalog, part: Part, columns: Sequence[str]) -> pd.DataFrame:
+    """The names of one part's rows, with some of its columns."""
+    stored = part.files[names.OBS]
+    with _checked(catalog, stored) as stream:
+        frame = read_frame(stream, list(columns), index=True)
+    return _of_length(catalog, stored, frame, part.samples)
 
 
 def read_schema(catalog: Catalog) -> Schema:
