@@ -57,7 +57,7 @@ def convert(
         if run.scheduler:
             executor = stack.enter_context(dask_executor(run.scheduler))
         stack.enter_context(target.held())
-        conversion = start(target, listed(inputs), given)
+        conversion = start(target, listed(inputs), given, config_path(config))
         threads = threads_and_memory(Options.of(**given), conversion.job.memory)[0]
         try:
             for stage in PASSES:
@@ -78,7 +78,7 @@ def preview(
     It reads only a sample of each matrix. `"problems"` lists all that would stop the conversion.
     """
     target = None if out is None else target_of(out)
-    found = dry_run(listed(inputs), target, given_options(config, options))
+    found = dry_run(listed(inputs), target, given_options(config, options), config_path(config))
     summary = summarize(found.manifest) if found.manifest and found.needs else {}
     if summary and found.needs:
         del summary["shards"], summary["bytes"]
@@ -100,6 +100,10 @@ def listed(inputs: Any) -> Sequence[Any]:
     return inputs if several else [inputs]
 
 
+def config_path(config: Place | None) -> Path | None:
+    return None if config is None else Path(config).expanduser()
+
+
 def given_options(config: Place | None, options: dict[str, Any]) -> dict[str, Any]:
     if "dry_run" in options:
         raise InputError("There is no option 'dry_run' in Python. Call shardify.preview instead.")
@@ -108,7 +112,8 @@ def given_options(config: Place | None, options: dict[str, Any]) -> dict[str, An
         given["like"] = given["like"].path
     if isinstance(given.get("like"), Schema):
         raise InputError("like takes a path or a shard set. Call schema.save(path), and give that.")
-    return overlaid({} if config is None else read_config(Path(config)), given)
+    path = config_path(config)
+    return overlaid(read_config(path) if path else {}, given)
 
 
 @contextlib.contextmanager

@@ -95,7 +95,7 @@ def stats(out: str, batch: str | None) -> None:
 @conversion_options
 def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
     """Plan a conversion, for `shardify task` to carry out. --memory and --jobs are each task's."""
-    from shardify._convert import given_options, target_of
+    from shardify._convert import config_path, given_options, target_of
     from shardify._write.start import start
 
     inputs, out = _inputs_and_out(paths)
@@ -104,7 +104,7 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
         raise click.UsageError("--scheduler is for `shardify convert`. A job array needs none.")
     typed = options | {"config": config}
     with speaking(), _suggesting_label(["plan", *paths], typed), target.held():
-        job = start(target, inputs, chosen).job
+        job = start(target, inputs, chosen, config_path(config)).job
     click.echo(
         f"Planned {len(job.preparations):,} prepare and {len(job.stretches):,} encode tasks."
     )

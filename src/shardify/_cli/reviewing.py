@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,9 @@ from shardify._cli.parts import (
 )
 from shardify._schema.errors import InputError
 from shardify._schema.options import flag_of
+
+if TYPE_CHECKING:
+    from shardify._store.shard_set import ShardSet
 
 _overwrite_option = click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 
@@ -36,8 +39,15 @@ def show_preview(preview: dict[str, Any], as_json: bool) -> int:
     return 1 if preview["problems"] else 0
 
 
-def _new_file(name: str, overwrite: bool) -> Path:
+def _new_file(name: str, overwrite: bool, shards: "ShardSet") -> Path:
+    """Where to write something made from `shards`."""
+    from shardify._store.shard_set import catalog_of
+    from shardify._write.protection import check_is_not_part_of
+
     path = Path(name)
+    check_is_not_part_of(
+        path, Path(shards.path.removeprefix("file://")), catalog_of(shards).manifest
+    )
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{name} cannot be written. Name a file in a folder that exists.")
     if path.exists() and not overwrite:
@@ -103,7 +113,7 @@ def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
     from shardify._store.shard_set import open_shards
 
     with speaking(quiet):
-        export(shards := open_shards(out), _new_file(file, overwrite), quiet=quiet)
+        export(shards := open_shards(out), _new_file(file, overwrite, shards), quiet=quiet)
     if not quiet:
         click.echo(f"Wrote {len(shards):,} cells to {file}")
 
@@ -118,7 +128,7 @@ def report(out: str, file: str, overwrite: bool) -> None:
     from shardify._store.shard_set import open_shards
 
     with speaking():
-        write_report(open_shards(out), _new_file(file, overwrite))
+        write_report(shards := open_shards(out), _new_file(file, overwrite, shards))
     click.echo(f"Wrote {file}")
 
 

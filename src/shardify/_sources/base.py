@@ -101,7 +101,10 @@ class Source(ABC):
         return None
 
     def files(self) -> Sequence[Path]:
-        """The files behind it. Their sizes and times tell a resumed run whether it has changed."""
+        """The files or folders behind it.
+
+        A conversion refuses to remove or replace them, and stops if one changes while it runs.
+        """
         return ()
 
     def nbytes(self) -> int:

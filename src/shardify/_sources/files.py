@@ -4,10 +4,11 @@ import os
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -30,7 +31,7 @@ class FilesSource(Source):
     Attributes:
         root: Where its relative paths start.
         listed: How many files it names.
-        skipped: The places in it of those that --skip-bad left out.
+        skipped: The places in it of those that --skip-bad left out, or that an append has stored.
     """
 
     path: str
@@ -77,14 +78,28 @@ class FilesSource(Source):
             yield from records.blocks(({name: self._load(p.as_py())} for p in paths), workspace)
 
     def _load(self, written: str) -> bytes | tuple[str, bytes]:
+        data = self.content(written)
+        return (_extension(written), data) if len(self.extensions) > 1 else data
+
+    def content(self, written: str) -> bytes:
+        """The bytes of the file that the list or folder calls `written`."""
         try:
-            data = Path(locate(self.root, written) or Path(self.root, written)).read_bytes()
+            return Path(locate(self.root, written) or Path(self.root, written)).read_bytes()
         except OSError as error:
             raise InputError(
                 f"{error.filename or written}, of {self.title}, can no longer be read: "
                 f"{error.strerror}. Run again."
             ) from None
-        return (_extension(written), data) if len(self.extensions) > 1 else data
+
+    def sample_files(self) -> list[str]:
+        """The files that the list or folder names as it is now, and that exist."""
+        located = (locate(self.root, name) for name in list_files(Path(self.path)).obs.index)
+        return [file for file in located if file]
+
+    def without(self, names: Collection[str], nbytes: int) -> "FilesSource":
+        """Less some of its samples, which take `nbytes` in all."""
+        rows = np.flatnonzero(list_files(Path(self.path)).obs.index.isin(names)).tolist()
+        return replace(self, skipped=sorted({*self.skipped, *rows}), size=self.size - nbytes)
 
     def default_label(self) -> tuple[str, ...]:
         return (self.label,) if self.label else ()

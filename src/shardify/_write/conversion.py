@@ -98,8 +98,14 @@ class Conversion:
             if not self._is_done(stage, number, layout)
         ]
         run_tasks(tasks, executor, threads, quiet)
-        for source in {source for task in tasks for source in task.sources}:
-            self._check_unchanged(source)
+        try:
+            for source in {source for task in tasks for source in task.sources}:
+                self._check_unchanged(source)
+        except InputError:
+            # What they read is in doubt, even if the input is put back later.
+            for task in tasks:
+                job.result_path(stage, task.number).unlink(missing_ok=True)
+            raise
 
     def finish(self) -> None:
         """Write the index, publish the part, and remove all traces of the work."""
@@ -150,7 +156,7 @@ class Conversion:
 
     def _check_unchanged(self, number: int) -> None:
         source = self._sources[number]
-        if source.files() and stamps.of_source(source) != self.job.stamps[number]:
+        if not stamps.still_holds(self.job.stamps[number], source):
             raise _changed(source.name)
 
     def _previous(self) -> Manifest | None:

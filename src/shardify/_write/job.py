@@ -27,10 +27,10 @@ class Job:
     Attributes:
         name: Of its own folders. No other job has it, so a task that outlives its job, as on a
             cluster, spoils nothing.
-        key: A hash of the inputs' sizes and times, and of the options that bear on the bytes.
+        key: A hash of the inputs' stamps, and of the options that bear on the bytes.
         base: The parts that were in the folder when the job was planned.
         sources: What reopens each source, or None where only this process has it.
-        stamps: For each source, a hash of its files' sizes and times.
+        stamps: For each source, what `stamps.of_source` gave when the job was planned.
         maps: For each source, the number of each sparse field's column map.
         memory: Bytes for one task.
         preparations: `(source, number)` for each task of the first pass.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from shardify._resolve.remarks import Problems
 from shardify._schema.errors import InputError
 from shardify._schema.options import Options
-from shardify._sources.discover import discover
 from shardify._store.manifest import Input, Manifest, Part
-from shardify._write import append, cuts, disk, planning
+from shardify._write import append, cuts, disk, planning, repeats
+from shardify._write.inputs import Inputs
 from shardify._write.job import first_rows
 from shardify._write.layout import provenance
+from shardify._write.protection import check_reads_survive
 from shardify._write.settings import check_is_free, resolver_for, settle
 from shardify._write.target import Target
 
@@ -27,10 +29,13 @@ class Preview:
     problems: list[str]
 
 
-def dry_run(inputs: Sequence[Any], target: Target | None, given: dict[str, Any]) -> Preview:
+def dry_run(
+    inputs: Sequence[Any], target: Target | None, given: dict[str, Any], config: Path | None
+) -> Preview:
     problems: list[str] = []
     manifest = needs = previous = None
     typed = Options.of(**given)
+    named = Inputs(inputs, typed, target, problems)
     try:
         if target:
             previous = target.check_is_ours()
@@ -41,15 +46,18 @@ def dry_run(inputs: Sequence[Any], target: Target | None, given: dict[str, Any])
             return Preview(None, None, problems)
     try:
         options = settle(given, previous, target)
-        discovery = discover(inputs, options.read, problems=problems, tmp=options.run.tmp)
-        sources = discovery.sources
-        if not sources:
+        discovery = named.discover(options)
+        if target:
+            with Problems(problems).tolerated():
+                check_reads_survive(target, previous, options, named, discovery, config)
+        if not discovery.sources:
             return Preview(None, None, problems)
         out = target.root if target and options.run.append else None
         if previous and out:
-            for source in sources:
-                with Problems(problems).tolerated():
-                    append.check_files_are_new([source], previous, str(out))
+            discovery = repeats.leave_out_stored(
+                discovery, named.paths, out, previous.parts, problems
+            )
+        sources = discovery.sources
         resolver = resolver_for(sources, options, out, problems)
         if previous and out:
             append.check_fields(resolver.fields, previous, str(out))

@@ -3,15 +3,35 @@
 import hashlib
 import importlib.metadata
 import json
+import os
+import socket
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardify._schema.options import Options
 from shardify._sources.base import Source
+from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
+from shardify._sources.files import FilesSource
 from shardify._store import manifest as names
+from shardify._store.shard_set import catalog_of, open_shards
+
+
+class _Stamp(NamedTuple):
+    """The machine that looked at a source's files, and three hashes of what it saw.
+
+    Attributes:
+        sizes: Of their names, sizes and modification times, which a faithful copy shares.
+        inodes: Of their inode numbers.
+        changes: Of their ctimes, which every write moves and no program can set back.
+    """
+
+    host: str
+    sizes: str
+    inodes: str
+    changes: str
 
 
 def of_json(content: Any) -> str:
@@ -19,22 +39,75 @@ def of_json(content: Any) -> str:
 
 
 def of_source(source: Source) -> str:
-    """Changes when the source's files do. One that has none is never taken to be the same."""
-    files = source.files()
-    return _of_files(files) if files else uuid.uuid4().hex
+    """Changes when any file that the source reads does."""
+    return ":".join(_of_files(files_read(source)))
+
+
+def still_holds(stamp: str, source: Source) -> bool:
+    """Whether the source's files are as they were. Another machine may have its own copies."""
+    if stamp.count(":") != len(_Stamp._fields) - 1:
+        return False  # Another release planned the job.
+    then, now = _Stamp(*stamp.split(":")), _of_files(files_read(source))
+    copies = now.host != then.host and now.inodes != then.inodes
+    return now.sizes == then.sizes if copies else now[1:] == then[1:]
 
 
 def of_job(sources: Sequence[Source], stamps: Sequence[str], options: Options) -> str:
-    """The same only for the same command on unchanged files."""
-    # An append takes its schema from the set itself, whose manifest it is about to replace.
-    unread = options.genes.like if options.run.append else None
-    paths = [Path(name) for name in options.files() if name != unread]
-    tables = _of_files(path / names.NAME if path.is_dir() else path for path in paths)
-    described = [describe(source) for source in sources]
+    """The same only for the same command on unchanged files, on whichever machine it is given."""
+    # What a Python object yields depends on its code and its state, of which files tell nothing.
+    described = [describe(source) or uuid.uuid4().hex for source in sources]
+    files = [stamp.partition(":")[2] for stamp in stamps]
     flat = options.flat(run=False) | {"append": options.run.append}
-    return of_json([importlib.metadata.version("shardify"), described, stamps, flat, tables])
+    version = importlib.metadata.version("shardify")
+    return of_json([version, described, files, flat, list(_of_named_files(options))])
 
 
-def _of_files(paths: Iterable[Path]) -> str:
-    stats = ((str(path), path.stat() if path.exists() else None) for path in paths)
-    return of_json([(name, stat and (stat.st_size, stat.st_mtime_ns)) for name, stat in stats])
+def files_read(source: Source) -> Iterator[str | Path]:
+    """`files()`, and the files that a list, a folder of samples or a zarr store stands for."""
+    if isinstance(source, FilesSource):
+        yield from (path for path in source.files() if not path.is_dir())
+        yield from source.sample_files()
+    elif isinstance(source, CellFile) and Path(source.path).is_dir():
+        yield from files_under(Path(source.path))
+    else:
+        yield from source.files()
+
+
+def files_under(folder: Path) -> Iterator[str]:
+    """All of them, in a fixed order. Links are followed, but into each folder only once."""
+    seen = set()
+    for top, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(top))
+        folders[:] = sorted(f for f in folders if os.path.realpath(Path(top, f)) not in seen)
+        yield from (f"{top}{os.sep}{name}" for name in sorted(files))
+
+
+def _of_files(paths: Iterable[str | Path]) -> _Stamp:
+    sizes, inodes, changes = (hashlib.sha256() for _ in range(3))
+    for path in paths:
+        try:
+            stat = os.stat(path)  # noqa: PTH116 (pathlib costs more than the stat)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        sizes.update(b"%b\0%d %d\0" % (os.fsencode(path), stat.st_size, stat.st_mtime_ns))
+        inodes.update(b"%d " % stat.st_ino)
+        changes.update(b"%d " % stat.st_ctime_ns)
+    hashes = (hashed.hexdigest()[:16] for hashed in (sizes, inodes, changes))
+    return _Stamp(of_json(socket.gethostname()), *hashes)
+
+
+def _of_named_files(options: Options) -> Iterator[Any]:
+    """They are small enough to be known by their content."""
+    like = options.genes.like
+    if like and "://" in like and not options.run.append:
+        yield catalog_of(open_shards(like)).manifest.to_bytes().decode()
+    for name in options.files():
+        # An append takes its schema from the set itself, whose manifest it is about to replace.
+        if options.run.append and name == like:
+            continue
+        path = Path(name, names.NAME) if Path(name).is_dir() else Path(name)
+        if not path.is_file():
+            yield uuid.uuid4().hex  # A pipe may give anything.
+            continue
+        with path.open("rb") as file:
+            yield path.stat().st_mtime_ns, hashlib.file_digest(file, "sha256").hexdigest()

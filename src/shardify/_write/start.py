@@ -7,18 +7,23 @@ from typing import Any
 
 from shardify._schema.errors import note
 from shardify._schema.options import Options
-from shardify._sources.discover import discover
+from shardify._sources.discover import describe
 from shardify._store.manifest import Manifest
-from shardify._write import append, disk, planning, stamps
+from shardify._write import append, disk, planning, repeats, stamps
 from shardify._write.conversion import Conversion
 from shardify._write.files import remove_temporaries
+from shardify._write.inputs import Inputs
 from shardify._write.job import JOB_FILE, Job
+from shardify._write.protection import check_reads_survive
 from shardify._write.settings import check_is_free, resolver_for, settle
 from shardify._write.target import Target, part_ids
 
 
-def start(target: Target, inputs: Sequence[Any], given: dict[str, Any]) -> Conversion:
+def start(
+    target: Target, inputs: Sequence[Any], given: dict[str, Any], config: Path | None
+) -> Conversion:
     """An unfinished job is given up only once the new command is known to be sound."""
+    named = Inputs(inputs, Options.of(**given), target)
     manifest = target.check_is_ours()
     options = settle(given, manifest, target)
     old = Job.load(target.root)
@@ -26,7 +31,13 @@ def start(target: Target, inputs: Sequence[Any], given: dict[str, Any]) -> Conve
     if not published:
         check_is_free(target, manifest, options)
 
-    discovery = discover(inputs, options.read, tmp=options.run.tmp)
+    discovery = named.discover(options)
+    check_reads_survive(target, manifest, options, named, discovery, config)
+    base = manifest if options.run.append else None
+    if base:
+        # If this very command published the last part, only its tidying up is left to do.
+        parts = base.parts[:-1] if published else base.parts
+        discovery = repeats.leave_out_stored(discovery, named.paths, target.root, parts)
     sources = discovery.sources
     stamped = [stamps.of_source(source) for source in sources]
     same = old is not None and old.key == stamps.of_job(sources, stamped, options)
@@ -36,14 +47,21 @@ def start(target: Target, inputs: Sequence[Any], given: dict[str, Any]) -> Conve
         return Conversion(target, old, sources)
 
     check_is_free(target, manifest, options)
-    base = manifest if options.run.append else None
-    if base:
-        append.check_files_are_new(sources, base, str(target.root))
+    if base and published:
+        discovery = repeats.leave_out_stored(discovery, named.paths, target.root, base.parts)
+        sources = discovery.sources
+        stamped = [stamps.of_source(source) for source in sources]
     resolver = resolver_for(sources, options, target.root if base else None)
     if base:
         append.check_fields(resolver.fields, base, str(target.root))
     if old and not published:
-        note("An input or an option has changed since the unfinished run, so this starts afresh.")
+        objects = [source.name for source in sources if describe(source) is None]
+        cause = (
+            f"{objects[0]} is a Python object, which may have changed"
+            if objects
+            else "An input or an option has changed"
+        )
+        note(f"{cause} since the unfinished run, so this starts afresh.")
     if old:
         Conversion(target, old).discard()
     target.clear_work(last=JOB_FILE)

@@ -21,6 +21,7 @@ class Target:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.work = root / WORK
+        self.lock = self.work / "lock"
         self._litter = self.work / "litter.json"
 
     @contextlib.contextmanager
@@ -29,13 +30,13 @@ class Target:
         self._check_is_no_file()
         made = not self.root.exists()
         busy = f"Another shardify is writing to {self.root}. Wait for it, or choose another folder."
-        with explained(self.root), locked(self.work / "lock", busy, shared=shared):
+        with explained(self.root), locked(self.lock, busy, shared=shared):
             try:
                 yield
             finally:
                 with contextlib.suppress(OSError):
-                    if [path.name for path in self.work.iterdir()] == ["lock"]:
-                        (self.work / "lock").unlink()
+                    if list(self.work.iterdir()) == [self.lock]:
+                        self.lock.unlink()
                         self.work.rmdir()
                         if made:
                             self.root.rmdir()
@@ -105,6 +106,10 @@ class Target:
         flush_folder(self.root)
         self.sweep()
 
+    def leftovers(self) -> list[Path]:
+        """The files of ours that the manifest does not name, which a killed run has left."""
+        return [self.root / name for name in self._read_litter() - _paths(self.manifest())]
+
     def sweep(self) -> None:
         """Delete the files of ours that the manifest does not name."""
         litter = self._read_litter() - _paths(self.manifest())
@@ -120,9 +125,9 @@ class Target:
         """Remove all unfinished work, and the file named `last` after the rest."""
         self.sweep()
         for path in sorted(self.work.iterdir(), key=lambda path: path.name == last):
-            if path.is_dir():
+            if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name != "lock":
+            elif path != self.lock:
                 path.unlink()
 
     def _read_litter(self) -> set[str]:
