@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardify._schema.errors import InputError, listing, note, warn
+from shardify._schema.genes import stable_ids, stored_ids
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,14 +59,14 @@ class GeneTable(Mapping[str, Any]):
         return f"<{len(self):,} entries, {self._digest[:12]}>"
 
     def align(self, var: "pd.DataFrame", wanted: np.ndarray) -> np.ndarray:
-        """float64 number of each gene in `var`, found by its id or else its symbol, or NaN.
+        """float64 number of each gene in `var`, by its stable id, else its name, else its symbol.
 
-        Says how many of the `wanted` genes were found.
+        It is NaN for a gene that is not in the table. Says how many of the `wanted` were found.
         """
-        get = self._numbers.get
-        names = zip(var.index.tolist(), var["symbol"].tolist(), strict=True)
-        numbers = np.array([get(id_, get(symbol, np.nan)) for id_, symbol in names], np.float64)
-        found, total = int((wanted & ~np.isnan(numbers)).sum()), int(wanted.sum())
+        keys = self._keys_of(var)
+        numbers = np.array([np.nan if key is None else self[key] for key in keys], np.float64)
+        listed = np.array([key is not None for key in keys], bool)
+        found, total = int((wanted & listed).sum()), int(wanted.sum())
         summary = f"{found:,} of {total:,} genes are in the {self._option}"
         if found < _POOR_OVERLAP * min(total, len(self)) or not found:
             advice = (
@@ -78,3 +79,14 @@ class GeneTable(Mapping[str, Any]):
         elif found < total:
             note(f"{summary}. The others will not be tokens.")
         return numbers
+
+    def _keys_of(self, var: "pd.DataFrame") -> list[str | None]:
+        """The key in this table of each gene in `var`, or None."""
+        ids = dict(zip(self, stable_ids(list(self)), strict=True))
+        # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
+        by_id = {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
+        keys = []
+        for name, id_, symbol in zip(var.index, stored_ids(var), var["symbol"], strict=True):
+            spellings = (name,) if ids.get(name) else (by_id.get(id_), name, symbol)
+            keys.append(next((key for key in spellings if key in ids), None))
+        return keys

@@ -1,7 +1,7 @@
 """One pass over the inputs' genes that keeps only what is distinct.
 
-A *feature* is a distinct id as inputs write it, and a *layout* a distinct list of features. So
-2,000 files cost at most four bytes a column each, and their text is held once.
+A *feature* is a distinct name as inputs write it, with its stable id, and a *layout* a distinct
+list of features. So 2,000 files cost at most four bytes a column each, and their text is held once.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import pandas as pd
 
 from shardify._resolve.gene_ids import (
     commonest,
+    evident_kinds,
     is_stable,
     organism_name,
     organisms_of,
@@ -20,14 +21,17 @@ from shardify._resolve.gene_ids import (
 )
 from shardify._resolve.gene_table import GeneTable, look_up, texts
 from shardify._resolve.var_columns import OwnColumns
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, listing, note, suggest
 from shardify._schema.fields import MATRIX
-from shardify._schema.genes import strip_version
+from shardify._schema.genes import matches, stable_ids, stable_ids_in, strip_version
 from shardify._schema.lazy import cached_property
-from shardify._sources.base import Source
+from shardify._sources.base import Genes, Source
 
 MOST_FEATURES = 10_000_000
 _SAMPLE = 500
+
+NAMED_BY_IDS, WITH_IDS, WITHOUT_IDS = range(3)
+"""Most of an input's names are stable ids; or most come with one; or neither."""
 
 
 class Input(NamedTuple):
@@ -57,19 +61,25 @@ class Layout:
 
 @dataclass
 class Family:
-    """The features of all inputs of one organism that mostly have stable ids, or that do not."""
+    """The features of all inputs of one organism that give stable ids in the same way."""
 
     keys: pd.Index = field(default_factory=lambda: pd.Index([], dtype=object))
     features: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
 
 
 class Census:
-    def __init__(self) -> None:
+    """`id_column` is the var column that `--gene-ids` names."""
+
+    def __init__(self, id_column: str | None = None) -> None:
+        self.id_column = id_column
         self.layouts: list[Layout] = []
         self.inputs: list[Input | None] = []
-        self.families: dict[tuple[str, bool], Family] = {}
+        self.families: dict[tuple[str, int], Family] = {}
         self.columns = OwnColumns()
         self._places: dict[tuple[object, ...], int] = {}
+        self._lacking: list[str] = []
+        self._other_columns: dict[str, None] = {}
+        self._names: list[np.ndarray] = []
         self._ids: list[np.ndarray] = []
         self._kinds: list[np.ndarray] = []
         self._organisms: list[np.ndarray] = []
@@ -81,15 +91,17 @@ class Census:
         if genes is None:
             self.inputs.append(None)
             return
-        ids = texts(genes.ids)
-        if (blank := ids == "").any():
-            ids = np.where(blank, texts(genes.var.index), ids)
+        names = texts(genes.ids)
+        if (blank := names == "").any():
+            names = np.where(blank, texts(genes.var.index), names)
         kinds = stated_kinds(genes.var)
+        is_gene = np.ones(len(names), bool) if kinds is None else kinds == ""
+        ids = self._stable_ids(genes, names, is_gene, source.name)
         stated = organism_name(organism or genes.organism or "")
-        told, by_ids = _judge(ids if kinds is None else ids[kinds == ""])
-        organism = told or stated
-        family = self.families.setdefault((organism, by_ids), Family())
-        features = self._number(family, ids, kinds, organism, source.name)
+        organism, style = _judge(names[is_gene], ids[is_gene], stated)
+        family = self.families.setdefault((organism, style), Family())
+        keys = _keys(names, ids, kinds, genes.symbols)
+        features = self._number(family, keys, (names, ids, kinds), organism, source.name)
         if genes.symbols is not None:
             rows = np.flatnonzero(~self._named[features])[::-1]
             symbols = texts(np.asarray(genes.symbols)[rows])
@@ -100,26 +112,57 @@ class Census:
         by_field = {MATRIX: features}
         for name in (f.name for f in source.fields() if f.kind == "sparse"):
             own = genes.columns.get(name)
-            by_field[name] = features if own is None else _among(texts(own), ids, features)
+            by_field[name] = features if own is None else _among(texts(own), genes, names, features)
         digests = [(name, hashlib.sha1(f.tobytes()).digest()) for name, f in by_field.items()]
-        place = self._places.setdefault((organism, by_ids, *digests), len(self.layouts))
+        place = self._places.setdefault((organism, style, *digests), len(self.layouts))
         if place == len(self.layouts):
             self.layouts.append(Layout(by_field, organism))
         self.layouts[place].stated |= bool(stated)
         self.layouts[place].sources.append(source.name)
         self.inputs.append(Input(place, genes.values, genes.matrix))
 
+    def check_id_column(self, *, required: bool) -> None:
+        """Say which inputs lack the column of `--gene-ids`. If all do, it may be misspelt."""
+        if self.id_column is None or not self._lacking:
+            return
+        verb = "has" if len(self._lacking) == 1 else "have"
+        message = f"{listing(self._lacking, 3)} {verb} no var column {self.id_column!r}"
+        if required and len(self._lacking) == self.n_inputs:
+            raise InputError(f"{message}. {suggest(self.id_column, self._other_columns)}")
+        note(f"{message}, so the genes there are named as they would be without --gene-ids.")
+
+    @property
+    def n_inputs(self) -> int:
+        """How many inputs have genes."""
+        return sum(len(layout.sources) for layout in self.layouts)
+
     @cached_property
     def features(self) -> GeneTable:
         """Every feature, in the order first seen. No input may be added after this is read."""
-        ids, organisms, kinds = map(np.concatenate, (self._ids, self._organisms, self._kinds))
-        return GeneTable.of(ids, self._symbols, organisms, kinds)
+        columns = self._names, self._organisms, self._kinds, self._ids
+        names, organisms, kinds, ids = map(np.concatenate, columns)
+        return GeneTable.of(names, self._symbols, organisms, kinds, ids)
+
+    def _stable_ids(
+        self, genes: Genes, names: np.ndarray, is_gene: np.ndarray, source: str
+    ) -> np.ndarray:
+        """No other column overrules the one that the user named."""
+        if self.id_column is not None:
+            if self.id_column in (*genes.var.columns, genes.var.index.name):
+                return stable_ids(names)
+            self._lacking.append(source)
+            self._other_columns |= dict.fromkeys(map(str, genes.var.columns))
+        return stable_ids_in(genes.var, names, is_gene & (evident_kinds(names) == ""))
 
     def _number(
-        self, family: Family, ids: np.ndarray, kinds: np.ndarray | None, organism: str, name: str
+        self,
+        family: Family,
+        keys: np.ndarray,
+        columns: tuple[np.ndarray, np.ndarray, np.ndarray | None],
+        organism: str,
+        name: str,
     ) -> np.ndarray:
-        # The antibody CD4 is not the gene CD4.
-        keys = ids if kinds is None else np.where(kinds != "", kinds + "\t" + ids, ids)
+        names, ids, kinds = columns
         if len(keys) and np.array_equal(keys, family.keys):
             return family.features
         places = np.full(len(keys), -1)
@@ -140,6 +183,7 @@ class Census:
             numbers = np.arange(len(self._symbols), count, dtype=np.int32)
             family.features = np.concatenate([family.features, numbers])
             blank = np.full(len(firsts), "", object)
+            self._names.append(names[firsts])
             self._ids.append(ids[firsts])
             self._kinds.append(blank if kinds is None else kinds[firsts])
             self._organisms.append(np.full(len(firsts), organism, object))
@@ -148,17 +192,44 @@ class Census:
         return family.features[places]
 
 
-def _judge(ids: np.ndarray) -> tuple[str, bool]:
-    """From a sample of an input's ids: the one organism that they tell, and if most are stable."""
-    sample = strip_version(ids[:: len(ids) // _SAMPLE + 1])
-    stable = sample[is_stable(sample)]
-    told = organisms_of(stable)
+def _keys(
+    names: np.ndarray, ids: np.ndarray, kinds: np.ndarray | None, symbols: np.ndarray | None
+) -> np.ndarray:
+    """What makes a feature distinct.
+
+    The antibody CD4 is not the gene CD4. Nor is one name one gene if it comes with two ids, or if
+    it is a number that comes with two symbols.
+    """
+    keys = names.copy() if kinds is None else np.where(kinds != "", kinds + "\t" + names, names)
+    rows = np.flatnonzero((ids != "") & (ids != names))
+    keys[rows] += "\n" + ids[rows]
+    if symbols is not None:
+        rows = np.flatnonzero(matches(names, "^[0-9]+$"))
+        keys[rows] += "\n" + texts(np.asarray(symbols)[rows])
+    return keys
+
+
+def _judge(names: np.ndarray, ids: np.ndarray, stated: str) -> tuple[str, int]:
+    """From a sample of an input's genes: its one organism, if any, and how it gives stable ids."""
+    step = len(names) // _SAMPLE + 1
+    names, ids = strip_version(names[::step]), ids[::step]
+    in_names, anywhere = names[is_stable(names)], ids[ids != ""]
+    organism = _one_organism(in_names) or stated or _one_organism(anywhere)
+    if 2 * len(in_names) > len(names):
+        return organism, NAMED_BY_IDS
+    return organism, WITH_IDS if 2 * len(anywhere) > len(ids) else WITHOUT_IDS
+
+
+def _one_organism(ids: np.ndarray) -> str:
+    told = organisms_of(ids)
     organism = commonest(told)
-    alone = np.count_nonzero(told == organism) >= 0.9 * len(told)
-    return organism if alone else "", 2 * len(stable) > len(sample)
+    return organism if np.count_nonzero(told == organism) >= 0.9 * len(told) else ""
 
 
-def _among(own: np.ndarray, ids: np.ndarray, features: np.ndarray) -> np.ndarray:
+def _among(own: np.ndarray, genes: Genes, names: np.ndarray, features: np.ndarray) -> np.ndarray:
     """The features of a layer whose columns are not those of the main matrix."""
-    rows = look_up(own, ids, ~pd.Index(ids).duplicated())
-    return np.append(features, np.int32(-1))[rows]
+    rows = look_up(own, names, ~pd.Index(names).duplicated())
+    if genes.symbols is not None:
+        lost = rows < 0
+        rows[lost] = look_up(own[lost], texts(genes.symbols), np.ones(len(names), bool))
+    return np.append(features, np.int32(-1))[np.maximum(rows, -1)]

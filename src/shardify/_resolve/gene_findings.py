@@ -9,14 +9,25 @@ import pandas as pd
 from shardify._resolve.gene_census import Census
 from shardify._schema.errors import listing, note, warn
 from shardify._schema.fields import MATRIX
+from shardify._schema.genes import WITHOUT_GENES
 
 _EXAMPLES = 100
 
 
 def report_genes(
-    census: Census, var: pd.DataFrame, targets: np.ndarray, closed_by: str | None
+    census: Census,
+    var: pd.DataFrame,
+    targets: np.ndarray,
+    counted: np.ndarray,
+    closed_by: str | None,
 ) -> dict[str, Any]:
-    """`targets` is each feature's row of `var`, and `closed_by` what fixed the genes, if any."""
+    """Say what became of the inputs' genes, and give the facts for the manifest.
+
+    Args:
+        targets: Each feature's row of `var`, or -1.
+        counted: Whether each feature counts in a cell's total.
+        closed_by: What fixed the genes, if anything did.
+    """
     inputs, measured_in = 0, np.zeros(len(var), np.int64)
     summed, summed_in, cut = np.zeros(len(var), bool), [], set()
     is_gene, geneless = census.features.is_gene, []
@@ -53,10 +64,18 @@ def report_genes(
         note(f"The genes are of several organisms: {_tally(organisms)}.")
     elif inputs > 1 and common < len(var):
         note(f"{common:,} of the {len(var):,} genes are measured in every input.")
-    if others:
-        note(f"These features are not genes, and count in no cell's total: {_tally(others)}.")
-    if geneless:
-        warn(f"No feature of {listing(geneless, 3)} is a gene, so its cells' totals are 0.")
+    if not (is_gene & counted).any() and others:
+        note(
+            f"No stored feature is a gene, so totals, filters, tokens and statistics count these "
+            f"instead: {_tally(others)}."
+        )
+    elif others:
+        note(f"These features are not genes, and count in no total of genes: {_tally(others)}.")
+        if geneless:
+            warn(
+                f"No feature of {listing(geneless, 3)} is a gene. The cells there are totalled "
+                "over all their features, and give no tokens."
+            )
     return {
         "genes": len(var),
         "genes_in_every_input": common,
@@ -64,6 +83,7 @@ def report_genes(
         "genes_summed": _some(var.index[summed]),
         "genes_in_no_input": _some(var.index[missing]),
         "other_features": dict(others),
+        WITHOUT_GENES: len(geneless),
         "organisms": organisms,
     }
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from shardify._schema.genes import ENSEMBL, matches
+from shardify._schema.genes import ENSEMBL, PEAK, matches
 
 # Scientific name: NCBI taxon, common name, and the letters of its genes' stable ids.
 _ORGANISMS = {
@@ -47,7 +47,7 @@ _RIBO = r"^rp(?:[ls][0-9]+(?:a|l|al|x|y)?[0-9]?|lp[012]|sa)$"
 _HB = r"^hb(?:[abdegmqz][ae]?[0-9]?[ab]?|[ab]-[abxy][a-z]?[0-9]?)$"
 
 _SPIKE_IN = r"^ERCC[-_.][0-9]{5}"
-_PEAK = r"^(?:chr[0-9A-Za-z_.]+|[0-9]{1,2}|[XY])[-:_][0-9]{3,}[-_][0-9]{3,}$"
+_INTERVAL = r".[-:_.][0-9]+[-:_.][0-9]{3,}$"
 
 _TYPE_COLUMNS = ("feature_types", "feature_type", "feature_biotype", "modality")
 _OTHER_TYPES = {
@@ -104,10 +104,15 @@ def stated_kinds(var: pd.DataFrame) -> np.ndarray | None:
 
 
 def evident_kinds(ids: np.ndarray) -> np.ndarray:
-    """`spike-in` or `Peaks` where the id says so, else an empty text."""
+    """`spike-in` or `Peaks` where the id says so, else an empty text.
+
+    Where most are peaks, so is any name that ends in two numbers, whatever its contig is called.
+    """
     kinds = np.full(len(ids), "", object)
-    odd = np.flatnonzero(matches(ids, f"{_SPIKE_IN}|{_PEAK}"))
-    kinds[odd] = np.where(matches(ids[odd], _SPIKE_IN), "spike-in", "Peaks")
+    peaks = matches(ids, PEAK)
+    if 2 * np.count_nonzero(peaks) > len(ids):
+        peaks |= matches(ids, _INTERVAL)
+    kinds[peaks], kinds[matches(ids, _SPIKE_IN)] = "Peaks", "spike-in"
     return kinds
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.annotations import ID_NAMES, SYMBOL_NAMES, is_parquet
-from shardify._resolve.gene_ids import is_stable
 from shardify._resolve.gene_table import GeneTable, texts
 from shardify._schema.errors import InputError, listing, note
-from shardify._schema.genes import matches, strip_version
+from shardify._schema.genes import matches, stable_ids
 from shardify._sources.tables import find_column, read_table, read_text
 from shardify._sources.text import read_bytes
 
@@ -74,9 +73,9 @@ def read_gene_list(path: str) -> GeneList:
     genes = GeneTable.of(ids[rows], None if symbols is None else symbols[rows])
     if not len(genes):
         raise InputError(f"{path} lists no gene. Give one id or symbol a line.")
-    if (genes.ids == "").any():
-        raise InputError(f"{path}: row {rows[genes.ids == ''][0] + 1} names no gene. Remove it.")
-    repeated = pd.unique(genes.ids[pd.Index(genes.ids).duplicated()])
+    if (genes.names == "").any():
+        raise InputError(f"{path}: row {rows[genes.names == ''][0] + 1} names no gene. Remove it.")
+    repeated = pd.unique(genes.names[pd.Index(genes.names).duplicated()])
     if len(repeated):
         raise InputError(f"{path} lists {listing(repeated)} more than once. Keep one of each.")
     return GeneList(genes, None if embeddings is None else embeddings[rows])
@@ -106,6 +105,7 @@ def _starts_with_header(frame: pd.DataFrame) -> bool:
     return any(
         genes.stable[1:].all()
         and genes.is_gene[0]
+        and not genes.stable[0]
         and not matches(genes.ids[:1], f"{_SPECIAL}|^(?:ENS|FBgn|WBGene).*[0-9]")[0]
         for genes in columns
     )
@@ -142,7 +142,7 @@ def _holds_names(column: pd.Series) -> bool:
 
 
 def _holds_ids(column: pd.Series) -> bool:
-    return bool(is_stable(strip_version(texts(column.dropna()))).mean() > 0.5)
+    return bool((stable_ids(texts(column.dropna())) != "").mean() > 0.5)
 
 
 def _embeddings(frame: pd.DataFrame, path: str) -> np.ndarray | None:

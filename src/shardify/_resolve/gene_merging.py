@@ -7,7 +7,8 @@ import pandas as pd
 
 from shardify._resolve.gene_census import Census, Layout
 from shardify._resolve.gene_ids import commonest
-from shardify._resolve.gene_table import AMBIGUOUS, GeneTable
+from shardify._resolve.gene_numbers import without_row_numbers
+from shardify._resolve.gene_table import AMBIGUOUS, GeneTable, look_up
 from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import MATRIX
 
@@ -17,21 +18,25 @@ POOR, DOUBTFUL = 0.1, 0.5
 
 def merge_features(base: GeneTable, census: Census) -> tuple[GeneTable, np.ndarray]:
     """`base` followed by every other gene in the order first seen, and each feature's row."""
-    features = census.features
-    table, rows = base, np.empty(len(features), np.int64)
+    features = without_row_numbers(base, census)
+    features = _with_borrowed_ids(features)
+    keys = _gene_keys(features, census)
+    table, rows = base, np.full(len(features), -1, np.int64)
     by_symbol, ambiguous = 0, []
     # Stable ids go first, so that an input with only symbols finds them.
-    for organism, by_ids in sorted(census.families, key=lambda key: (not key[1], not key[0])):
-        members = census.families[organism, by_ids].features
+    for organism, style in sorted(census.families, key=lambda key: (key[1], not key[0])):
+        members = census.families[organism, style].features
         genes = features[members]
-        found = table.find(genes, organism)
-        old, new = np.flatnonzero(found >= 0), np.flatnonzero(found < 0)
-        by_symbol += int(np.count_nonzero(table.ids[found[old]] != genes.ids[old]))
-        ambiguous += genes.symbols[found == AMBIGUOUS].tolist()
-        keys = genes.ids[new]
-        others = np.flatnonzero(~genes.is_gene[new])
-        keys[others] = genes.kinds[new[others]] + "\t" + keys[others]
-        codes = pd.factorize(keys)[0]
+        found = rows[members] = table.find(genes, organism)
+        by_symbol += int(np.count_nonzero(table.ids[found[found >= 0]] != genes.ids[found >= 0]))
+        # A gene that was found under one of its names is found under all of them.
+        placed = np.flatnonzero((rows >= 0) & features.stable)
+        lost = np.flatnonzero((found < 0) & genes.stable)
+        hits = look_up(keys[members[lost]], keys[placed], ~pd.Index(keys[placed]).duplicated())
+        found[lost[hits >= 0]] = rows[placed[hits[hits >= 0]]]
+        ambiguous += genes.symbols[(found == AMBIGUOUS) & (genes.symbols != "")].tolist()
+        new = np.flatnonzero(found < 0)
+        codes = pd.factorize(keys[members[new]])[0]
         found[new] = len(table) + codes
         table += genes[new[np.unique(codes, return_index=True)[1]]]
         table = replace(table, symbols=_filled(table.symbols, found, genes.symbols))
@@ -46,8 +51,71 @@ def merge_features(base: GeneTable, census: Census) -> tuple[GeneTable, np.ndarr
             f"{len(names):,} symbols each name several genes, and were matched to none of them: "
             f"{listing(names)}. Give the inputs Ensembl ids to settle it."
         )
+    shared = pd.unique(table.ids[table.stable & table.is_gene & pd.Index(table.ids).duplicated()])
+    if len(shared) and (len(base) or len(census.layouts) > 1):
+        warn(
+            f"{len(shared):,} ids each belong to several columns, which are kept apart and matched "
+            f"by name: {listing(shared)}. To sum them, name the column of ids with --gene-ids."
+        )
+    table = replace(table, names=_distinct_names(table, len(base)))
     order = np.concatenate([np.arange(len(base)), pd.unique(rows[rows >= len(base)])])
     return table[order], np.argsort(order)[rows]
+
+
+def _with_borrowed_ids(features: GeneTable) -> GeneTable:
+    """A gene without a stable id takes the one that its name has elsewhere, if there is just one."""
+    lenders = np.flatnonzero(features.stable & features.is_gene & (features.names != features.ids))
+    lacking = ~features.stable & features.is_gene
+    if not len(lenders) or not lacking.any():
+        return features
+    ids, stable = features.ids.copy(), features.stable.copy()
+    for organism in pd.unique(features.organisms[lacking]):
+        akin = features[
+            lenders[np.isin(features.organisms[lenders], [organism, ""]) | (not organism)]
+        ]
+        distinct = ~pd.Index(akin.names + "\t" + akin.ids).duplicated()
+        rows = np.flatnonzero(lacking & (features.organisms == organism))
+        hits = look_up(features.names[rows], akin.names, distinct)
+        ids[rows[hits >= 0]], stable[rows[hits >= 0]] = akin.ids[hits[hits >= 0]], True
+    return replace(features, ids=ids, stable=stable)
+
+
+def _gene_keys(features: GeneTable, census: Census) -> np.ndarray:
+    """Features with equal keys are one gene.
+
+    That is the id, unless an input gives it to several names, as to the probes of one gene.
+    """
+    id_codes, name_codes = pd.factorize(features.ids)[0], pd.factorize(features.names)[0]
+    shared = np.zeros(len(features), bool)
+    if (features.ids != features.names).any():
+        for layout in census.layouts:
+            own = layout.features[MATRIX]
+            own = own[features.is_gene[own]]
+            pairs = pd.unique(id_codes[own] * len(features) + name_codes[own])
+            shared |= np.bincount(pairs // len(features), minlength=len(features)) > 1
+    keys = features.ids.copy()
+    rows = np.flatnonzero(shared[id_codes])
+    keys[rows] += "\t" + features.names[rows]
+    others = np.flatnonzero(~features.is_gene)
+    keys[others] = features.kinds[others] + "\t" + features.names[others]
+    return keys
+
+
+def _distinct_names(table: GeneTable, n_fixed: int) -> np.ndarray:
+    """Genes of one organism that have one name go by their ids, except in the first rows."""
+    rows = np.flatnonzero(table.is_gene & pd.Index(table.names).duplicated(keep=False))
+    rows = rows[pd.Index(table.names[rows] + "\t" + table.organisms[rows]).duplicated(keep=False)]
+    rows = rows[table.stable[rows] & (rows >= n_fixed)]
+    if not len(rows):
+        return table.names
+    repeated = pd.unique(table.names[rows])
+    note(
+        f"{len(repeated):,} names each stand for genes with different ids, so var gives those "
+        f"genes by id: {listing(repeated)}."
+    )
+    names = table.names.copy()
+    names[rows] = table.ids[rows]
+    return names
 
 
 def _filled(known: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:

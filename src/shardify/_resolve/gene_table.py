@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.gene_ids import evident_kinds, is_stable, organisms_of
-from shardify._schema.genes import strip_version
+from shardify._schema.genes import stable_ids, stored_ids, strip_version, true_genes
 from shardify._schema.lazy import cached_property
 
 MISSING, AMBIGUOUS = -1, -2
@@ -17,11 +17,13 @@ class GeneTable:
     """Object arrays of text, empty where unknown, with an entry for each gene.
 
     Attributes:
-        ids: Without versions.
+        names: What `var` is indexed by: the input's own ids or symbols, without versions.
+        ids: The stable id, from the name or from a column, or else the name.
         kinds: What a feature is, such as `Antibody Capture`, if it is no gene.
-        stable: bool. The id is one of Ensembl's.
+        stable: bool. The id is a stable one, such as Ensembl's.
     """
 
+    names: np.ndarray
     ids: np.ndarray
     symbols: np.ndarray
     organisms: np.ndarray
@@ -31,36 +33,42 @@ class GeneTable:
     @classmethod
     def of(
         cls,
-        ids: np.ndarray,
+        names: np.ndarray,
         symbols: np.ndarray | None = None,
         organisms: np.ndarray | None = None,
         kinds: np.ndarray | None = None,
+        ids: np.ndarray | None = None,
     ) -> "GeneTable":
-        """Complete what is stated with what the ids tell. A name that is no id is a symbol."""
-        ids = strip_version(ids)
-        stable = is_stable(ids)
+        """Complete what is stated with what the names tell. A name that is no id is a symbol.
+
+        Args:
+            ids: The stable ids, empty where there is none. By default, those in the names.
+        """
+        names = strip_version(names)
+        ids = stable_ids(names) if ids is None else ids
+        stable, named_by_id = ids != "", is_stable(names)
         symbols, organisms, kinds = (
-            np.full(len(ids), "", object) if given is None else given.copy()
+            np.full(len(names), "", object) if given is None else given.copy()
             for given in (symbols, organisms, kinds)
         )
-        named = np.flatnonzero(~stable)
-        bare, untyped = named[symbols[named] == ""], named[kinds[named] == ""]
-        symbols[bare], kinds[untyped] = ids[bare], evident_kinds(ids[untyped])
+        bare, untyped = ~named_by_id & (symbols == ""), ~stable & (kinds == "")
+        symbols[bare], kinds[untyped] = names[bare], evident_kinds(names[untyped])
         told = organisms_of(ids)
-        np.copyto(organisms, told, where=stable & (told != ""))
+        np.copyto(organisms, told, where=(told != "") & (named_by_id | (organisms == "")))
         organisms[kinds != ""] = ""
-        return cls(ids, symbols, organisms, kinds, stable)
+        return cls(names, np.where(stable, ids, names), symbols, organisms, kinds, stable)
 
     @classmethod
     def of_var(cls, var: pd.DataFrame) -> "GeneTable":
         """The genes of a stored `var`."""
-        ids = var.index.to_numpy(object)
+        names, ids = var.index.to_numpy(object), stored_ids(var)
         unknown = np.full(len(var), "", object)
         symbols, organisms = (
             texts(var[c]) if c in var else unknown for c in ("symbol", "organism")
         )
-        kinds = np.where(var["is_gene"].to_numpy(bool), unknown, "other")
-        return cls(ids, symbols, organisms, kinds, is_stable(ids))
+        organisms = np.where(organisms != "", organisms, organisms_of(ids))
+        kinds = np.where(true_genes(var), unknown, "other")
+        return cls(names, np.where(ids != "", ids, names), symbols, organisms, kinds, ids != "")
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -81,18 +89,24 @@ class GeneTable:
         return self.kinds == ""
 
     def typed_like(self, features: "GeneTable") -> "GeneTable":
-        """This list, in which a name that the inputs give only to an antibody, say, is one."""
+        """This list, in which a name that the inputs give only to an antibody, say, is one.
+
+        If the inputs have no genes, a name that they lack is not taken for a gene either.
+        """
         others, genes = features[~features.is_gene], features[features.is_gene]
-        kinds = dict(zip([*others.symbols, *others.ids], [*others.kinds] * 2, strict=True))
-        names = pd.Series(self.ids, dtype=object)
-        typed = texts(names.map(kinds).mask(names.isin(genes.ids) | names.isin(genes.symbols)))
+        kinds = dict(zip([*others.symbols, *others.names], [*others.kinds] * 2, strict=True))
+        names = pd.Series(self.names, dtype=object)
+        typed = texts(names.map(kinds).mask(names.isin(genes.names) | names.isin(genes.symbols)))
+        if not len(genes):
+            typed = np.where((typed == "") & ~self.stable, "other", typed)
         return replace(self, kinds=np.where(self.is_gene, typed, self.kinds))
 
     def find(self, genes: "GeneTable", organism: str) -> np.ndarray:
         """Our row for each of an organism's genes, or `MISSING` or `AMBIGUOUS`.
 
-        Ids decide. Symbols are tried only where one side has no stable id, since two stable ids
-        are two genes, and never across organisms or between a gene and an antibody.
+        Stable ids decide. Names and then symbols are tried only where one side has no stable id,
+        since two stable ids are two genes, and never across organisms or between a gene and an
+        antibody.
         """
         found = np.full(len(genes), MISSING)
         if not len(self):
@@ -100,15 +114,27 @@ class GeneTable:
         akin = (self.organisms == organism) | (self.organisms == "") | (not organism)
         for is_gene in (True, False):
             ours, theirs = self.is_gene == is_gene, genes.is_gene == is_gene
+            rows = np.flatnonzero(theirs & genes.stable)
+            found[rows] = self._by_id(genes[rows], ours & self.stable)
             for wanted, names, among, keys in (
-                (theirs, genes.ids, ours & (akin | self.stable), self.ids),
-                (theirs & ~genes.stable, genes.symbols, ours & akin, self.symbols),
-                (theirs & genes.stable, genes.symbols, ours & akin & ~self.stable, self.symbols),
+                (~genes.stable, genes.names, akin, self.names),
+                (genes.stable, genes.names, akin & ~self.stable, self.names),
+                (~genes.stable, genes.symbols, akin, self.symbols),
+                (genes.stable, genes.symbols, akin & ~self.stable, self.symbols),
             ):
-                rows = np.flatnonzero(wanted & (found == MISSING))
+                rows = np.flatnonzero(theirs & wanted & (found == MISSING))
                 free = np.ones(len(self), bool)
                 free[found[found >= 0]] = False
-                found[rows] = look_up(names[rows], keys, among & free)
+                found[rows] = look_up(names[rows], keys, ours & among & free)
+        return found
+
+    def _by_id(self, genes: "GeneTable", among: np.ndarray) -> np.ndarray:
+        """Where several of our rows have one id, the name or the symbol chooses between them."""
+        found = look_up(genes.ids, self.ids, among)
+        for theirs, ours in ((genes.names, self.names), (genes.symbols, self.symbols)):
+            if len(rows := np.flatnonzero(found == AMBIGUOUS)):
+                hits = look_up(genes.ids[rows] + "\t" + theirs[rows], self.ids + "\t" + ours, among)
+                found[rows] = np.where(hits >= 0, hits, AMBIGUOUS)
         return found
 
 

@@ -16,15 +16,15 @@ _RESERVED = ("organism", "genomic_order", "position_bin")
 
 
 def our_columns(
-    genes: GeneTable, flags: pd.DataFrame, embeddings: np.ndarray | None
+    genes: GeneTable, flags: pd.DataFrame, embeddings: np.ndarray | None, *, organisms: bool
 ) -> pd.DataFrame:
     columns = {"symbol": or_missing(genes.symbols)}
-    if (genes.organisms != "").any():
+    if organisms and (genes.organisms != "").any():
         columns["organism"] = pd.Categorical(or_missing(genes.organisms))
     parts = [pd.DataFrame(columns), flags.reset_index(drop=True)]
     if embeddings is not None:
         parts.append(pd.DataFrame(embeddings).add_prefix(EMBEDDING))
-    return pd.concat(parts, axis=1).set_axis(_unique_ids(genes))
+    return pd.concat(parts, axis=1).set_axis(_unique_names(genes))
 
 
 def build_var(
@@ -52,12 +52,12 @@ def build_var(
     return stored.assign(**{name: column.array for name, column in placed.items()})
 
 
-def _unique_ids(genes: GeneTable) -> pd.Index:
-    """The ids, where a later feature that shares one says what it is: `CD4 (Antibody Capture)`."""
-    index = pd.Index(genes.ids)
+def _unique_names(genes: GeneTable) -> pd.Index:
+    """The names, where a later feature that shares one says what it is: `CD4 (Antibody Capture)`."""
+    index = pd.Index(genes.names)
     if index.is_unique:
         return index
-    ids, taken = genes.ids.copy(), set(genes.ids)
+    ids, taken = genes.names.copy(), set(genes.names)
     for row in np.flatnonzero(index.duplicated()):
         ids[row] += f" ({genes.kinds[row] or genes.organisms[row] or 'gene'})"
         while ids[row] in taken:

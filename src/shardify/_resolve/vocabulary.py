@@ -11,7 +11,7 @@ import pandas as pd
 from shardify._resolve import positions
 from shardify._resolve.gene_census import Census
 from shardify._resolve.gene_findings import report_genes
-from shardify._resolve.gene_ids import gene_flags
+from shardify._resolve.gene_ids import gene_flags, is_stable
 from shardify._resolve.gene_lists import read_gene_list, share_of
 from shardify._resolve.gene_merging import check_overlap, merge_features, widely_measured
 from shardify._resolve.gene_table import GeneTable
@@ -64,17 +64,21 @@ def resolve_genes(
     previous: Schema | None,
     *,
     frozen: bool,
+    id_column: str | None = None,
+    appending: bool = False,
 ) -> Vocabulary | None:
     """Decide the genes, or give None if no source has any.
 
     Args:
         organisms: Each source's one organism, where its obs gives it.
         previous: The schema that is appended to or, if `frozen`, the one of `--like`.
+        id_column: The var column that `--gene-ids` names.
+        appending: An append inherits `id_column`, so none of its inputs need have that column.
     """
     stored = None if previous is None else previous.var
     if frozen and options.gene_positions:
         raise InputError("--like and --gene-positions conflict: --like brings its own positions.")
-    census = Census()
+    census = Census(id_column)
     for source, organism in zip(sources, organisms, strict=True):
         census.add(source, organism)
     if not census.layouts:
@@ -82,6 +86,7 @@ def resolve_genes(
             warn("No input has genes, so --genes and --gene-positions have no effect.")
         return None
 
+    census.check_id_column(required=not appending)
     base = _base(options, stored, frozen, census)
     table, rows = merge_features(base.genes, census)
     if base.closed or (options.genes or "").lower() != "union":
@@ -100,7 +105,8 @@ def resolve_genes(
     if frozen and stored is not None:
         var = stored
     else:
-        ours = our_columns(table[kept], flags.iloc[kept], base.embeddings)
+        organisms = _names_organisms(census, base.genes, stored)
+        ours = our_columns(table[kept], flags.iloc[kept], base.embeddings, organisms=organisms)
         if placement is not None:
             findings["positions"] = placement.report(table, kept)
             ours = ours.join(placement.columns(table, kept, options.position_tolerance, ours.index))
@@ -108,8 +114,21 @@ def resolve_genes(
 
     mito = flags["mito"].to_numpy()[rows]
     marks = np.where(census.features.is_gene, GENE + MITOCHONDRIAL * mito, 0).astype(np.uint8)
-    findings |= report_genes(census, var, targets, base.origin if base.closed else None)
+    if not table.is_gene[kept].any():
+        # Only peaks or antibodies are stored, so a multiome's genes are not what to scale them by.
+        marks = np.where(census.features.is_gene, 0, GENE).astype(np.uint8)
+    findings |= report_genes(census, var, targets, marks > 0, base.origin if base.closed else None)
     return _by_source(census, var, targets, marks, findings)
+
+
+def _names_organisms(census: Census, base: GeneTable, stored: pd.DataFrame | None) -> bool:
+    """Whether `var` gives organisms. Ids in a column add them only to tell inputs apart."""
+    return (
+        (stored is not None and "organism" in stored)
+        or any(layout.stated for layout in census.layouts)
+        or len({layout.organism for layout in census.layouts} - {""}) > 1
+        or any(is_stable(genes.names).any() for genes in (census.features, base))
+    )
 
 
 def _base(options: GeneOptions, stored: pd.DataFrame | None, frozen: bool, census: Census) -> _Base:
@@ -167,7 +186,9 @@ def _by_source(
     distinct_panels: dict[bytes, int] = {}
 
     def column_map(features: np.ndarray) -> ColumnMap:
-        made = ColumnMap(targets[features], marks[features])
+        # A matrix without genes is totalled over all its features.
+        flags = marks[features] if marks[features].any() else np.full(len(features), GENE, np.uint8)
+        made = ColumnMap(targets[features], flags)
         digest = hashlib.sha1(made.targets.tobytes() + made.flags.tobytes()).digest()
         return distinct_maps.setdefault(digest, made)
 

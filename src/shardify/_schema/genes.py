@@ -1,5 +1,6 @@
 """What both halves know about gene ids and the columns of `var`."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,33 @@ if TYPE_CHECKING:
 EMBEDDING = "_embedding_"
 """Followed by 0, 1, ...: the columns of `var` that hold gene embeddings."""
 
+WITHOUT_GENES = "inputs_without_genes"
+"""The finding that counts a part's inputs that have no gene. Earlier releases did not write it."""
+
 # Four digits at least, since ENSAP1 is a symbol.
 ENSEMBL = r"ENS[A-Z]+[0-9]{4,}"
 _SUFFIX = r"(?:\.[0-9]+|_PAR_Y|\.[0-9]+_PAR_Y)"
+
+_GENE_ID = r"ENS[A-Z]*G[0-9]{4,}|FBgn[0-9]+|WBGene[0-9]+|AT[1-5CM]G[0-9]{5}"
+# Cell Ranger puts the genome before the id (GRCh38_ENSG..., mm10___ENSMUSG...), and Seurat turns
+# underscores into dashes.
+_PREFIX = r"[\w.-]*[_-]"
+
+_ID_COLUMN = re.compile(r"ensembl|ensg|geneid|featureid")
+_OTHER_GENES_COLUMN = re.compile(r"ortholog|homolog|paralog|nearest|closest|target")
+_SAMPLE = 1000
+
+_CONTIG = (
+    r"(?:[\w.]+[-_])?(?:chr|scaffold|contig)[\w.]+"
+    r"|[XYZW]|MT|[23][LR]|[A-Z]{2}_?[0-9]{6,}(?:[.v][0-9]+)?"
+)
+PEAK = (
+    r"(?i:^(?:[\w.|-]+:[0-9,]+[-:_][0-9,]+(?::[-+*.])?"
+    rf"|(?:{_CONTIG})[-_.\s][0-9]+[-_.\s][0-9]+"
+    # On a numbered chromosome, a small start may be a symbol that Excel made a date: 9-11-2020.
+    r"|[0-9]{1,2}[-_\s](?:[01]|[0-9]{3,})[-_\s][0-9]{3,})$)"
+)
+"""A genomic interval: `chr1:0-500`, `chr1-0-500`, `chr1_0_500`, `chr1.0.500` or `1:0-500`."""
 
 Texts = Sequence[Any] | np.ndarray
 
@@ -38,6 +63,92 @@ def strip_version(ids: Texts) -> np.ndarray:
         text.partition(".")[0].removesuffix("_PAR_Y") for text in stripped[versioned]
     ]
     return stripped
+
+
+def stable_ids(names: Texts) -> np.ndarray:
+    """The stable id in each name, without version or genome, or an empty text if there is none."""
+    found = _extract(names, rf"^\s*(?P<id>{ENSEMBL}|{_GENE_ID}){_SUFFIX}?\s*$")
+    rest = np.flatnonzero(found == "")
+    others = np.asarray(names, dtype=object)[rest]
+    prefixed = _extract(others, rf"^{_PREFIX}(?P<id>{_GENE_ID}){_SUFFIX}?$")
+    if (prefixed != "").any():
+        # A name made of two ids is neither gene.
+        found[rest] = np.where(matches(others, f"^(?:{_GENE_ID})"), "", prefixed)
+    return found
+
+
+def stable_ids_in(var: "pd.DataFrame", names: Texts, is_gene: np.ndarray) -> np.ndarray:
+    """Each row's stable id, or an empty text: from its name, else the index, else a column.
+
+    Only genes take an id from a column. For an antibody or a peak it names a related gene.
+    """
+    ids = stable_ids(names)
+    columns = [
+        (str(name), column)
+        for name, column in [("gene_id", var.index.to_series()), *var.items()]
+        if column.dtype.kind == "O" and not _OTHER_GENES_COLUMN.search(_folded(name))
+    ]
+    for name, column in sorted(columns, key=lambda pair: not _is_id_column(pair[0])):
+        lacking = (ids == "") & is_gene
+        if not lacking.any():
+            break
+        values = column.to_numpy(object)[is_gene]
+        if not _holds_gene_ids(name, values):
+            continue
+        offered = np.full(len(ids), "", object)
+        offered[is_gene] = stable_ids([v if isinstance(v, str) else "" for v in values])
+        both = (ids != "") & (offered != "")
+        if 2 * np.count_nonzero(ids[both] != offered[both]) <= np.count_nonzero(both):
+            ids[lacking] = offered[lacking]
+    return ids
+
+
+def stored_ids(var: "pd.DataFrame") -> np.ndarray:
+    """The stable id of each row of a shard set's `var`, or an empty text."""
+    return stable_ids_in(var, var.index.to_numpy(object), var["is_gene"].to_numpy(bool))
+
+
+def true_genes(var: "pd.DataFrame") -> np.ndarray:
+    """`var["is_gene"]`, without the peaks that earlier releases took for genes."""
+    is_gene = var["is_gene"].to_numpy(bool, copy=True)
+    is_gene[is_gene] = ~matches(var.index.to_numpy(object)[is_gene], PEAK)
+    return is_gene
+
+
+def ranked_features(var: "pd.DataFrame") -> np.ndarray:
+    """Which rows can be tokens or highly variable: the genes, or every row if there is no gene."""
+    return var["is_gene"].to_numpy(bool) if true_genes(var).any() else np.ones(len(var), bool)
+
+
+def _folded(name: object) -> str:
+    return re.sub(r"[^a-z]", "", str(name).lower())
+
+
+def _is_id_column(name: str) -> bool:
+    return _ID_COLUMN.search(_folded(name)) is not None
+
+
+def _holds_gene_ids(name: str, values: np.ndarray) -> bool:
+    """Any id will do in a column that is named for ids. In another, most must be distinct ids."""
+    if _is_id_column(name):
+        texts = [value for value in values if isinstance(value, str)]
+        return bool(matches(texts, _GENE_ID).any())
+    texts = [value for value in values if isinstance(value, str) and value not in ("", "nan")]
+    sample = texts[:_SAMPLE]
+    distinct = {
+        text for text, is_id in zip(sample, matches(sample, _GENE_ID), strict=True) if is_id
+    }
+    return 2 * len(distinct) > len(sample)
+
+
+def _extract(texts: Texts, pattern: str) -> np.ndarray:
+    """What the pattern's one group matches in each text, or an empty text."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    array = pa.array(np.asarray(texts, dtype=object), pa.large_string(), from_pandas=True)
+    groups = pc.struct_field(pc.extract_regex(array, pattern), 0).fill_null("")
+    return np.array(groups.to_numpy(zero_copy_only=False), dtype=object)
 
 
 def organism_groups(var: "pd.DataFrame") -> np.ndarray:

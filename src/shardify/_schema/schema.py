@@ -20,7 +20,7 @@ from shardify._schema.encoders import Encoder
 from shardify._schema.errors import DamageError, InputError, listing, suggest
 from shardify._schema.fields import Field
 from shardify._schema.frames import read_frame, write_frame
-from shardify._schema.genes import EMBEDDING, strip_version
+from shardify._schema.genes import EMBEDDING, stable_ids, stored_ids, strip_version
 from shardify._schema.hierarchy import Hierarchy, reach
 from shardify._schema.lazy import cached_property
 
@@ -71,18 +71,25 @@ class Schema:
             raise InputError(f"genes is a list of ids or symbols. Write [{genes!r}].")
         wanted = [str(gene) for gene in genes]
         known = self._gene_spellings
-        spellings = zip(wanted, strip_version(wanted), strict=True)
-        found = [known.get(gene) or known.get(bare, []) for gene, bare in spellings]
+        ids = stable_ids(wanted)
+        spellings = zip(wanted, strip_version(wanted), ids, strict=True)
+        found = [
+            known.get(gene) or known.get(bare) or (self._columns_by_id.get(id_, []) if id_ else [])
+            for gene, bare, id_ in spellings
+        ]
         unknown = [gene for gene, columns in zip(wanted, found, strict=True) if not columns]
         if unknown:
             raise InputError(
                 f"There is no gene {listing(unknown)}. {suggest(unknown[0], known)} "
                 "Genes go by the ids and symbols in var."
             )
-        for gene, columns in zip(wanted, found, strict=True):
+        for gene, id_, columns in zip(wanted, ids, found, strict=True):
             if len(columns) > 1:
-                ids = listing(self._genes.index[columns])
-                raise InputError(f"{gene!r} is the symbol of several genes: {ids}. Give the id.")
+                names = listing(self._genes.index[columns])
+                what, remedy = ("id", "one of these names") if id_ else ("symbol", "the id")
+                raise InputError(
+                    f"{gene!r} is the {what} of several genes: {names}. Give {remedy}."
+                )
         times = Counter(columns[0] for columns in found)
         repeated = [g for g, columns in zip(wanted, found, strict=True) if times[columns[0]] > 1]
         if repeated:
@@ -113,6 +120,14 @@ class Schema:
             if isinstance(symbol, str):
                 known.setdefault(symbol, []).append(column)
         return known | {str(gene): [column] for column, gene in enumerate(self._genes.index)}
+
+    @cached_property
+    def _columns_by_id(self) -> dict[str, list[int]]:
+        """By stable id, whether `var` has it in the index or in a column."""
+        known: dict[str, list[int]] = {}
+        for column, id_ in enumerate(stored_ids(self._genes)):
+            known.setdefault(id_, []).append(column)
+        return known
 
     def class_hierarchy(self, column: str | None = None) -> Hierarchy:
         """The label's hierarchy with the classes as its values, so that it codes `batch["label"]`.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from shardify._schema.columns import SparseRows
 from shardify._schema.errors import InputError, require, warn
-from shardify._schema.genes import organism_groups
+from shardify._schema.genes import organism_groups, ranked_features, true_genes
 from shardify._schema.kernels import kernel
 from shardify._schema.medians import PASSES, Medians
 from shardify._schema.variable_genes import PURPOSE, expected_variance, rank_column
@@ -62,10 +62,11 @@ def gene_statistics(
         require("skmisc.loess", "hvg", PURPOSE)
     moments, medians = _Moments(panels, 1 + n_batches), Medians(len(var))
     ranked = find_spec("skmisc") is not None
+    has_genes = true_genes(var).any()
     for turn in range(PASSES):
         for cells in scan():
             cells = _checked(cells, panels, n_batches)
-            medians.add(cells.rows, cells.totals)
+            medians.add(cells.rows, cells.totals if has_genes else _feature_totals(cells))
             if turn == 0:
                 moments.add(cells)
             elif turn == 1 and ranked:
@@ -203,8 +204,15 @@ def _mean_variance(
 
 def _organisms(var: pd.DataFrame) -> list[np.ndarray]:
     """The columns of each organism's genes."""
-    groups, is_gene = organism_groups(var), var["is_gene"].to_numpy(bool)
-    return [np.flatnonzero(is_gene & (groups == group)) for group in np.unique(groups[is_gene])]
+    groups, ranked = organism_groups(var), ranked_features(var)
+    return [np.flatnonzero(ranked & (groups == group)) for group in np.unique(groups[ranked])]
+
+
+def _feature_totals(cells: Cells) -> np.ndarray:
+    """The totals of cells without genes, for which earlier releases recorded too little."""
+    indptr, _, values = cells.rows[:3]
+    sums = np.append(0, values[indptr[0] : indptr[-1]].cumsum(dtype=np.float64))
+    return np.maximum(cells.totals, np.diff(sums[indptr - indptr[0]]))
 
 
 def _groups(cells: Cells) -> np.ndarray:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from shardify._schema.errors import suggest
+from shardify._schema.genes import stable_ids_in
 from shardify._sources.cells.elements import text_index
 from shardify._sources.cells.faults import Unusable
 
@@ -27,13 +27,14 @@ _ENSEMBL = re.compile(r"ENS[A-Z]*\d{6}")
 
 
 def id_column(var: pd.DataFrame, asked: str | None) -> str | None:
-    """The column that holds the ids, or None for the index."""
-    if asked is not None:
-        if asked in var.columns:
-            return asked
-        if asked == var.index.name:
-            return None
-        raise Unusable(f"has no var column {asked!r}. {suggest(asked, var.columns)}")
+    """The column that holds the ids, or None for the index.
+
+    An input that lacks the `asked` column is read as if none were named: another may have it.
+    """
+    if asked is not None and asked in var.columns:
+        return asked
+    if asked is not None and asked == var.index.name:
+        return None
     if not _all_digits(var.index):
         return None
     # Digits may be Entrez ids, which are better than symbols. Row numbers are not.
@@ -69,6 +70,14 @@ def is_row_numbers(index: pd.Index) -> bool:
     """Counted from 0, or from 1 as R does."""
     first = int(len(index) > 0 and index[0] == "1")
     return all(name == str(number) for number, name in enumerate(index, first))
+
+
+def is_only_numbered(var: pd.DataFrame) -> bool:
+    """Whether the index is row numbers, perhaps with gaps, and no column says more."""
+    if not (is_row_numbers(var.index) or ("0" in var.index and _all_digits(var.index))):
+        return False
+    ids = stable_ids_in(var, var.index, np.ones(len(var), bool))
+    return not _named(var, _SYMBOLS) and bool((ids == "").all())
 
 
 def _all_digits(index: pd.Index) -> bool:
