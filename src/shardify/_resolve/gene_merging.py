@@ -63,7 +63,7 @@ def merge_features(base: GeneTable, census: Census) -> tuple[GeneTable, np.ndarr
 
 
 def _with_borrowed_ids(features: GeneTable) -> GeneTable:
-    """A gene without a stable id takes the one that its name has elsewhere, if there is just one."""
+    """A gene without a stable id takes the one that its name has elsewhere, if just one."""
     lenders = np.flatnonzero(features.stable & features.is_gene & (features.names != features.ids))
     lacking = ~features.stable & features.is_gene
     if not len(lenders) or not lacking.any():

@@ -16,7 +16,7 @@ _MOST_SWAPPED = 0.01
 
 
 def without_row_numbers(base: GeneTable, census: Census) -> GeneTable:
-    """The inputs' features, named by symbol where the symbols show that their numbers are no ids."""
+    """The inputs' features, named by symbol where their numbers turn out not to be ids."""
     features = census.features
     numbered = _numbered(features)
     if not numbered.any() or (not len(base) and census.n_inputs == 1):

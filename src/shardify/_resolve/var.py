@@ -53,7 +53,7 @@ def build_var(
 
 
 def _unique_names(genes: GeneTable) -> pd.Index:
-    """The names, where a later feature that shares one says what it is: `CD4 (Antibody Capture)`."""
+    """The names. A later feature that shares one says what it is: `CD4 (Antibody Capture)`."""
     index = pd.Index(genes.names)
     if index.is_unique:
         return index

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -219,13 +219,16 @@ class Schema:
         tables = [name for name in _TABLES if getattr(self, name) is not None]
         document = {
             "shardify_schema": _VERSION,
-            "fields": [asdict(field) for field in self.fields],
+            "fields": [replace(field, columns=None).to_json() for field in self.fields],
             "label": self.label,
             "classes": self.classes,
             "values": self.values,
             "tables": tables,
             **self.annotations(),
         }
+        # Kept apart from the fields, where earlier releases refuse keys that they do not know.
+        if columns := {field.name: field.columns for field in self.fields if field.columns}:
+            document["columns"] = columns
         members = {_DOCUMENT: json.dumps(document).encode()}
         for name in tables:
             write_frame(getattr(self, name), buffer := io.BytesIO())
@@ -260,9 +263,13 @@ class Schema:
         tables: dict[str, pd.DataFrame | None] = dict.fromkeys(_TABLES)
         for name in document["tables"]:
             tables[name] = read_frame(io.BytesIO(archive.read(f"{name}.parquet")))
+        columns = document.get("columns", {})
         return cls.from_annotations(
             document,
-            fields=tuple(Field(**_with_tuples(field)) for field in document["fields"]),
+            fields=tuple(
+                Field.from_json(field | {"columns": columns.get(field["name"])})
+                for field in document["fields"]
+            ),
             label=tuple(document["label"]),
             classes=tuple(c if isinstance(c, str) else tuple(c) for c in document["classes"]),
             values=document["values"],
@@ -280,10 +287,6 @@ _DAMAGE = (
     TypeError,
     ValueError,
 )
-
-
-def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
 
 
 def _write_zip(path: Path, members: Mapping[str, bytes]) -> None:
