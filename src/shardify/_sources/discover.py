@@ -6,12 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.options import FORMATS, FilterOptions, ReadOptions, flag_of
+from shardify._schema.system_errors import with_real_cause
+from shardify._sources import folders, unread_files
 from shardify._sources.base import Source
+from shardify._sources.cells.droplets import min_genes_for, warn_of_droplets
+from shardify._sources.cells.duplicate_inputs import redundant_inputs
 from shardify._sources.cells.objects import Live, is_anndata
 from shardify._sources.cells.rehearsal import rehearse
 from shardify._sources.cells.search import find_cells, name_parts
@@ -50,8 +55,11 @@ class Discovery:
 
 @dataclass(frozen=True)
 class _Input:
+    """`folder` is the one whose search found this file of cells."""
+
     value: Any
     format: str
+    folder: Path | None = None
 
 
 class _Faults:
@@ -62,6 +70,7 @@ class _Faults:
         self._problems, self._skip_bad = problems, skip_bad
 
     def report(self, path: Path | None, error: InputError) -> None:
+        error = with_real_cause(error, path)
         if path is not None and self._skip_bad:
             self.skipped[str(path)] = str(error)
         elif self._problems is not None:
@@ -90,6 +99,7 @@ def discover(
 
     If `problems` is given, every fault is appended to it instead of the first being raised.
     An iterable is spooled into `tmp`, or else the system's temporary folder.
+    Given a conversion's `filters`, it warns of empty droplets that they would keep.
     """
     if not inputs:
         raise InputError("There are no inputs. Give at least one file, folder or pattern.")
@@ -108,7 +118,13 @@ def discover(
                 surveys += [survey(s, options, thorough=thorough) for s in sources]
                 sources = [surveys[-1].source]
             opened += [(source, one) for source in sources]
+    redundant = _redundant(opened, faults)
+    opened = [(source, one) for source, one in opened if id(source) not in redundant]
+    surveys = [found for found in surveys if id(found.source) not in redundant]
     announce(surveys)
+    if filters is not None and filters.min_genes is None and filters.min_counts is None:
+        _check_droplets(surveys, faults)
+    _check_searched(opened, faults)
     named = _named_apart(opened, faults)
     for kind in ("sessions", "npz", "webdataset"):
         if any(one.format == kind for _, one in opened):
@@ -176,17 +192,66 @@ def _identify(item: Any, options: ReadOptions, faults: _Faults) -> Iterator[_Inp
 def _identify_path(path: Path, forced: str | None) -> list[_Input]:
     if forced in _MODULES:
         return [_Input(path, forced)]
-    if cells := find_cells(path, forced):
-        return [_Input(*one) for one in cells]
+    if not forced and not path.is_dir():
+        unread_files.refuse_other_cell_format(path)
+    search = find_cells(path, forced)
+    if search.found:
+        return [_Input(file, kind, None if file == path else path) for file, kind in search.found]
     if forced:
         raise InputError(f"{path} holds no {forced} input. Check --from.")
-    for kind, module in _MODULES.items():
-        if _module(module).recognises(path):
-            return [_Input(path, kind)]
+    other = next((k for k, module in _MODULES.items() if _module(module).recognises(path)), None)
+    files = list(islice(folders.walk(path), 1000)) if path.is_dir() else [path]
+    for file in files if other in ("webdataset", "files", None) else ():
+        unread_files.refuse_archive_of_cells(file)
+    if other in ("files", None) and path.is_dir():
+        if len(search.unreadable) * 5 > len(files):
+            raise next(iter(search.unreadable.values()))
+        unread_files.refuse_cells_as_bytes(path, files)
+    if other:
+        return [_Input(path, other)]
+    data = [file for file in files if file != path and unread_files.looks_like_data(file.name)]
     raise InputError(
         f"{path} {'holds nothing' if path.is_dir() else 'is not'} in a format that shardify "
-        f"recognises. Name one with --from: {', '.join(FORMATS)}."
+        f"recognises. Unpack any archive, or name a format with --from: {', '.join(FORMATS)}."
+        + (f" It holds {unread_files.relative(path, data)}." if data else "")
     )
+
+
+def _redundant(opened: list[tuple[Source, _Input]], faults: _Faults) -> set[int]:
+    """The `id` of each source whose cells another input holds too."""
+    files = [s for s, one in opened if one.format in OPENERS and isinstance(s, CellFile)]
+    searched = {str(one.value): one.folder for _, one in opened if one.folder}
+    paths: set[str] = set()
+    with faults.of(None):
+        paths = redundant_inputs(files, searched, lambda error: faults.report(None, error))
+    return {id(source) for source in files if source.path in paths}
+
+
+def _check_droplets(surveys: list[Survey], faults: _Faults) -> None:
+    advised = {}
+    for source in (found.source for found in surveys):
+        with faults.of(None):
+            if min_genes := min_genes_for(source):
+                advised[source.name] = min_genes
+    warn_of_droplets(advised)
+
+
+def _check_searched(opened: list[tuple[Any, _Input]], faults: _Faults) -> None:
+    """For npz files, sessions and tars: refuse one found twice, and say what a search left."""
+    ours = [(s, one) for s, one in opened if one.format in _MODULES and one.format != "files"]
+    for path, count in Counter(Path(source.path).resolve() for source, _ in ours).items():
+        if count > 1:
+            faults.report(None, InputError(f"{path} is given twice. Give each input once."))
+    used = {file for source, _ in ours for file in source.files()}
+    used.update(map(Path, faults.skipped))
+    for one in dict.fromkeys(one for _, one in ours if one.value.is_dir()):
+        folder = one.value
+        others = [file for file in folders.walk(folder) if file not in used]
+        if one.format == "sessions":  # The npz files beside a session are for --join.
+            others = [file for file in others if file.suffix != ".npz"]
+        folders.warn_of_broken_links(folder, list(filter(folders.is_broken_link, others)))
+        data = [file for file in others if unread_files.looks_like_data(file.name)]
+        unread_files.report_passed_over(folder, data)
 
 
 def _distinct(found: list[_Input], faults: _Faults) -> list[_Input]:
@@ -233,9 +298,11 @@ def _open(
     tmp: str | None,
 ) -> list[Any]:
     if one.format in ("h5ad", "10x"):
-        rehearse(str(one.value), options.obsm)
+        rehearse(one.value, options.obsm)
     if one.format in OPENERS:
         return [CellFile(title=title, path=str(one.value), format=one.format)]
+    if one.format == "files" and not options.from_ and not one.value.is_dir():
+        bad = unread_files.with_count_table_hint(bad, one.value)
     if one.format in _MODULES:
         return _module(_MODULES[one.format]).open_sources(one.value, options, bad)
     if one.format == "AnnData":

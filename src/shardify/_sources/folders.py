@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from shardify._schema.errors import InputError, listing
+from shardify._schema.errors import InputError, listing, warn
+from shardify._schema.system_errors import raise_if_temporary
 
 T = TypeVar("T")
 
@@ -40,27 +40,56 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:
         return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: natural(entry.name))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
-    if above and _is_output(folder, {entry.name for entry in entries}):
+    entries = sorted(entries_in(folder), key=lambda entry: natural(entry.name))
+    if above and is_output(folder, {entry.name for entry in entries}):
         return
     for entry in entries:
         if entry.name.startswith(".") or entry.name.lower() in _LITTER:
             continue
-        if entry.is_dir():
+        if is_folder(entry):
             yield from walk(folder / entry.name, (*above, real))
         else:
             yield folder / entry.name
 
 
-def _is_output(folder: Path, names: set[str]) -> bool:
+def entries_in(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError as error:
+        raise_if_temporary(error, folder)
+        raise InputError(
+            f"{folder} cannot be listed: {error.strerror}. Make it readable, or name the inputs "
+            "beside it one by one."
+        ) from None
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that cannot be followed, for whatever reason, is not one."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+
+
+def is_broken_link(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114
+
+
+def warn_of_broken_links(searched: object, links: Sequence[Path]) -> None:
+    """Such a link may stand for a whole folder of inputs, on a disk that is not mounted."""
+    if links:
+        warn(
+            f"Passing over links in {searched} whose targets cannot be reached: "
+            f"{listing(map(str, links), 3)}. If they lead to inputs, restore the targets."
+        )
+
+
+def is_output(folder: Path, names: set[str]) -> bool:
     """Whether this is a shard set, whole or not: a second run must not convert the first's."""
     if "manifest.json" in names:
-        with suppress(OSError), (folder / "manifest.json").open("rb") as file:
-            if b'"format": "shardify"' in file.read(256):
-                return True
+        try:
+            with (folder / "manifest.json").open("rb") as file:
+                if b'"format": "shardify"' in file.read(256):
+                    return True
+        except OSError as error:
+            raise_if_temporary(error, folder)
     return ".shardify" in names
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from shardify._schema.errors import InputError, suggest
+from shardify._sources import folders
 
 MAX_PATHS = 1_000_000
 """Of one pattern. A mistyped range could otherwise fill the memory."""
@@ -83,10 +84,30 @@ def _matches(text: str, folder: Path | None = None) -> list[Path]:
             raise _missing(path)
         else:
             matches = glob.glob(os.path.expanduser(name), root_dir=folder, recursive=True)  # noqa: PTH111, PTH207
+            _check_searched_folders(name, folder)
             if not matches:
                 raise InputError(f"No file matches {path}.")
             paths += sorted(_absolute(match, folder) for match in matches)
     return [_followed(path) for path in paths]
+
+
+def _check_searched_folders(pattern: str, folder: Path | None) -> None:
+    """`glob` skips a folder that it cannot read, and a broken link to one, without a word."""
+    parts = Path(os.path.expanduser(pattern)).parts  # noqa: PTH111
+    links = set()
+    for depth, part in enumerate(parts):
+        above = str(Path(*parts[: depth + (part == "**")]))
+        needed = os.X_OK if glob.escape(part) == part else os.R_OK | os.X_OK
+        for match in glob.iglob(above, root_dir=folder, recursive=True):  # noqa: PTH207
+            path = _absolute(match, folder)
+            if folders.is_broken_link(path):
+                links.add(path)
+            elif path.is_dir() and not os.access(path, needed):
+                raise InputError(
+                    f"{path} cannot be searched for {pattern}: permission denied. Make it "
+                    "readable, or give a pattern that leaves it out."
+                )
+    folders.warn_of_broken_links(pattern, sorted(links))
 
 
 def _alternatives(text: str) -> list[str]:
@@ -125,6 +146,14 @@ def _followed(path: Path) -> Path:
 
 
 def _missing(path: Path) -> InputError:
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        pass
+    except OSError as error:
+        return InputError(
+            f"{path} cannot be reached: {error.strerror}. Check the folders above it."
+        )
     try:
         nearest = suggest(path.name, sorted(p.name for p in islice(path.parent.iterdir(), 10_000)))
     except (OSError, ValueError):

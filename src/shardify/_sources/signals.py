@@ -4,6 +4,7 @@ import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from shardify._schema.errors import InputError, listing, suggest
 from shardify._sources.cells import hdf5
 from shardify._sources.cells.faults import reading
+from shardify._sources.cells.rehearsal import rehearse
 from shardify._sources.npy import open_npz
 
 _TRIAL = re.compile(r"[^0-9]*([0-9]{1,18})")
@@ -45,8 +47,16 @@ class _Datasets(Mapping[int, Any]):
 @contextmanager
 def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
     """Damage met inside the block becomes an error that names the file."""
-    with reading(str(path)), hdf5.open_hdf5(path) as file:
-        yield file
+    with reading(str(path)):
+        _rehearse_once(Path(path), Path(path).stat().st_mtime_ns)
+        with hdf5.open_hdf5(path) as file:
+            yield file
+
+
+@lru_cache(maxsize=1 << 14)
+def _rehearse_once(path: Path, modified: int) -> None:
+    """As deep as the trials. A session is opened many times, and checked again only if changed."""
+    rehearse(path, depth=2)
 
 
 def trials_of(group: Any) -> Trials | None:

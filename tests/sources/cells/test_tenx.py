@@ -65,6 +65,8 @@ def test_order_spacing_and_line_ends_do_not_matter(tmp_path):
         (HEADER + "2 3 2\n1 1 4\n2 2", "cannot be read"),
         (HEADER.replace("integer", "real") + "2 3 2\n1 1 4\n2 2", "cannot be read"),
         (HEADER + "2 3 1\n1 1 0.5\n", "cannot be read"),
+        (HEADER + "2 3 1\n1 1 4 0 2\n", "5 numbers on a line"),
+        (HEADER + f"2 3 1\n1 1 {2**63}\n", "(values above|cannot be read)"),
         (HEADER + "2 3 1\n0 1 4\n", "entries outside"),
         (HEADER + "2 3 1\n1 4 4\n", "entries outside"),
         (HEADER + "3 2 1\n1 1 4\n", "looks transposed"),
@@ -85,6 +87,22 @@ def test_a_missing_list_is_named(tmp_path):
     (write_folder(tmp_path / "run", counts()) / "barcodes.tsv.gz").unlink()
     with pytest.raises(InputError, match=r"needs barcodes\.tsv"):
         source_of(tmp_path / "run")
+
+
+def test_unsigned_integers_are_read(tmp_path):
+    folder = write_folder(tmp_path / "run", counts(3, 2), version=2)
+    text = HEADER.replace("integer", "unsigned-integer") + "2 3 1\n2 3 5\n"
+    (folder / "matrix.mtx").write_text(text)
+    assert_same(read_matrix(source_of(folder), tmp_path), [[0, 0], [0, 0], [0, 5]])
+
+
+def test_two_lists_of_features_must_agree(tmp_path):
+    folder = write_folder(tmp_path / "run", counts(3, 2))
+    (folder / "genes.tsv").write_text("E0\nE1\n")
+    assert list(source_of(folder).genes().ids) == ["E0", "E1"]
+    (folder / "genes.tsv").write_text("E1\nE0\n")
+    with pytest.raises(InputError, match=r"both features\.tsv\.gz and genes\.tsv"):
+        source_of(folder)
 
 
 def add_genome(path, genome, matrix):

@@ -21,6 +21,7 @@ from shardify._schema.errors import require
 from shardify._schema.kernels import kernel
 from shardify._schema.lazy import cached_property
 from shardify._sources.cells.arrays import Array, Buffer, Sliced
+from shardify._sources.cells.gzip_file import SeekableGzip, is_gzipped
 
 _OURS = ((), (h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
 _KEPT_TABLES = 32
@@ -31,6 +32,10 @@ _tables_lock = threading.Lock()
 @contextmanager
 def open_hdf5(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
     """Open without the lock, which NFS, Lustre and read-only mounts refuse."""
+    if is_gzipped(path):
+        with SeekableGzip(path) as unpacked, h5py.File(unpacked, "r") as file:
+            yield file
+        return
     try:
         file = h5py.File(path, "r", locking=False)
     except OSError as error:

@@ -1,93 +1,134 @@
-"""A first look at an HDF5 file, from a process that can be lost.
+"""The guard against HDF5 files that hang or crash the library.
 
 The library loops for ever on some damaged heaps of text, and crashes on some damaged types.
-Neither can be caught, so a forked child reads the text and the attributes first.
+Neither can be caught, so another process (`hdf5_probe.py`) reads the text and the attributes
+first. It is a new interpreter, because forking is not safe in a program with threads, and it
+serves one file after another.
 """
 
-import faulthandler
-import gc
+import atexit
+import json
 import os
+import selectors
 import signal
+import subprocess
 import sys
 import threading
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
-import h5py
-
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, warn
+from shardify._schema.system_errors import raise_if_temporary
+from shardify._sources.cells import hdf5_probe
 from shardify._sources.cells.containers import ORGANISM
-from shardify._sources.cells.hdf5 import open_hdf5
 
 SECONDS = 3.0
-"""Of processor time for one element, so that slow storage is never taken for a loop."""
+"""Of processor time for one step, so that slow storage is never taken for a loop."""
 
-_SECONDS_A_TEXT = 2e-5
-_DEPTH = 6
+STALL_SECONDS = 60.0
+"""The longest wait for one step, which is a small read. A whole file may take any time."""
+
+_START_SECONDS = 300.0
 
 
-def rehearse(path: str, obsm: Sequence[str]) -> None:
-    """Refuse a file that hangs or crashes HDF5. It does nothing where forking is not safe."""
-    if sys.platform != "linux" or threading.active_count() > 1:
-        return
-    try:
-        with warnings.catch_warnings():
-            # Python counts the idle threads of BLAS and Arrow, which the child does not use.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            child = os.fork()
-        if not child:
-            _rehearse_and_exit(path, obsm)
-        ending = -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    except OSError:
-        return
-    if ending in (signal.SIGVTALRM, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE):
+class _Probe:
+    """The probe process, started when it is first needed and again after it has ended."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def check(self, request: hdf5_probe.Request) -> None:
+        # A process that has served earlier files may have left, or been corrupted by one of them.
+        # So only a new process can condemn a file.
+        if self._process is not None and self._ask(request) is None:
+            return
+        failure = self._ask(request)
+        if failure is None:
+            return
+        if failure > 0:
+            raise OSError(f"it ended with status {failure}")
+        if failure == -signal.SIGKILL:
+            raise InputError(
+                f"The process that checks {request.path} was killed, probably for lack of memory. "
+                "If memory is not short, the file is damaged: copy or write it again."
+            )
+        effect = "hangs" if failure == -signal.SIGVTALRM else "crashes"
         raise InputError(
-            f"{path} is damaged: the HDF5 library "
-            f"{'hangs' if ending == signal.SIGVTALRM else 'crashes'} on it. Copy or write it again."
+            f"{request.path} is damaged: the HDF5 library {effect} on it. Copy or write it again."
+        )
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            assert process.stdin and process.stdout
+            process.kill()
+            process.stdin.close()
+            process.stdout.close()
+            # A process that waits for a dead mount cannot be killed.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+
+    def forget(self) -> None:
+        """After a fork, the process and the lock still belong to the parent."""
+        self.lock, self._inherited, self._process = threading.Lock(), self._process, None
+
+    def _ask(self, request: hdf5_probe.Request) -> int | None:
+        """None if the probe read the file, else the exit status with which it failed."""
+        timeout = STALL_SECONDS if self._process else _START_SECONDS
+        process = self._process = self._process or _start()
+        assert process.stdin and process.stdout
+        done = False
+        try:
+            with suppress(BrokenPipeError):
+                process.stdin.write(json.dumps(request).encode() + b"\n")
+            with selectors.DefaultSelector() as selector:
+                selector.register(process.stdout, selectors.EVENT_READ)
+                while selector.select(timeout):
+                    if not (answer := process.stdout.read(1 << 16)):
+                        return process.wait() or 1
+                    if done := answer.endswith(hdf5_probe.DONE):
+                        return None
+                    timeout = STALL_SECONDS
+        finally:
+            if not done:
+                self.stop()
+        raise InputError(
+            f"Reading {request.path} made no progress for {timeout:g} seconds. Check that its "
+            "storage responds, and that of any file it links to, then run again."
         )
 
 
-def _rehearse_and_exit(path: str, obsm: Sequence[str]) -> None:
+_probe = _Probe()
+atexit.register(_probe.stop)
+os.register_at_fork(after_in_child=_probe.forget)
+
+
+def rehearse(path: Path, obsm: Sequence[str] = (), *, depth: int = 7) -> None:
+    """Refuse a file that hangs or crashes HDF5 within this many levels of its groups."""
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise InputError(f"{path} is not a regular file, which HDF5 needs. Save it to a file.")
+    request = hdf5_probe.Request(str(path.absolute()), list(obsm), list(ORGANISM), depth, SECONDS)
     try:
-        import resource
-
-        gc.disable()  # The parent's garbage is not ours to finalise.
-        os.closerange(3, 1 << 16)  # Nor its locks to hold.
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
-        with open_hdf5(path) as root:
-            _touch(root, (), obsm)
-    finally:
-        os._exit(0)
+        with _probe.lock:
+            _probe.check(request)
+    except OSError as error:
+        raise_if_temporary(error, path)
+        warn(
+            f"The process that checks HDF5 files cannot run ({error}), so a damaged file may "
+            "crash or hang this one."
+        )
 
 
-def _touch(parent: h5py.Group, above: tuple[str, ...], obsm: Sequence[str]) -> None:
-    """Ordinary errors are left for the parent to meet and report."""
-    for name in parent:
-        if not _needed((*above, name), obsm):
-            continue
-        with suppress(Exception):
-            signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
-            node = parent[name]
-            for key in node.attrs:
-                with suppress(Exception):
-                    node.attrs[key]
-            if isinstance(node, h5py.Group):
-                _touch(node, (*above, name), obsm)
-            elif node.dtype.hasobject:
-                signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS + node.size * _SECONDS_A_TEXT)
-                node[...]
-
-
-def _needed(path: tuple[str, ...], obsm: Sequence[str]) -> bool:
-    match path:
-        case ("obsp" | "varp" | "varm",) | ("raw", "varm"):
-            return False
-        case ("obsm", key):
-            return key in obsm
-        case ("uns", key):
-            return key in ORGANISM or key.endswith("_categories")
-    return len(path) <= _DEPTH
+def _start() -> subprocess.Popen[bytes]:
+    paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", hdf5_probe.__name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C is for the converter, which then stops the probe.
+    )

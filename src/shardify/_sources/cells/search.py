@@ -1,53 +1,71 @@
 """Which files hold cells, and in what format."""
 
-import os
-import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardify._schema.errors import InputError, listing, note
+from shardify._schema.errors import InputError, note, warn
+from shardify._sources import folders
 from shardify._sources.cells.faults import reading
 from shardify._sources.cells.hdf5 import open_hdf5
-from shardify._sources.cells.tenx import matrix_groups
+from shardify._sources.cells.rehearsal import rehearse
+from shardify._sources.cells.tenx import list_names, matrix_groups
 from shardify._sources.cells.zarr_stores import zipped_root
+from shardify._sources.unread_files import looks_like_data, relative, report_passed_over
 
 _SUFFIXES = {
     ".h5ad": "h5ad",
+    ".h5ad.gz": "h5ad",
     ".zarr": "zarr",
     ".zarr.zip": "zarr",
     ".mtx": "mtx",
     ".mtx.gz": "mtx",
 }
+_H5 = (".h5", ".h5.gz")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-def find_cells(path: Path, forced: str | None) -> list[tuple[Path, str]]:
-    """The inputs at or under a path, in sorted order, each with its format."""
+@dataclass
+class Search:
+    """What is at or under a path.
+
+    Attributes:
+        found: The inputs of cells in sorted order, each with its format.
+        unreadable: The `.h5` files that cannot be opened, so that their format is unknown.
+    """
+
+    found: list[tuple[Path, str]] = field(default_factory=list)
+    unreadable: dict[Path, InputError] = field(default_factory=dict)
+
+
+def find_cells(path: Path, forced: str | None) -> Search:
+    """If a folder holds cells, this also says which other data in it is passed over."""
     if not path.is_dir() or _is_zarr(path):
         kind = forced or _by_name(path) or _by_content(path)
-        return [(path, kind)] if kind else []
-    found, others, unreadable = [], [], []
-    with reading(str(path)):
-        candidates = list(_walk(path, set()))
-    for candidate in candidates:
+        return Search([(path, kind)] if kind else [])
+    files = list(_walk(path, set(), in_output=False))
+    present = set(files)
+    copies = {f for f in files if f.suffix.lower() == ".gz" and f.with_suffix("") in present}
+    search, unlisted = Search(), []
+    for file in (file for file in files if file not in copies):
         try:
-            kind = _by_name(candidate) or _by_content(candidate)
-        except InputError:
-            kind = None
-            unreadable.append(candidate)
-        if kind is None:
-            others.append(candidate)
-        elif forced in (None, kind):
-            found.append((candidate, kind))
+            kind = _by_name(file) or (_by_content(file) if _is_h5(file) else None)
+        except InputError as error:
+            search.unreadable[file] = error
+            continue
+        if kind is not None and forced in (None, kind):
+            # An .mtx with neither list of names is in some other layout, such as Velocyto's.
+            is_unlisted = kind == "mtx" and not any(list_names(file))
+            (unlisted if is_unlisted else search.found).append((file, kind))
+    # With nothing else to convert, opening them gives the error that says what they lack.
+    search.found = search.found or unlisted
     # A damaged .h5 among Cell Ranger's is one of them, and must be reported as such.
-    if forced == "10x" or any(kind == "10x" for _, kind in found):
-        found = sorted(found + [(candidate, "10x") for candidate in unreadable])
-        others = [other for other in others if other not in unreadable]
-    _refuse_copies(found, path)
-    if found and others:
-        names = listing((other.relative_to(path).as_posix() for other in others), 3)
-        note(f"Passing over files in {path} that hold no matrix of cells: {names}.")
-    return found
+    if forced == "10x" or any(kind == "10x" for _, kind in search.found):
+        search.found = sorted(search.found + [(file, "10x") for file in search.unreadable])
+        search.unreadable = {}
+    if search.found:
+        _report(path, files, copies, search, forced)
+    return search
 
 
 def name_parts(path: Path, kind: str) -> tuple[str, ...]:
@@ -55,32 +73,68 @@ def name_parts(path: Path, kind: str) -> tuple[str, ...]:
     return path.parts[1:-1] if kind == "mtx" and path.name.startswith("matrix.") else path.parts[1:]
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Whatever may hold cells. `seen` holds the folders above, to which a link may lead back."""
+def _report(
+    folder: Path, files: list[Path], copies: set[Path], search: Search, forced: str | None
+) -> None:
+    used = {file for file, _ in search.found}
+    for file, kind in search.found:
+        if kind == "mtx":
+            used.update(*list_names(file))
+    if gzipped := sorted(file for file in copies - used if file.with_suffix("") in used):
+        note(f"Passing over gzipped copies of inputs in {folder}: {relative(folder, gzipped)}.")
+    if search.unreadable:
+        warn(
+            f"Passing over files in {folder} that cannot be read: "
+            f"{relative(folder, search.unreadable)}. {next(iter(search.unreadable.values()))}"
+        )
+    accounted = used | copies | search.unreadable.keys()
+    others = [file for file in files if file not in accounted]
+    broken = {file for file in others if folders.is_broken_link(file)}
+    folders.warn_of_broken_links(folder, sorted(broken))
+    others = [file for file in others if file not in broken]
+    if forced and others:
+        note(f"--from {forced} passes over other files in {folder}: {relative(folder, others)}.")
+    elif others:
+        report_passed_over(folder, others)
+
+
+def _walk(folder: Path, seen: set[Path], *, in_output: bool) -> Iterator[Path]:
+    """Whatever may hold data. `seen` holds the folders above, to which a link may lead back."""
     if (real := folder.resolve()) in seen:
         return
-    with os.scandir(folder) as entries:
-        found = [
-            (entry.name, entry.is_dir())
-            for entry in entries
-            if not entry.name.startswith(".")
-            and (entry.is_dir() or entry.name.lower().endswith((*_SUFFIXES, ".h5")))
-        ]
-    for name, is_dir in sorted(found):
-        if is_dir and not _is_zarr(folder / name):
-            yield from _walk(folder / name, seen | {real})
-        else:
-            yield folder / name
+    entries = sorted(folders.entries_in(folder), key=lambda entry: entry.name)
+    # The tars and tables of an earlier conversion are not worth a remark.
+    in_output = in_output or folders.is_output(folder, {entry.name for entry in entries})
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if folders.is_folder(entry):
+            if _is_zarr(path := folder / entry.name):
+                yield path
+            else:
+                yield from _walk(path, seen | {real}, in_output=in_output)
+        elif (
+            entry.name.lower().endswith((*_SUFFIXES, *_H5))
+            or (not in_output and looks_like_data(entry.name))
+            or (entry.is_symlink() and folders.is_broken_link(folder / entry.name))
+        ):
+            yield folder / entry.name
 
 
 def _is_zarr(folder: Path) -> bool:
-    marked = (folder / ".zgroup").exists() or (folder / "zarr.json").exists()
+    with reading(str(folder)):
+        marked = (folder / ".zgroup").exists() or (folder / "zarr.json").exists()
     return marked or folder.suffix.lower() == ".zarr"
 
 
+def _is_h5(path: Path) -> bool:
+    return path.name.lower().endswith(_H5)
+
+
 def _by_name(path: Path) -> str | None:
-    if path.is_dir():
-        return "zarr"
+    with reading(str(path)):
+        if path.is_dir():
+            return "zarr"
     return next((kind for end, kind in _SUFFIXES.items() if path.name.lower().endswith(end)), None)
 
 
@@ -92,24 +146,10 @@ def _by_content(path: Path) -> str | None:
             start = file.read(len(_HDF5))
         if path.suffix.lower() == ".zip":
             return None if zipped_root(path) is None else "zarr"
-        if start != _HDF5 and path.suffix.lower() != ".h5":
+        if start != _HDF5 and not _is_h5(path):
             return None
+        rehearse(path, depth=1)
         with open_hdf5(path) as root:
             if "obs" in root and "var" in root:
                 return "h5ad"
             return "10x" if matrix_groups(root) else None
-
-
-def _refuse_copies(found: list[tuple[Path, str]], folder: Path) -> None:
-    """Cell Ranger writes the same cells up to four times: raw and filtered, as .h5 and as text."""
-    first: dict[tuple[str, ...], Path] = {}
-    for path, kind in found:
-        *parents, name = name_parts(path, kind) or ("",)
-        name = re.sub(r"(\.h5|\.h5ad|\.zarr|\.zarr\.zip)$", "", name)
-        key = tuple(re.sub(r"(raw|filtered)_(?=\w+_bc_matri)", "", p) for p in (*parents, name))
-        if first.setdefault(key, path) != path:
-            raise InputError(
-                f"{folder} holds {first[key].relative_to(folder)} and {path.relative_to(folder)}, "
-                "which look like the same cells twice. Name the inputs themselves, or a pattern "
-                "that matches them."
-            )

@@ -1,6 +1,7 @@
 """Cell Ranger's outputs: `.h5` files, and folders of Matrix Market text."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from isal import igzip
 from shardify._sources.cells.containers import Container, X
 from shardify._sources.cells.elements import is_group, read_values, text_index
 from shardify._sources.cells.faults import Unusable
+from shardify._sources.cells.gzip_file import is_gzipped
 from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
 from shardify._sources.cells.matrices import (
     SAMPLE_SPOTS,
@@ -82,7 +84,16 @@ class MarketFolder(Container):
     """`matrix.mtx` and the two lists beside it. All three may be gzipped and share a prefix."""
 
     def __init__(self, path: Path) -> None:
-        self.files = [path, _beside(path, "barcodes"), _beside(path, "features", "genes")]
+        self._barcodes, self._features = list_names(path)
+        for stem, found in (("barcodes", self._barcodes), ("features", self._features)):
+            if not found:
+                name = f"{_prefix(path)}{stem}.tsv"
+                raise Unusable(
+                    f"needs {name} or {name}.gz beside it. shardify reads Cell Ranger's layout: "
+                    "matrix.mtx (genes by cells), barcodes.tsv and features.tsv, with one prefix "
+                    "or none. Rename or link the files, or save the cells as .h5ad."
+                )
+        self.files = [path, self._barcodes[0], self._features[0]]
 
     def matrices(self) -> list[str]:
         return [X]
@@ -91,10 +102,12 @@ class MarketFolder(Container):
         return Market(self.files[0])
 
     def obs(self, key: str) -> pd.DataFrame:
-        return pd.DataFrame(index=text_index([row[0] for row in _rows(self.files[1])], None))
+        return pd.DataFrame(
+            index=text_index([row[0] for row in _agreed_rows(self._barcodes)], None)
+        )
 
     def var(self, key: str) -> pd.DataFrame:
-        table = pd.DataFrame(_rows(self.files[2]))
+        table = pd.DataFrame(_agreed_rows(self._features))
         ids = text_index(table.pop(0), None)
         names = dict(enumerate(_COLUMNS.values(), 1))
         return table.rename(columns=lambda i: names.get(i, f"column_{i + 1}")).set_axis(ids)
@@ -109,7 +122,7 @@ class Market(Scattered):
         self._path = path
         with _open(path) as file:
             kind, (genes, cells, self._stored) = _header(file)
-        super().__init__(X, (cells, genes), np.dtype(np.int64 if kind == "integer" else float))
+        super().__init__(X, (cells, genes), np.dtype(np.int64 if "integer" in kind else float))
 
     def nonzeros(self) -> int:
         return self._stored
@@ -150,7 +163,14 @@ class Market(Scattered):
             table = _next_lines(lines, min(_LINES, count - done))
             if table is None:
                 raise self._miscounted("fewer")
+            if table.shape[1] != 3:
+                raise Unusable(
+                    f"has {table.shape[1]} numbers on a line, and shardify reads three: gene, cell "
+                    "and value. Save one matrix in each file."
+                )
             genes, cells, values = (table[column].to_numpy() for column in table)
+            if values.dtype != self.dtype:  # pandas turns to uint64 rather than fail.
+                raise Unusable("has values above 2^63 - 1. Check how it was written.")
             for places, length in zip((cells, genes), self.shape, strict=True):
                 if places.min() < 1 or places.max() > length:
                     raise Unusable(
@@ -171,7 +191,7 @@ class Market(Scattered):
 
 @contextmanager
 def open_10x(path: Path) -> Iterator[Container]:
-    with open_hdf5(path) as root, io.FileIO(root.filename) as handle:
+    with open_hdf5(path) as root, io.FileIO(str(path)) as handle:
         yield TenxFile(root, handle)
 
 
@@ -190,9 +210,7 @@ def _next_lines(lines: pd.io.parsers.TextFileReader, count: int) -> pd.DataFrame
 
 def _open(path: Path) -> IO[bytes]:
     """By its content, since browsers unzip a download and keep its name."""
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return igzip.open(path, "rb") if zipped else path.open("rb")
+    return igzip.open(path, "rb") if is_gzipped(path) else path.open("rb")
 
 
 def _header(file: IO[bytes]) -> tuple[str, list[int]]:
@@ -200,7 +218,7 @@ def _header(file: IO[bytes]) -> tuple[str, list[int]]:
     if (
         banner[:3] != ["%%matrixmarket", "matrix", "coordinate"]
         or banner[4:] != ["general"]
-        or banner[3] not in ("integer", "real", "double")
+        or banner[3] not in ("integer", "unsigned-integer", "real", "double")
     ):
         raise Unusable(
             "does not start with '%%MatrixMarket matrix coordinate integer general' (or 'real'). "
@@ -212,13 +230,34 @@ def _header(file: IO[bytes]) -> tuple[str, list[int]]:
     return banner[3], [int(size) for size in sizes]
 
 
-def _beside(path: Path, *stems: str) -> Path:
-    prefix = path.name.rpartition(".mtx")[0].removesuffix("matrix")
+def list_names(path: Path) -> tuple[list[Path], list[Path]]:
+    """The lists of barcodes and the lists of features that belong to an .mtx file."""
+    return _beside(path, "barcodes"), _beside(path, "features", "genes")
+
+
+def _prefix(path: Path) -> str:
+    return re.sub(r"(matrix)?(\.mtx)?(\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE)
+
+
+def _beside(path: Path, *stems: str) -> list[Path]:
+    prefix = _prefix(path)
     for start in dict.fromkeys((prefix, f"{prefix}_", f"{prefix}.")):
-        for name in (f"{start}{stem}.tsv{end}" for stem in stems for end in (".gz", "")):
-            if path.with_name(name).is_file():
-                return path.with_name(name)
-    raise Unusable(f"needs {prefix}{stems[0]}.tsv or {prefix}{stems[0]}.tsv.gz beside it.")
+        names = (f"{start}{stem}.tsv{end}" for stem in stems for end in (".gz", ""))
+        if found := [file for file in map(path.with_name, names) if file.is_file()]:
+            return found
+    return []
+
+
+def _agreed_rows(paths: list[Path]) -> list[list[str]]:
+    """The first list. Any others, such as an unpacked copy, must have the same names."""
+    rows = _rows(paths[0])
+    for other in paths[1:]:
+        if [row[0] for row in _rows(other)] != [row[0] for row in rows]:
+            raise Unusable(
+                f"has both {paths[0].name} and {other.name} beside it, and their first columns "
+                "differ. Move away the one that does not belong to it."
+            )
+    return rows
 
 
 def _rows(path: Path) -> list[list[str]]:

@@ -1,0 +1,141 @@
+"""Random access to a gzipped file, so that HDF5 can read it without an unpacked copy.
+
+One pass over the file saves the decompressor's state at intervals. A read then starts from the
+nearest saved state. Nothing is written, so any process on any machine can do the same.
+
+The HDF5 probe imports this module, so it uses only the standard library.
+"""
+
+import io
+import os
+import threading
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_PAGE = 1 << 20
+_READ = 1 << 14
+_GZIP = 16 + zlib.MAX_WBITS
+_KEPT_PAGES = 8
+_STATES_PER_FILE = 512
+_KEPT_STATES = 2048
+"""For all files together. A state takes about 50 kB."""
+
+
+class _State(NamedTuple):
+    """Where a page starts: the offset in the gzipped file, and the decompressor at that point."""
+
+    offset: int
+    inflater: Any
+
+
+class _Index(NamedTuple):
+    size: int
+    states: dict[int, _State]
+
+
+_indexes: dict[tuple[Any, ...], _Index] = {}
+_indexes_lock = threading.Lock()
+
+
+def is_gzipped(path: str | os.PathLike[str]) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+class SeekableGzip(io.RawIOBase):
+    """The unpacked bytes of a gzipped file. `progress` is called after each unpacked page."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self._file, self._progress, self._position = io.FileIO(path), progress, 0
+        self._pages: dict[int, tuple[bytes, _State]] = {}
+        try:
+            self._index = self._shared_index()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._index.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out, done = memoryview(buffer).cast("B"), 0
+        while done < len(out) and self._position < self._index.size:
+            number, skip = divmod(self._position, _PAGE)
+            part = memoryview(self._page(number))[skip : skip + len(out) - done]
+            if not part:
+                raise EOFError("the gzip file changed while it was being read")
+            out[done : done + len(part)] = part
+            done += len(part)
+            self._position += len(part)
+        return done
+
+    def _page(self, number: int) -> bytes:
+        """Recent pages are kept with the state that follows them, so reading on is cheap."""
+        if (entry := self._pages.pop(number, None)) is None:
+            states = self._index.states | {n + 1: after for n, (_, after) in self._pages.items()}
+            start = max(n for n in states if n <= number)
+            entry = self._inflate(states[start])
+            for _ in range(start, number):
+                entry = self._inflate(entry[1])
+        self._pages[number] = entry
+        if len(self._pages) > _KEPT_PAGES:
+            del self._pages[next(iter(self._pages))]
+        return entry[0]
+
+    def _inflate(self, state: _State) -> tuple[bytes, _State]:
+        """The page that starts at this state, and the state after it. Only the last is short."""
+        offset, inflater, page = state.offset, state.inflater.copy(), bytearray()
+        while len(page) < _PAGE:
+            data = os.pread(self._file.fileno(), _READ, offset)
+            if inflater.eof:
+                if not data.strip(b"\0"):
+                    break
+                inflater = zlib.decompressobj(_GZIP)  # bgzip and cat give several members.
+            elif not data:
+                raise EOFError("the gzip file is cut short")
+            page += inflater.decompress(data, _PAGE - len(page))
+            offset += len(data) - len(
+                inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            )
+        self._progress()
+        return bytes(page), _State(offset, inflater)
+
+    def _shared_index(self) -> _Index:
+        stat = os.fstat(self._file.fileno())
+        key = (str(self._file.name), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        with _indexes_lock:
+            index = _indexes[key] = _indexes.pop(key, None) or self._build_index()
+            while sum(len(kept.states) for kept in _indexes.values()) > _KEPT_STATES:
+                del _indexes[next(iter(_indexes))]
+            return index
+
+    def _build_index(self) -> _Index:
+        """This pass also checks the file's CRC."""
+        state = _State(0, zlib.decompressobj(_GZIP))
+        states: dict[int, _State] = {}
+        number, interval = 0, 2
+        while True:
+            if number % interval == 0:
+                states[number] = state
+            if len(states) > _STATES_PER_FILE:
+                interval *= 2
+                states = {n: kept for n, kept in states.items() if n % interval == 0}
+            page, state = self._inflate(state)
+            if len(page) < _PAGE:
+                return _Index(number * _PAGE + len(page), states)
+            number += 1

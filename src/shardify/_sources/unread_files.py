@@ -1,0 +1,100 @@
+"""Files that look like data and that no source reads: saying so, and refusing to misread them."""
+
+import re
+import tarfile
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from shardify._schema.errors import InputError, listing, note, warn
+from shardify._schema.units import counted
+from shardify._sources.folders import Bad
+
+
+def _names(pattern: str) -> re.Pattern[str]:
+    """File names that end in this pattern, perhaps compressed."""
+    return re.compile(rf"(?:{pattern})(?:\.(?:gz|bz2|xz|zst))?$", re.IGNORECASE)
+
+
+_OTHER_CELLS = _names(r"\.(loom|h5mu|h5seurat|rds|rda|rdata|robj|qs|qs2)")
+_CELLS = _names(r"\.(h5ad|mtx|zarr|zarr\.zip)|(bc_matrix|_filtered)\.h5|barcodes\.tsv")
+_COUNT_TABLE = _names(
+    r"(?<![a-z])(counts?|matrix|expr|expression|umis?|dge|tpm|fpkm)(?![a-z]).*\.(csv|tsv|txt|tab)"
+    r"|^GS[ME]\d+.*\.(csv|tsv|txt|tab)"
+)
+_ARCHIVE = _names(r"\.(tar|tgz|zip|7z|rar)")
+_ARRAYS = _names(r"\.npz|\.(h5|hdf5)\.(gz|bz2|xz|zst)")
+_MAYBE_DATA = _names(r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|\.txt(?=\.)")
+_IN_AN_ARCHIVE = _names(
+    r"\.tdb|^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
+)
+"""Parts of TileDB and zarr stores, GEO's files and count tables, but no usual WebDataset member."""
+_TAR = _names(r"\.(tar|tgz)")
+_PARQUET = _names(r"\.parquet")
+_LIKELY_DATA = (_OTHER_CELLS, _CELLS, _COUNT_TABLE, _ARCHIVE, _ARRAYS)
+
+_REMEDY = "Save the cells as .h5ad, or as matrix.mtx with barcodes.tsv and features.tsv."
+
+
+def looks_like_data(name: str) -> bool:
+    return any(pattern.search(name) for pattern in (*_LIKELY_DATA, _MAYBE_DATA))
+
+
+def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
+    """A warning for files that probably hold samples, and a note for those that only may."""
+    likely = {file for file in files if any(p.search(file.name) for p in _LIKELY_DATA)}
+    if likely:
+        warn(
+            f"Passing over {counted(len(likely), 'file')} in {folder} that may hold samples: "
+            f"{relative(folder, sorted(likely))}. To include one, unpack it or save it in the "
+            "format of the other inputs."
+        )
+    if others := [file for file in files if file not in likely]:
+        note(f"Passing over files in {folder} that are not inputs: {relative(folder, others)}.")
+
+
+def relative(folder: Path, files: Iterable[Path]) -> str:
+    return listing(file.relative_to(folder).as_posix() for file in files)
+
+
+def refuse_other_cell_format(path: Path) -> None:
+    if found := _OTHER_CELLS.search(path.name):
+        raise InputError(f"{path} is a .{found[1]} file, which shardify cannot read. {_REMEDY}")
+
+
+def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
+    """Refuse a folder that is mostly matrices, of which each would become one sample of bytes."""
+    patterns = (_OTHER_CELLS, _CELLS, _COUNT_TABLE, _PARQUET)
+    matrices = [file for file in files if any(p.search(file.name) for p in patterns)]
+    if len(matrices) * 5 > len(files):
+        raise InputError(
+            f"{path} holds matrices in a format that shardify cannot read: "
+            f"{relative(path, matrices)}. {_REMEDY} To store each file as one sample of bytes, "
+            "give --from files."
+        )
+
+
+def with_count_table_hint(bad: Bad, table: Path) -> Bad:
+    """Any table is read as a list of files. If that fails, it may well be a table of counts."""
+    hint = f"If {table.name} is a table of counts, shardify cannot read it. {_REMEDY}"
+    return lambda path, error: bad(path, InputError(f"{error}\n{hint}") if path == table else error)
+
+
+def refuse_archive_of_cells(path: Path) -> None:
+    """Refuse a tar whose first members are matrices, such as GEO's `GSE1_RAW.tar`."""
+    if not _TAR.search(path.name) or not path.is_file():
+        return
+    patterns = (_OTHER_CELLS, _CELLS, _IN_AN_ARCHIVE)
+    name = None
+    # A damaged tar is reported by the source that reads it.
+    with suppress(tarfile.TarError, OSError, EOFError, ValueError, zlib.error):  # noqa: SIM117
+        with tarfile.open(path) as archive:
+            names = (Path(member.name).name for member in islice(archive, 50))
+            name = next((n for n in names if any(p.search(n) for p in patterns)), None)
+    if name:
+        raise InputError(
+            f"{path} is an archive of single-cell files, such as {name!r}. Unpack it (tar -xf) "
+            "and give the folder. To store its members as samples of bytes, give --from webdataset."
+        )

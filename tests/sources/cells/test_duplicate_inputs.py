@@ -1,0 +1,101 @@
+import logging
+
+import numpy as np
+import pytest
+from aligner_outputs import run, save
+
+import shardify
+from shardify import InputError, ShardifyWarning
+from shardify._schema.options import ReadOptions
+from shardify._sources.cells.tenx import Market
+from shardify._sources.discover import discover
+
+pytestmark = pytest.mark.filterwarnings("error::shardify.ShardifyWarning")
+
+
+def taken(*inputs):
+    return [len(source.obs()) for source in discover(inputs, ReadOptions()).sources]
+
+
+@pytest.mark.parametrize(
+    ("raw", "filtered"),
+    [
+        ("Gene/raw/matrix.mtx", "Gene/filtered/matrix.mtx"),
+        ("GSM1_all_matrix.mtx", "GSM1_called_matrix.mtx"),
+        ("sample.h5", "sample_filtered.h5"),
+        ("one.h5", "two/matrix.mtx"),
+        ("one/matrix.mtx", "two.h5ad"),
+        ("one.h5ad", "two.h5ad"),
+    ],
+)
+def test_a_raw_matrix_beside_its_filtered_one_is_left_out(tmp_path, caplog, raw, filtered):
+    save(tmp_path / raw, run())
+    save(tmp_path / filtered, run()[:40][::-1])
+    with caplog.at_level(logging.INFO, "shardify"):
+        assert taken(tmp_path) == [40]
+    assert "Leaving out" in caplog.text
+
+
+def test_inputs_named_one_by_one_convert_once_with_a_warning(tmp_path):
+    inputs = [save(tmp_path / "a.h5", run()), save(tmp_path / "b.h5", run()[:40])]
+    with pytest.warns(ShardifyWarning, match=r"Leaving out a\.h5"):
+        shards = shardify.convert(inputs, tmp_path / "out", no_label=True)
+    assert shards.obs["_source"].tolist() == ["b.h5"] * 40
+
+
+def test_cell_ranger_multi_gives_each_sample_once(tmp_path):
+    for name in ("{}.h5", "{}/matrix.mtx"):
+        save(tmp_path / "multi/count" / name.format("raw_feature_bc_matrix"), run())
+        for sample, rows in (("a", slice(0, 15)), ("b", slice(15, 35))):
+            # With probes, the filtered matrix has fewer genes too.
+            folder = tmp_path / "per_sample_outs" / sample
+            save(folder / name.format("sample_filtered_feature_bc_matrix"), run()[rows, 50:])
+    sources = discover([tmp_path], ReadOptions()).sources
+    assert [(len(source.obs()), source.format) for source in sources] == [(15, "10x"), (20, "10x")]
+
+
+@pytest.mark.parametrize("name", ["{}.h5", "{}/matrix.mtx"])
+def test_samples_that_share_only_barcodes_are_all_kept(tmp_path, name):
+    for seed, rows in enumerate([300, 300, 40, 40, 30]):
+        save(tmp_path / name.format(seed), run(seed)[:rows])
+    assert taken(tmp_path) == [300, 300, 40, 40, 30]
+    save(tmp_path / name.format(5), run(1)[:35])
+    assert taken(tmp_path) == [300, 40, 40, 30, 35]
+
+
+def test_a_raw_matrix_is_known_by_its_corrected_counts_too(tmp_path):
+    corrected = run()[:40].copy()
+    corrected.X.data -= np.random.default_rng(0).random(corrected.X.nnz) < 0.2
+    save(tmp_path / "raw.h5", run())
+    save(tmp_path / "cellbender_filtered.h5", corrected)
+    assert taken(tmp_path) == [40]
+    save(tmp_path / "called.h5", run()[:42])
+    with pytest.warns(ShardifyWarning, match="seem to be in two inputs"):
+        assert taken(tmp_path) == [42, 40]
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".h5ad"])
+def test_an_input_with_many_further_cells_is_never_left_out(tmp_path, suffix):
+    save(tmp_path / f"atlas{suffix}", run()[:40])
+    save(tmp_path / f"subset{suffix}", run()[:10])
+    with pytest.raises(InputError, match=r"holds all 10 cells of .*subset"):
+        taken(tmp_path)
+
+
+def test_equal_inputs_and_made_up_names_are_kept(tmp_path):
+    numbered = run()
+    numbered.obs_names = [f"cell{i}" for i in range(300)]
+    inputs = {"a.h5": run()[:40], "b.h5": run()[:40], "c.h5ad": numbered, "d.h5ad": numbered[:40]}
+    for name, data in inputs.items():
+        save(tmp_path / name, data)
+    assert taken(tmp_path) == [40, 40, 300, 40]
+
+
+def test_no_matrix_is_read_once_for_each_other_input(tmp_path, monkeypatch):
+    for seed in range(8):
+        save(tmp_path / f"{seed}/raw/matrix.mtx", run(seed))
+        save(tmp_path / f"{seed}/filtered/matrix.mtx", run(seed)[: 30 + seed])
+    passes, entries = [], Market.entries
+    monkeypatch.setattr(Market, "entries", lambda *args: passes.append(1) or entries(*args))
+    assert taken(tmp_path) == list(range(30, 38))
+    assert len(passes) <= 4 * 16
