@@ -26,7 +26,9 @@ _COUNT_TABLE = _names(
 )
 _ARCHIVE = _names(r"\.(tar|tgz|zip|7z|rar)")
 _ARRAYS = _names(r"\.npz|\.(h5|hdf5)\.(gz|bz2|xz|zst)")
-_MAYBE_DATA = _names(r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|\.txt(?=\.)")
+_MAYBE_DATA = _names(
+    r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|^(?!readme|licen|md5).*\.txt"
+)
 _IN_AN_ARCHIVE = _names(
     r"\.tdb|^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
 )

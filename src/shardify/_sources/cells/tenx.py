@@ -87,7 +87,8 @@ class MarketFolder(Container):
         self._barcodes, self._features = list_names(path)
         for stem, found in (("barcodes", self._barcodes), ("features", self._features)):
             if not found:
-                name = f"{_prefix(path)}{stem}.tsv"
+                prefix = _prefix(path)
+                name = f"{prefix}{'.' if prefix[-1:].isalnum() else ''}{stem}.tsv"
                 raise Unusable(
                     f"needs {name} or {name}.gz beside it. shardify reads Cell Ranger's layout: "
                     "matrix.mtx (genes by cells), barcodes.tsv and features.tsv, with one prefix "
