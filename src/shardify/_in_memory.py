@@ -12,9 +12,10 @@ import pandas as pd
 
 from shardify._collate.base import Context
 from shardify._loading.batches import BatchMaker, obs_arrays
-from shardify._loading.build import Wanted, choose_fields, choose_genes, obs_columns, read_stage
+from shardify._loading.build import Wanted, choose_fields, obs_columns, read_stage
 from shardify._loading.course import Course
 from shardify._loading.feed import Feed, Reads, Request, at_hand
+from shardify._loading.gene_choice import check_measured, choose_genes, genes_digest
 from shardify._loading.loader import Loader, Running
 from shardify._resolve.outcome import ColumnMap
 from shardify._resolve.resolver import Resolver
@@ -22,21 +23,24 @@ from shardify._sampling.options import Sampling
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
+from shardify._schema.classes import UNKNOWN
+from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing, suggest, warn
-from shardify._schema.fields import MATRIX, Field
+from shardify._schema.fields import MATRIX, Field, column_orders
 from shardify._schema.options import Options
 from shardify._schema.schema import Schema
-from shardify._schema.variable_genes import has_ranks
 from shardify._sources.base import Source, Workspace
 from shardify._sources.cells.objects import Live
 from shardify._sources.cells.source import CellObject
 from shardify._sources.discover import discover
 from shardify._store import row_codec
 from shardify._store.decode import SLACK, Scanned
+from shardify._store.edits import check_gene_rows
+from shardify._store.gene_passes import serves
 from shardify._store.members import Slots
 from shardify._store.pieces import Piece, join
-from shardify._store.shard_set import ShardSet, open_shards
-from shardify._write.records import encode_block
+from shardify._store.shard_set import ShardSet, check_gene_tables, open_shards
+from shardify._write.records import encode_block, reordered
 
 _WORKSPACE = Workspace(2**30, Path())
 """Matrices that go by row use no scratch files."""
@@ -68,6 +72,7 @@ class _SourceFeed(Feed):
     width: int
     labels: np.ndarray
     counts: bool
+    orders: dict[str, list[int]]
 
     def panels_of(self, rows: np.ndarray) -> np.ndarray:
         return np.zeros(len(rows), np.int64)
@@ -77,7 +82,8 @@ class _SourceFeed(Feed):
         name, buffers, facts = self.source.name, [], []
         for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
             for block in self.source.read(int(run[0]), int(run[-1]) + 1, _WORKSPACE):
-                records = encode_block(block, self.fields, self.maps, self.width, name)
+                ordered = reordered(block, self.orders)
+                records = encode_block(ordered, self.fields, self.maps, self.width, name)
                 buffers.append(join(records.pieces).buffer)
                 facts.append(records.facts)
         known = np.concatenate(facts)
@@ -99,14 +105,24 @@ def _given(value: Any, _: Any = None) -> Any:
     return value
 
 
-def _statistics(like: Schema | ShardSet, batch: str | None = None) -> pd.DataFrame:
+def _statistics(
+    like: Schema | ShardSet, batch: str | None = None, where: Any = None
+) -> pd.DataFrame:
+    """Those of the model's cells, never of the query's."""
     if isinstance(like, ShardSet):
-        return like.gene_statistics(batch)
-    if like.statistics is None or not (batch is None or has_ranks(like.statistics, batch)):
+        return like.gene_statistics(batch, where=where)
+    if where is not None:
+        raise InputError(
+            "HighlyVariable(where=) chooses among the model's cells, and a schema has none. Pass "
+            "the shard set as like=, or the training loader's genes: genes=loader.var.index."
+        )
+    if like.statistics is None or not serves(like.statistics, batch):
         raise InputError(
             "This schema was saved without those gene statistics. Run `shardify stats`, or call "
             "shards.gene_statistics(), before saving it."
         )
+    assert like.var is not None
+    check_gene_rows("the schema's var or statistics", like.statistics, like.var)
     return like.statistics
 
 
@@ -142,13 +158,23 @@ def _obs(frame: pd.DataFrame, known: Schema) -> dict[str, np.ndarray]:
             "from this AnnData alone, and are not those that a model was trained on. To fix them, "
             "make the column categorical before converting."
         )
-    return obs_arrays(frame, known.encoders)
+    arrays = obs_arrays(frame, known.encoders)
+    # The resolver has already warned of unseen labels.
+    for name in [name for name in frame if name in known.encoders and name not in known.label]:
+        if len(unseen := text_of(frame[name][arrays[name] == UNKNOWN]).categories):
+            warn(
+                f"like= has no code for the {name!r} values {listing(unseen)}, so they are -1 in "
+                "batch['obs']."
+            )
+    return arrays
 
 
 def adata_loader(
     adata: Any, like: Any, layer: str | None, sampling: Sampling, wanted: Wanted, running: Running
 ) -> Loader:
     model = _model(like)
+    if isinstance(model, ShardSet):
+        check_gene_tables(model)
     known = model if isinstance(model, Schema) else model.schema
     extras = [field for field in choose_fields(known.fields, wanted.fields) if field.name != MATRIX]
     options = Options.of(
@@ -172,6 +198,7 @@ def adata_loader(
         schema=partial(_given, known),
         statistics=statistics,
     )
+    check_measured(context, lambda: np.zeros(1, np.int64))
     batches = BatchMaker(wanted.recipe, context)
     for column in obs_columns(batches):
         if column not in outcome.obs:
@@ -180,8 +207,11 @@ def adata_loader(
             )
     obs = _obs(outcome.obs[obs_columns(batches)], known)
     maps, counts = resolver.vocabulary.maps[0], schema.values == "counts"
-    feed = _SourceFeed(source, tuple(resolver.fields), maps, context.n_genes, labels, counts)
+    fields = tuple(resolver.fields)
+    orders = column_orders(source.fields(), fields)
+    feed = _SourceFeed(source, fields, maps, context.n_genes, labels, counts, orders)
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)
-    course = Course(Cursor([_name_of(outcome.obs.index)], partial(_given, plan)), 0, 1)
+    digest = genes_digest(wanted.genes, context.genes)
+    course = Course(Cursor([_name_of(outcome.obs.index)], partial(_given, plan), digest), 0, 1)
     sample_bytes = source.nbytes() // len(labels)
     return Loader(course, read_stage(feed, batches, obs, sample_bytes), running, Reads())

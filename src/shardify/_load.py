@@ -17,7 +17,7 @@ from shardify._sampling.options import Sampling
 from shardify._sampling.policies import Ratios
 from shardify._schema.errors import InputError, warn
 from shardify._schema.variable_genes import HighlyVariable
-from shardify._store.shard_set import catalog_of, open_shards
+from shardify._store.shard_set import catalog_of, open_shards, review_mask
 
 _ADATA_BUFFER = 2048
 
@@ -183,5 +183,6 @@ def wds_loader(
         from shardify._in_memory import adata_loader
 
         return adata_loader(shards, like, layer, sampling, wanted, running)
+    review_mask(shards, where)
     selection = Selection(split, where, balance_by, subset, seed, not shuffle)
     return shard_loader(shards, selection, sampling, wanted, running, (rank, world_size), in_memory)

@@ -71,7 +71,7 @@ class ShardDataModule(LightningDataModule):
     >>> trainer.fit(model, data)  # doctest: +SKIP
 
     Validation and test give each sample of their split once, in stored order. Prediction gives
-    every sample, in the inputs' order.
+    every sample, in the inputs' order. A `where` among the common options filters them all.
 
     Args:
         shards: A path, a URL or an open shard set.
@@ -82,6 +82,8 @@ class ShardDataModule(LightningDataModule):
     Attributes:
         shards: The open shard set.
     """
+
+    _wants_validation = False
 
     def __init__(
         self,
@@ -101,6 +103,7 @@ class ShardDataModule(LightningDataModule):
             self._options[stage] = {**common, **_EVALUATION[stage], **(own or {})}
         for name in set().union(*self._options.values()).difference(_OPTIONS):
             raise InputError(f"wds_loader has no option {name!r}. {suggest(name, _OPTIONS)}")
+        self._wants_validation = bool(val)
         self._training: tuple[dict[str, int], _Served] | None = None
         self._state: Mapping[str, Any] | None = None
 
@@ -115,10 +118,22 @@ class ShardDataModule(LightningDataModule):
         return loader
 
     def val_dataloader(self) -> Any:
-        split = self._options["val"]["split"]
-        if self._is_running("fit") and split == "val" and split not in self.shards.splits:
-            note(f"{self.shards.path} has no val split, so there is no validation.")
+        train, val = self._options["train"], self._options["val"]
+        if not self._is_running("fit"):
+            return self._evaluation("val")
+        if val["split"] == "val" and "val" not in self.shards.splits:
+            absent = f"{self.shards.path} has no val split, so there is no validation."
+            if self._wants_validation:
+                warn(f"{absent} To validate on a fold, give val= a 'where' and 'split': 'all'.")
+            else:
+                note(absent)
             return []
+        shared = train.get("split", "train") in ("all", val["split"]) or val["split"] == "all"
+        if shared and train.get("where") is val.get("where"):
+            warn(
+                "The validation samples include training samples. Keep the two apart with the "
+                "'split' or 'where' of train= and val=."
+            )
         return self._evaluation("val")
 
     def test_dataloader(self) -> Any:

@@ -12,8 +12,7 @@ from shardify._schema.classes import display
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, require, warn
 from shardify._schema.fields import MATRIX
-from shardify._store.shard_set import Shards, catalog_of
-from shardify._store.tables import read_obs
+from shardify._store.shard_set import Shards, catalog_of, stored_obs
 
 # Before Lightning, so that a missing one is put down to this module's extra.
 _VERSION = require("scvi", "scvi", "shardify.scvi").__version__
@@ -46,7 +45,12 @@ def _combinations(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """Each row's code, and the codes' names. They go by first appearance, so appends keep them."""
     columns = [text_of(column) for _, column in frame.items()]
     codes = np.zeros(len(frame), np.int64)
-    for column in columns:
+    for name, column in zip(frame.columns, columns, strict=True):
+        if unknown := np.count_nonzero(column.codes < 0):
+            warn(
+                f"{unknown:,} of {len(frame):,} cells have no known {name!r}, so batch_key treats "
+                f"them as sharing one value, {_UNKNOWN!r}."
+            )
         codes, _ = pd.factorize(codes * (len(column.categories) + 1) + column.codes + 1)
     firsts = np.unique(codes, return_index=True)[1]
     values = [[_UNKNOWN if pd.isna(v) else v for v in column[firsts]] for column in columns]
@@ -79,9 +83,11 @@ class ScviDataModule(ShardDataModule):
             raise InputError(f"{self.shards.path} does not hold cells, which scvi-tools models.")
         if catalog.manifest.values != "counts":
             warn(f"{self.shards.path} does not hold counts, which scVI's likelihoods expect.")
+        if isinstance(batch_key, set | frozenset):
+            raise InputError("batch_key is a set, whose order differs between runs. Pass a list.")
         self._keys = [batch_key] if isinstance(batch_key, str) else [*(batch_key or ())]
         if self._keys:
-            codes, self.batch_labels = _combinations(read_obs(catalog, self._keys)[self._keys])
+            codes, self.batch_labels = _combinations(stored_obs(self.shards, self._keys))
         else:
             codes, self.batch_labels = np.zeros(len(self.shards), np.uint8), np.array(["0"], object)
         self.label_keys = np.array([*map(display, self.shards.classes), _UNKNOWN], object)
@@ -94,7 +100,10 @@ class ScviDataModule(ShardDataModule):
         self.n_obs = self.n_train = int(loader.summary()["size"].sum())
 
     def inference_dataloader(self) -> Any:
-        """For the `dataloader=` of a model's methods: every cell, in the order of `shards.obs`."""
+        """For the `dataloader=` of a model's methods: every cell, in the order of `shards.obs`.
+
+        A `where` among the common options leaves cells out here too.
+        """
         return self._loader("predict", {}, rank=0, world_size=1)
 
     @property

@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from builders import make_adata
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_runs import CASES, OPTIONS, Recorder, SaveEverywhere, fit, trainer_of
 
-from shardify import InputError, Schedule, convert, wds_loader
+from shardify import HighlyVariable, InputError, Schedule, ShardifyWarning, convert, wds_loader
 from shardify.lightning import ShardDataModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:Your `IterableDataset`", "ignore:.*LeafSpec")
@@ -89,6 +90,27 @@ def test_epochs_of_changing_length_are_followed_when_loaders_are_reloaded(shards
     trainer = trainer_of(reload_dataloaders_every_n_epochs=1)
     trainer.fit(model, ShardDataModule(shards, **OPTIONS | options))
     assert model.trained == unbroken(shards, **options)
+
+
+def test_a_fold_validates_on_its_held_out_cells_and_the_training_cells_genes(tmp_path):
+    shards = convert(make_adata((150, 50), genes=200), tmp_path, quiet=True)
+    train = np.arange(len(shards)) % 4 > 0
+    genes = HighlyVariable(30, where=train)
+    val = {"split": "all", "where": ~train}
+    data = ShardDataModule(shards, genes=genes, train={"where": train}, val=val)
+    assert data.val_dataloader().var.index.equals(data.train_dataloader().var.index)
+    model = Recorder()
+    trainer_of(max_epochs=1, num_sanity_val_steps=0).fit(model, data)
+    assert sorted(model.validated[0]) == np.flatnonzero(~train).tolist()
+
+    data = ShardDataModule(shards, genes=genes, train={"where": train}, val={"where": ~train})
+    with pytest.warns(ShardifyWarning, match="no validation.*'split': 'all'"):
+        trainer_of(max_epochs=1).fit(Recorder(), data)
+
+
+def test_validating_on_training_samples_gets_a_warning(shards):
+    with pytest.warns(ShardifyWarning, match="include training samples"):
+        trainer_of(max_epochs=1).fit(Recorder(), ShardDataModule(shards, split="all"))
 
 
 def test_other_shards_without_a_val_split_can_be_fitted_and_predicted(shards, adata, tmp_path):

@@ -50,6 +50,7 @@ class Tokeniser:
         if self.medians is not None:
             eligible &= ~np.isnan(self.medians)
 
+        _check_panels(context.panels, places >= 0, eligible)
         self.eligible = None if eligible.all() else eligible.view(np.uint8)
         self.pools = _pools(context, eligible) if options.zeros or options.fill else None
         self.order = _order(options, var, places, eligible)
@@ -154,6 +155,23 @@ def _medians(
     if lacking := np.count_nonzero(eligible & ~usable):
         note(f"{lacking:,} genes will not be tokens: {reason}.")
     return np.where(usable, medians, np.nan)
+
+
+def _check_panels(panels: np.ndarray, loaded: np.ndarray, eligible: np.ndarray) -> None:
+    """Cells of an input that measured no eligible gene would be only padding."""
+    usable = panels[:, eligible].any(axis=1)
+    remedy = "Check the organism and the kind of id of genes=, vocabulary= and medians=."
+    if not usable.any():
+        raise InputError(
+            f"These cells measured none of the {np.count_nonzero(eligible):,} genes that can be "
+            f"tokens, so every sequence would be only padding. {remedy}"
+        )
+    # The loader has already warned of inputs that measured none of the loaded genes.
+    if (~usable & panels[:, loaded].any(axis=1)).any():
+        warn(
+            "Some inputs measured none of the genes that can be tokens, so their cells are only "
+            f"padding. {remedy}"
+        )
 
 
 def _pools(context: Context, eligible: np.ndarray) -> Pools:

@@ -35,7 +35,8 @@ class Tokens(CellCollator):
         select: The `top` k, or a `random` k.
         ties: Which of the genes that tie at the cut stay: the first `stored`, or `random` ones.
         medians: Rank by count over the gene's non-zero median, and drop genes that have none.
-            A mapping from ids or symbols, or True for those of the training split.
+            A mapping from ids or symbols, or True for those of the training split. For a fold,
+            pass `shards.gene_statistics(where=...)["nonzero_median"]`.
         zeros: Zero-count genes to add, drawn from those that the cell's input measured.
         fill: Draw more of those where a cell has fewer than `k` genes, instead of padding.
         order: By falling `expression`, along the `genome`, or by `column`, as `Dense` has them.

@@ -1,8 +1,6 @@
 """Putting a loader together."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +11,15 @@ from shardify._collate.base import Context
 from shardify._loading.batches import BatchMaker, Recipe, obs_arrays
 from shardify._loading.course import Course
 from shardify._loading.feed import Feed, HeldFeed, ShardFeed
+from shardify._loading.gene_choice import (
+    check_measured,
+    choose_genes,
+    default_medians,
+    genes_digest,
+    review_variable,
+)
 from shardify._loading.loader import Loader, Running
+from shardify._loading.memory import check_in_memory
 from shardify._loading.pool import Pool
 from shardify._loading.samples import Surroundings
 from shardify._loading.selection import SelectedPlan, Selection
@@ -23,13 +29,11 @@ from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 from shardify._schema.errors import InputError, suggest, warn
 from shardify._schema.fields import Field
-from shardify._schema.variable_genes import HighlyVariable, variable_columns
+from shardify._schema.variable_genes import HighlyVariable
 from shardify._store.catalog import Catalog
-from shardify._store.shard_set import ShardSet, catalog_of
+from shardify._store.shard_set import ShardSet, catalog_of, review_edits, stored_obs
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from shardify._schema.schema import Schema
 
 _BUFFER_SAMPLES = 16_384
@@ -68,29 +72,6 @@ def choose_fields(stored: Sequence[Field], names: tuple[str, ...] | None) -> tup
     return tuple(known[name] for name in names)
 
 
-def choose_genes(
-    genes: Iterable[str] | HighlyVariable | None,
-    schema: Callable[[], "Schema"],
-    statistics: Callable[[str | None], "pd.DataFrame"],
-) -> np.ndarray | None:
-    if genes is None:
-        return None
-    if isinstance(genes, set | frozenset):
-        raise InputError("genes is a set, whose order differs from run to run. Pass sorted(genes).")
-    if not isinstance(genes, Iterable | HighlyVariable):
-        raise InputError(f"genes is a list of ids or symbols, or HighlyVariable(n), not {genes!r}.")
-    if not isinstance(genes, HighlyVariable):
-        columns = schema().gene_columns(genes)
-        if not len(columns):
-            raise InputError("genes is empty. Name some, or leave it out to load all.")
-        return columns
-    if schema().values != "counts":
-        raise InputError(
-            "HighlyVariable ranks genes by their counts, and these values are not counts."
-        )
-    return variable_columns(genes, statistics(genes.batch), schema().var)
-
-
 def obs_columns(batches: BatchMaker) -> list[str]:
     return list(dict.fromkeys([*batches.recipe.obs, *batches.collation().needs_obs]))
 
@@ -105,12 +86,7 @@ def read_stage(
 
 
 def _held(feed: Feed, catalog: Catalog, population: Population) -> HeldFeed:
-    size = int(catalog.shard_sizes.sum()) * len(population) // len(catalog)
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise InputError(
-            f"in_memory=True would hold about {size / 1e9:,.0f} GB, which is more than this "
-            "machine has. Leave it out, or take less with subset= or where=."
-        )
+    check_in_memory(int(catalog.shard_sizes.sum()) * len(population) // len(catalog))
     return HeldFeed(feed, population.ascending(np.arange(len(population))))
 
 
@@ -130,11 +106,13 @@ def shard_loader(
     catalog = catalog_of(shards)
     manifest = catalog.manifest
     schema = partial(_schema, shards)
-    genes, digest = choose_genes(wanted.genes, schema, shards.gene_statistics), None
-    if genes is not None and isinstance(wanted.genes, HighlyVariable):
-        digest = hashlib.sha256(genes.astype("<i8").tobytes()).hexdigest()[:16]
+    review_edits(shards)
+    genes = choose_genes(wanted.genes, schema, shards.gene_statistics)
+    review_variable(wanted.genes, shards, selection)
     plan_for = partial(SelectedPlan, shards, selection, sampling)
-    cursor = Cursor([part.id for part in manifest.parts], plan_for, digest)
+    cursor = Cursor(
+        [part.id for part in manifest.parts], plan_for, genes_digest(wanted.genes, genes)
+    )
     course = Course(cursor, *place)
     for remark in cursor.plan().remarks():
         warn(remark)
@@ -147,13 +125,12 @@ def shard_loader(
         genes=genes,
         panels=catalog.panels,
         schema=schema,
-        statistics=shards.gene_statistics,
+        statistics=partial(default_medians, shards, selection.where is not None),
     )
+    check_measured(context, lambda: catalog.panels_of(selection.rows(shards)))
     batches, obs = BatchMaker(wanted.recipe, context), {}
     if columns := obs_columns(batches):
-        from shardify._store.tables import read_obs
-
-        obs = obs_arrays(read_obs(catalog, columns), shards.schema.encoders)
+        obs = obs_arrays(stored_obs(shards, columns), shards.schema.encoders)
 
     source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
     feed = _held(source, catalog, cursor.plan().population) if in_memory else source

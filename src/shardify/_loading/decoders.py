@@ -1,11 +1,12 @@
 """Bytes fields through webdataset's decoders, less those that unpickle."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from webdataset import autodecode
 
 from shardify._loading.samples import Drawn
-from shardify._schema.errors import InputError, ShardifyError, require, suggest
+from shardify._schema.errors import InputError, ShardifyError, listing, require, suggest, warn
 from shardify._schema.fields import Field
 
 _HARMLESS = ("cls", "id", "index", "json", "npy", "npz", "text", "txt")
@@ -36,6 +37,25 @@ class Decoding:
         listed = specs if isinstance(specs, list | tuple) else [specs]
         handlers = [_handler(spec) for spec in listed if spec is not True]
         self._decoder = autodecode.Decoder(handlers, post=[_harmless])
+        self._formats = [spec for spec in listed if isinstance(spec, str)]
+        self._has_functions = any(map(callable, listed))
+
+    def review(self, fields: Iterable[Field]) -> None:
+        """Warn of a spec that applies to none of these fields."""
+        stored = sorted({ext for f in fields if f.kind == "bytes" for ext in f.extensions})
+        kinds = {ext.lower().removesuffix(".gz").rpartition(".")[2] for ext in stored}
+        if len(self._formats) > 1:
+            warn(f"decode names several image formats, and only {self._formats[0]!r} is used.")
+        if self._formats and kinds.isdisjoint(autodecode.IMAGE_EXTENSIONS):
+            unused = f"decode={self._formats[0]!r} is for images"
+        elif not (self._formats or self._has_functions) and kinds.isdisjoint(_HARMLESS):
+            unused = f"decode=True is for {listing(_HARMLESS)}"
+        else:
+            return
+        warn(
+            f"{unused}, and the loaded bytes fields hold {listing(stored)}. To decode those, pass "
+            "an image format such as 'rgb8', or a function of an extension and bytes."
+        )
 
     def __call__(self, field: Field, drawn: Drawn) -> list[Any]:
         blobs, decoded = drawn.blobs(field.name), []

@@ -12,7 +12,7 @@ from shardify._loading.decoders import Decoding
 from shardify._loading.samples import Drawn
 from shardify._schema.classes import ClassName
 from shardify._schema.columns import Arrays
-from shardify._schema.errors import InputError, suggest
+from shardify._schema.errors import InputError, suggest, warn
 from shardify._schema.fields import Field
 
 Columns = dict[str, list[Any]]
@@ -62,6 +62,8 @@ class PerSample:
             )
         if self._decoding and not any(field.kind == "bytes" for field in context.fields):
             raise InputError("decode applies to bytes fields, and none is being loaded. Drop it.")
+        if self._decoding:
+            self._decoding.review(context.fields)
         known = {"*", *context.classes} if self._by_field else set()
         for name, by_class in self._by_field.items():
             if name not in names:
@@ -134,8 +136,17 @@ def _through(function: Callable[[Any], Any], columns: Columns, drawn: Drawn) -> 
     samples = [_call(function, sample, sample["index"]) for sample in given]
     if not all(isinstance(sample, Mapping) for sample in samples):
         raise InputError("sample_transform must return the sample's dict.")
+    for sample, row in zip(samples, columns["index"], strict=True):
+        if "index" in sample and (sample["index"] is not row and not _equals(sample["index"], row)):
+            warn("sample_transform changed 'index', which is ignored. Use another key.")
+            break
     names = dict.fromkeys(name for sample in samples for name in sample if name != "index")
     return {name: [sample.get(name) for sample in samples] for name in names}
+
+
+def _equals(value: Any, row: int) -> bool:
+    array = _as_array(value)
+    return array is not None and array.size == 1 and array.item() == row
 
 
 def _as_array(value: Any) -> np.ndarray | None:

@@ -1,20 +1,21 @@
 """Which of a shard set's samples a loader draws from, and in which classes."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._sampling.mix import Mix
 from shardify._sampling.options import Sampling
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._schema.classes import UNKNOWN, ClassName
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, listing
+from shardify._schema.where import checked_where
 from shardify._store.catalog import Catalog, Runs
-from shardify._store.shard_set import ShardSet, catalog_of
+from shardify._store.shard_set import ShardSet, catalog_of, mask_of, stored_obs
 from shardify._store.storage import Storage
 
 if TYPE_CHECKING:
@@ -37,9 +38,7 @@ class Selection:
     in_input_order: bool
 
     def __post_init__(self) -> None:
-        if self.where is not None and not isinstance(self.where, str):
-            # Plans are also made later, when the user's own array may have changed.
-            object.__setattr__(self, "where", np.array(self.where))
+        object.__setattr__(self, "where", checked_where(self.where))
 
     @property
     def _filters(self) -> bool:
@@ -69,7 +68,7 @@ class Selection:
         rows, positions = self._kept(shards, runs, int(catalog.part_edges[parts]))
         labels = catalog.labels_at(positions)
         if self.balance_by:
-            classes, labels = _joint_classes(_obs(shards, self.balance_by).iloc[rows])
+            classes, labels = _joint_classes(stored_obs(shards, self.balance_by).iloc[rows])
             naming = partial(_naming, shards, self.balance_by, classes)
         if self._filters:
             population = Population.from_labels(
@@ -83,6 +82,12 @@ class Selection:
             kept = np.isin(positions, population.ascending(np.arange(len(population))))
             rows, labels = rows[kept], labels[kept]
         return Population.from_labels(classes, labels, rows, naming=naming)
+
+    def rows(self, shards: ShardSet, parts: int | None = None) -> np.ndarray:
+        """Those of the split that pass `where`, before any subset."""
+        catalog = catalog_of(shards)
+        size = len(shards) if parts is None else int(catalog.part_edges[parts])
+        return self._kept(shards, catalog.runs_of(self.split, parts), size)[0]
 
     def _thinned(self, population: Population) -> Population:
         return population if self.subset is None else population.subset(self.subset, self.seed)
@@ -105,19 +110,7 @@ class Selection:
     def _mask(self, shards: ShardSet) -> np.ndarray:
         if self.where is None:
             return np.broadcast_to(True, len(shards))
-        if isinstance(self.where, str):
-            from shardify._schema.expressions import Expression
-
-            expression = Expression(self.where)
-            frame = _obs(shards, list(expression.columns))
-            return expression.evaluate(frame, shards.schema.encoders)
-        mask = self.where
-        if mask.dtype != bool or mask.shape != (len(shards),):
-            raise InputError(
-                f"where= takes an expression, or a boolean for each of the {len(shards):,} rows of "
-                f"obs, not {mask.dtype} of shape {mask.shape}."
-            )
-        return mask
+        return mask_of(shards, self.where)
 
 
 class SelectedPlan(Plan):
@@ -131,8 +124,16 @@ class SelectedPlan(Plan):
                 "Without shuffling each sample comes once, so balance_by= would have no effect. "
                 "Leave one of the two out."
             )
-        super().__init__(selection.population(shards, parts), sampling)
+        population = selection.population(shards, parts)
+        if selection.balance_by and sampling.ratios != "natural" and not population.labelled.any():
+            raise InputError(
+                f"None of these samples has a known value of {listing(selection.balance_by)}, so "
+                "balance_by= would draw none. Name other columns."
+            )
+        self._shards, self._parts = shards, parts
         self._catalog, self._selection = catalog_of(shards), selection
+        self._leaves_out_unknown = False
+        super().__init__(population, sampling)
 
     def identity(self, epoch: int = 0) -> dict[str, Any]:
         """Two splits, or two orders, can have the same counts and so the same population."""
@@ -158,7 +159,30 @@ class SelectedPlan(Plan):
             "-1. Give the loss ignore_index=-1, or leave them out with where='_label >= 0'."
         )
         others = [remark for key, remark in self._remarks.items() if key != "unlabelled"]
+        if self._leaves_out_unknown:
+            others.append(self._never_drawn())
         return [*others, unlabelled] if share else others
+
+    def _review(self, mix: Mix) -> dict[str, str]:
+        unknown = ~self.population.labelled
+        self._leaves_out_unknown |= bool(unknown.any() and not mix.weights[unknown].any())
+        return super()._review(mix)
+
+    def _never_drawn(self) -> str:
+        """Says which samples `balance_by` leaves out because their value is unknown."""
+        columns = list(self._selection.balance_by)
+        frame = stored_obs(self._shards, list(dict.fromkeys([*columns, "_source"])))
+        frame = frame.iloc[self._selection.rows(self._shards, self._parts)]
+        known = _joint_classes(frame[columns])[1] != UNKNOWN
+        drawn = set(frame["_source"][known].unique())
+        absent = [source for source in frame["_source"].unique() if source not in drawn]
+        inputs = f" That includes every sample of {listing(absent)}." if absent else ""
+        keep = " and ".join(f"`{column}` is not missing" for column in columns)
+        return (
+            f"balance_by= never draws the {np.count_nonzero(~known):,} of {len(known):,} samples "
+            f"whose {' or '.join(map(repr, columns))} is unknown.{inputs} To draw them, give them "
+            f'a value with --labels FILE. To leave them out quietly, pass where="{keep}".'
+        )
 
     def _label_shares(self, epoch: int) -> np.ndarray:
         """The share of the draws for no label, and then for each stored class."""
@@ -169,12 +193,6 @@ class SelectedPlan(Plan):
         return np.bincount(
             labels + 1, each * population.run_counts, len(catalog.manifest.classes) + 1
         )
-
-
-def _obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
-    from shardify._store.tables import read_obs
-
-    return read_obs(catalog_of(shards), columns)[list(columns)]
 
 
 def _naming(shards: ShardSet, label: tuple[str, ...], classes: tuple[ClassName, ...]) -> "Schema":

@@ -1,13 +1,15 @@
 """Highly variable genes, as scanpy's `seurat_v3` flavour chooses them."""
 
+import hashlib
 import operator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardify._schema.errors import InputError, require, warn
 from shardify._schema.genes import organism_groups
+from shardify._schema.where import checked_where
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,7 +20,7 @@ _SPAN = 0.3
 _FEWEST_GENES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class HighlyVariable:
     """The `n` most variable genes of each organism in the training split, for `genes=`.
 
@@ -26,6 +28,8 @@ class HighlyVariable:
 
     Attributes:
         batch: An obs column. Genes are ranked within each of its values, as by `batch_key`.
+        where: Rank genes on just these cells, whatever their split, instead of the training
+            split: an expression over obs, or a boolean for each of its rows.
 
     Example:
         >>> loader = wds_loader("out/", genes=HighlyVariable(2000, batch="donor_id"))
@@ -33,6 +37,7 @@ class HighlyVariable:
 
     n: int
     batch: str | None = None
+    where: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.n, bool) or not isinstance(self.n, int | np.integer) or self.n < 1:
@@ -40,6 +45,25 @@ class HighlyVariable:
         if not isinstance(self.batch, str | None):
             raise InputError(f"batch is the name of one obs column, not {self.batch!r}.")
         object.__setattr__(self, "n", operator.index(self.n))
+        object.__setattr__(self, "where", checked_where(self.where))
+
+    def __repr__(self) -> str:
+        where = self.where
+        if where is None:
+            shown = ""
+        elif isinstance(where, str):
+            shown = f", where={where!r}"
+        else:
+            digest = hashlib.sha256(where.tobytes()).hexdigest()[:16]
+            shown = f", where=<mask of {where.size:,} rows, {digest}>"
+        return f"HighlyVariable(n={self.n}, batch={self.batch!r}{shown})"
+
+    # A mask is an array, which has neither a hash nor one truth value. The repr holds its digest.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HighlyVariable) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
 
 def rank_column(batch: str | None, code: int = 0) -> str:

@@ -1,6 +1,7 @@
 """An open shard set."""
 
 import contextlib
+import hashlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardify._schema.classes import UNKNOWN, ClassName, display
-from shardify._schema.errors import InputError, suggest
+from shardify._schema.errors import InputError, listing, suggest, warn
 from shardify._schema.fields import Field
 from shardify._schema.lazy import cached_property
+from shardify._schema.where import check_mask
 from shardify._store.catalog import Catalog
 from shardify._store.decode import Scanned
 from shardify._store.manifest import INDEX, NAME, ORDER
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
     from shardify._schema.schema import Schema
 
+_NOT_PICKLED = ("obs", "labels", "_obs_columns", "_stored_var", "_chosen_statistics")
+
 
 class ShardSet:
     """A shard set as it was when `open_shards` opened it. It holds no open file.
@@ -31,11 +35,14 @@ class ShardSet:
     `shards[row]` reads one sample, so a shard set serves as a map-style torch `Dataset`.
     """
 
+    _chosen_statistics: "tuple[bytes, pd.DataFrame] | None" = None
+    """The digest of the last mask whose gene statistics were computed, and those statistics."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("obs", "labels")}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -98,11 +105,24 @@ class ShardSet:
 
     @cached_property
     def obs(self) -> "pd.DataFrame":
-        """A row for each sample, in the inputs' order. `batch["index"]` points into it."""
+        """A row for each sample, in the inputs' order. `batch["index"]` points into it.
+
+        Edits change only this table in memory. Loaders read the stored one, and raise or warn if
+        they would ignore an edit.
+        """
         from shardify._schema.frames import with_default_text
         from shardify._store.tables import read_obs
 
-        return with_default_text(read_obs(self._catalog))
+        obs = with_default_text(read_obs(self._catalog))
+        self._obs_columns = tuple(obs.columns)
+        return obs
+
+    @cached_property
+    def _obs_columns(self) -> tuple[str, ...]:
+        """The stored ones. `obs` may have gained others."""
+        from shardify._store.tables import read_obs
+
+        return tuple(read_obs(self._catalog).columns)
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -121,20 +141,54 @@ class ShardSet:
     @cached_property
     def schema(self) -> "Schema":
         """Genes, encoders, hierarchies and statistics, which can be saved beside a checkpoint."""
+        from shardify._store.edits import var_snapshot
         from shardify._store.tables import read_schema
 
-        return read_schema(self._catalog)
+        schema = read_schema(self._catalog)
+        if schema.var is not None:
+            self._stored_var = var_snapshot(schema.var)
+        return schema
 
-    def gene_statistics(self, batch: str | None = None) -> "pd.DataFrame":
-        """Statistics of each gene over the training split.
+    @cached_property
+    def _stored_var(self) -> "pd.DataFrame":
+        """Enough of `var` to tell whether it has been edited. A pickled copy reads it again."""
+        from shardify._store.edits import var_snapshot
+
+        return var_snapshot(ShardSet(self._catalog).var)
+
+    def gene_statistics(self, batch: str | None = None, *, where: Any = None) -> "pd.DataFrame":
+        """Statistics of each gene over the training split, as a new table.
 
         They are computed from the shards, and kept in `schema`, unless `shardify stats` has stored
-        them. With `batch`, variable genes are also ranked within each value of that obs column.
-        """
-        from shardify._store.gene_passes import with_statistics
+        them.
 
-        self.schema = with_statistics(self._catalog, self.schema, batch)
-        return self.schema.statistics
+        Args:
+            batch: Variable genes are also ranked within each value of this obs column.
+            where: Use just these cells, whatever their split: an expression over obs, or a boolean
+                for each of its rows. Their statistics never replace those in `schema`.
+        """
+        from shardify._store.gene_passes import compute_statistics, serves, with_statistics
+
+        if not isinstance(batch, str | None):
+            raise InputError(
+                f"batch is the name of one obs column, not a {type(batch).__name__}. A mask goes "
+                "in where=."
+            )
+        check_gene_tables(self)
+        if batch is not None and "obs" in vars(self):
+            stored_obs(self, [batch])
+        if where is None:
+            self.schema = with_statistics(self._catalog, self.schema, batch)
+            assert self.schema.statistics is not None
+            return self.schema.statistics.copy()
+        review_mask(self, where)
+        mask = mask_of(self, where)
+        digest, last = hashlib.sha256(np.packbits(mask)).digest(), self._chosen_statistics
+        # The loaders of one fold ask for the same cells, and share the passes over them.
+        if last is None or last[0] != digest or not serves(last[1], batch):
+            last = digest, compute_statistics(self._catalog, self.schema, batch, mask)
+            self._chosen_statistics = last
+        return last[1].copy()
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         return self.__getitems__([row])[0]
@@ -199,6 +253,8 @@ def open_shards(path: Shards, *, storage_options: Mapping[str, Any] | None = Non
     Args:
         storage_options: For the URL's fsspec file system.
     """
+    if storage_options and (isinstance(path, ShardSet) or not is_url(path)):
+        warn("storage_options has no effect: it applies to a URL, not a folder or open shards.")
     if isinstance(path, ShardSet):
         return path
     if not isinstance(path, str | os.PathLike):
@@ -224,3 +280,91 @@ def is_shard_set(path: str) -> bool:
 def catalog_of(shards: ShardSet) -> Catalog:
     """What the other layers read a shard set through."""
     return shards._catalog
+
+
+def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
+    """The obs columns that an argument names. It is an error if `shards.obs` shows other values."""
+    from shardify._store.edits import OBS_REMEDY, edited_columns
+    from shardify._store.tables import read_obs
+
+    shown = vars(shards).get("obs")
+    if shown is None:
+        return read_obs(shards._catalog, columns)[list(columns)]
+    if added := [name for name in columns if name in shown and name not in shards._obs_columns]:
+        raise InputError(
+            f"{listing(added)} was added to shards.obs in memory, and {shards.path} does not "
+            f"store it. {OBS_REMEDY}"
+        )
+    stored = read_obs(shards._catalog, columns)[list(columns)]
+    if edited := edited_columns(shown, stored):
+        raise InputError(
+            f"{listing(edited)} of shards.obs was edited in memory, and {shards.path} still stores "
+            f"the old values, which would be used. {OBS_REMEDY}"
+        )
+    return stored
+
+
+def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
+    """Whether each row satisfies an expression, or the mask itself, checked."""
+    if not isinstance(where, str):
+        mask = np.asarray(where)
+        check_mask(mask, len(shards))
+        return mask
+    from shardify._schema.expressions import Expression
+
+    expression = Expression(where)
+    return expression.evaluate(stored_obs(shards, list(expression.columns)), shards.schema.encoders)
+
+
+def review_mask(shards: ShardSet, where: Any) -> None:
+    """Warn of a Series that names the samples in another order than the stored one."""
+    if isinstance(where, str | np.ndarray | None):
+        return
+    import pandas as pd
+
+    from shardify._store.edits import is_reordered
+    from shardify._store.tables import read_obs
+
+    if not isinstance(where, pd.Series):
+        return
+    if where.index.dtype.kind in "iu":
+        names = pd.RangeIndex(len(shards))
+    else:
+        names = (shards.obs if "obs" in vars(shards) else read_obs(shards._catalog)).index
+    if is_reordered(where.index, names):
+        warn(
+            "The Series in where= has the samples in another order than shards.obs, and a mask "
+            "goes by position, not by its index. Put it in that order first, with reindex()."
+        )
+
+
+def check_gene_tables(shards: ShardSet) -> None:
+    """Raise or warn if `var` or the statistics were edited in a way that cannot take effect."""
+    schema = vars(shards).get("schema")
+    if schema is None or schema.var is None:
+        return
+    from shardify._store.edits import check_gene_rows, review_var
+
+    review_var(schema.var, shards._stored_var)
+    if schema.statistics is not None:
+        check_gene_rows("shards.schema.statistics", schema.statistics, shards._stored_var)
+
+
+def review_edits(shards: ShardSet) -> None:
+    """Say which edits to the tables that the user has been given a new loader would ignore."""
+    check_gene_tables(shards)
+    shown, labels = vars(shards).get("obs"), vars(shards).get("labels")
+    if shown is None and labels is None:
+        return
+    from shardify._store.edits import FIXED_OBS, OBS_REMEDY, ROW_IDENTITY, review_obs
+    from shardify._store.tables import read_obs
+
+    label, columns = shards._catalog.manifest.label, ["_label"]
+    if shown is not None:
+        names = dict.fromkeys([*label, *FIXED_OBS, *ROW_IDENTITY])
+        columns = [name for name in names if name in shards._obs_columns]
+    stored = read_obs(shards._catalog, columns)
+    if shown is not None:
+        review_obs(shown, stored, label)
+    if labels is not None and not np.array_equal(labels, stored["_label"]):
+        warn(f"shards.labels was edited, which the loader ignores. {OBS_REMEDY}")
