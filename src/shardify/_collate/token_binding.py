@@ -15,6 +15,7 @@ from shardify._collate.records import bind_records
 from shardify._collate.token_kernels import Cells, Layout, Sequences, fill_layer, fill_tokens
 from shardify._schema.errors import InputError, note, warn
 from shardify._schema.fields import MATRIX
+from shardify._schema.genes import ranked_features
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +40,7 @@ class Tokeniser:
         loaded = np.arange(context.n_genes) if context.genes is None else context.genes
         places = np.full(context.n_genes, -1, np.int32)
         places[loaded] = np.arange(len(loaded))
-        eligible = (places >= 0) & var["is_gene"].to_numpy(bool)
+        eligible = (places >= 0) & ranked_features(var)
         if not eligible.any():
             raise InputError("Tokens takes genes, and var['is_gene'] is False for all that load.")
         tokens = places

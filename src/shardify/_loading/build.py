@@ -32,6 +32,7 @@ from shardify._schema.fields import Field
 from shardify._schema.variable_genes import HighlyVariable
 from shardify._store.catalog import Catalog
 from shardify._store.shard_set import ShardSet, catalog_of, review_edits, stored_obs
+from shardify._store.totals import check_totals
 
 if TYPE_CHECKING:
     from shardify._schema.schema import Schema
@@ -132,6 +133,8 @@ def shard_loader(
     if columns := obs_columns(batches):
         obs = obs_arrays(stored_obs(shards, columns), shards.schema.encoders)
 
+    if batches.collation().needs_totals:
+        check_totals(catalog)
     source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
     feed = _held(source, catalog, cursor.plan().population) if in_memory else source
     read = read_stage(feed, batches, obs, catalog.sample_bytes)
