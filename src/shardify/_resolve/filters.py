@@ -32,7 +32,16 @@ def require_measurable(
     """Refuse a filter on the matrix that could not drop what it is meant to."""
     if (flags := matrix_filters(options)) and not cells:
         raise InputError(f"{flags[0]} filters cells, and {sources[0]} holds none. Leave it out.")
-    if options.max_mito is None or genes is None:
+    if genes is None:
+        return
+    on_counts = [flag for flag in flags if flag != "--min-genes"]
+    others = [name for name, kind in zip(sources, genes.values, strict=True) if kind == "other"]
+    if on_counts and others:
+        remarks.warnings.append(
+            f"The values of {listing(others, 3)} are not counts, so a threshold for counts may not "
+            f"suit {' and '.join(on_counts)}. If the file has counts too, name them with --counts."
+        )
+    if options.max_mito is None:
         return
     blind = [name for name, knows in zip(sources, genes.knows_mito, strict=True) if not knows]
     message = f"No gene of {listing(blind, 3)} is known to be mitochondrial"

@@ -41,7 +41,7 @@ def join_labels(
     table = table.drop(columns=[c for c in table.columns if c == key or c in OWN_COLUMNS])
     if table.columns.empty:
         raise InputError(f"{path} has names but no column to join. Add a column of labels.")
-    _report(entries, table, samples, path, remarks)
+    _report(entries, table, key, samples, path, remarks)
     obs = samples.obs.copy(deep=False)
     spare = [column for column in table.columns if column not in named]
     labels = label or [c for c in table.columns if spare == [c] or "celltype" in fold(c)]
@@ -95,7 +95,15 @@ def _key(table: pd.DataFrame, names: pd.Index, path: str) -> str:
             f"No name in {path} is a sample's name. The table has {theirs or 'none'}, and the "
             f"inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
         )
-    return str(columns[int(np.argmax(scores))])
+    best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
+    usual = [column for column in best if fold(column) in map(fold, _HEADERS)]
+    first, *others = usual or best
+    if rivals := [column for column in others if not table[column].equals(table[first])]:
+        raise InputError(
+            f"{path}: each of the columns {listing([first, *rivals])} could hold the samples' "
+            "names. Head the one to join on 'cell', and give the others no such name."
+        )
+    return str(first)
 
 
 def _match(
@@ -180,7 +188,12 @@ def _typed(values: pd.Series, *, as_text: bool) -> Any:
 
 
 def _report(
-    entries: np.ndarray, table: pd.DataFrame, samples: Samples, path: str, remarks: Remarks
+    entries: np.ndarray,
+    table: pd.DataFrame,
+    key: str,
+    samples: Samples,
+    path: str,
+    remarks: Remarks,
 ) -> None:
     matched = int((entries >= 0).sum())
     if not matched:
@@ -194,6 +207,8 @@ def _report(
         f"{path} gives {listing(table.columns)} for {matched:,} of "
         f"{counted(len(entries), 'sample')} ({matched * 1000 // len(entries) / 10:g}%)."
     )
+    if key != "_name" and fold(key) not in map(fold, _HEADERS):
+        message += f" The names are those in {key!r}."
     if matched < len(table):
         message += f" It has {counted(len(table) - matched, 'row')} for no sample."
     if matched < len(entries):

@@ -127,9 +127,13 @@ class Labelling:
     ) -> RollUp | None:
         """Of a joint label, the first column that has a hierarchy is rolled up."""
         targets = self.options.labels.roll_up
-        for axis, column in enumerate(label):
-            if targets and column in hierarchies:
-                return RollUp(hierarchies[column], axis, targets, earlier)
+        if targets and (nested := [column for column in label if column in hierarchies]):
+            if len(nested) > 1:
+                self.remarks.notes.append(
+                    f"--roll-up merges {nested[0]!r}, and not {listing(nested[1:])}. To merge "
+                    "another column, name it first with --label."
+                )
+            return RollUp(hierarchies[nested[0]], label.index(nested[0]), targets, earlier)
         if targets:
             self.problems.report(
                 InputError(

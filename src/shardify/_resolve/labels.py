@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.remarks import Remarks
-from shardify._resolve.roll_up import roll_up
+from shardify._resolve.roll_up import is_size, roll_up
 from shardify._schema.classes import UNKNOWN, ClassName, is_placeholder
 from shardify._schema.encoders import text_of
 from shardify._schema.errors import InputError, listing
@@ -111,7 +111,7 @@ class RollUp:
         A roll-up to a size may add to those classes, and never takes from them. A label that
         it merged earlier goes the same way, however large it is now.
         """
-        to_size = self.targets[0].isdecimal()
+        to_size = is_size(self.targets)
         earlier = self.earlier if to_size else {}
         counts: Counter[str] = Counter()
         starts: dict[str, str] = {}

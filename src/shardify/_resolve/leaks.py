@@ -24,7 +24,9 @@ def report_splits(
 ) -> None:
     """All that obs alone shows. `held` is the `tally` of the appended-to shard set."""
     _missing_classes(assignment, held, remarks)
+    _without_own_split(splitter, assignment.rows, remarks)
     _donors(splitter, assignment.rows, remarks)
+    _lookalike_groups(splitter, assignment, remarks)
     _groups(splitter, assignment, remarks)
     _secondary_cells(splitter.samples.obs, assignment.rows, remarks)
 
@@ -41,6 +43,45 @@ def _missing_classes(assignment: Assignment, held: np.ndarray, remarks: Remarks)
             (remarks.warnings if split == TRAIN else remarks.notes).append(
                 f"The {SPLITS[split]} split lacks {counted(len(names), 'class')}: {listing(names)}."
             )
+
+
+def _without_own_split(splitter: Splitter, rows: np.ndarray, remarks: Remarks) -> None:
+    """Where the inputs' own splits are used, a sample that has none goes to train."""
+    columns, samples = set(filter(None, splitter.defaults)), splitter.samples
+    if not columns:
+        return
+    lacking = np.ones(len(rows), bool)
+    for column in columns:
+        own = np.array([c == column for c in splitter.defaults])[samples.source_of(rows)]
+        lacking[own] = text_of(samples.obs[column]).codes[rows[own]] < 0
+    if lacking.any():
+        remarks.warnings.append(
+            f"Train takes {counted(int(lacking.sum()), 'sample')} for which the inputs name no "
+            f"split, such as {samples.describe(rows[lacking.argmax()])}. To choose the splits "
+            "yourself, give --val and --test, or --split-column."
+        )
+
+
+def _lookalike_groups(splitter: Splitter, assignment: Assignment, remarks: Remarks) -> None:
+    """`D1` and `d1 ` are two groups, but probably one donor."""
+    for column in dict.fromkeys(c for groups in splitter.groups.values() for c in groups.columns):
+        text = text_of(splitter.samples.obs[column])
+        spellings: dict[str, list[int]] = {}
+        for code, name in enumerate(text.categories, 1):
+            spellings.setdefault("".join(name.casefold().split()), []).append(code)
+        if len(spellings) == len(text.categories):
+            continue
+        codes = text.codes[assignment.rows].astype(np.int64) + 1
+        within = tally(codes, assignment.splits, len(text.categories) + 1) > 0
+        for alike in spellings.values():
+            used = [code for code in alike if within[code].any()]
+            if len(used) > 1 and (within[used] != within[used[0]]).any():
+                remarks.warnings.append(
+                    f"{listing(text.categories[code - 1] for code in used)} in {column!r} differ "
+                    "only by case or spaces, and are in different splits. If they are one group, "
+                    "spell them alike."
+                )
+                break
 
 
 def _donors(splitter: Splitter, rows: np.ndarray, remarks: Remarks) -> None:

@@ -178,6 +178,15 @@ def _edge_columns(table: pd.DataFrame, path: str) -> tuple[pd.Series, pd.Series]
             )
         first, second = table.columns
         child, parent = (second, first) if first == parent or second == child else (first, second)
+    # In a table of ids, names and parent ids, the names would make a hierarchy one level deep.
+    if not table[parent].dropna().isin(table[child]).any():
+        for other in table.columns.drop([child, parent]):
+            if fold(str(child)) != "child" and table[parent].dropna().isin(table[other]).any():
+                raise InputError(
+                    f"{path}: the values of {parent!r} are found in {other!r}, and not in "
+                    f"{child!r}. Spell children and parents alike, and head them 'child' and "
+                    "'parent'."
+                )
     return table[child], table[parent]
 
 

@@ -13,6 +13,11 @@ from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.hierarchy import Hierarchy, canonical_id, reach
 
 
+def is_size(targets: tuple[str, ...]) -> bool:
+    """Whether `--roll-up` gives the least class size, and not terms."""
+    return len(targets) == 1 and targets[0].isdecimal()
+
+
 def roll_up(
     counts: Mapping[str, int], hierarchy: Hierarchy, targets: tuple[str, ...]
 ) -> dict[str, str]:
@@ -20,7 +25,9 @@ def roll_up(
     hierarchy = hierarchy.over(counts)
     terms = dict(zip(hierarchy.values, hierarchy.value_terms, strict=True))
     lineage = _Lineage(hierarchy)
-    if len(targets) == 1 and targets[0].isdecimal():
+    if is_size(targets):
+        if hierarchy.matches(targets[0]):
+            warn(f"--roll-up {targets[0]} is taken as a class size, not as the term of that name.")
         sizes: Counter[str] = Counter()
         for label, term in terms.items():
             sizes[term] += int(counts[label])
