@@ -1,7 +1,5 @@
 """What an append inherits, and what it may not change."""
 
-import hashlib
-import os
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -14,16 +12,13 @@ from shardify._schema.errors import InputError, note, warn
 from shardify._schema.fields import Field
 from shardify._schema.options import Options, flag_of, overlaid, pairs
 from shardify._schema.schema import Schema
-from shardify._sources.base import Source
 from shardify._store.catalog import Catalog
-from shardify._store.manifest import Input, Manifest, Part
+from shardify._store.manifest import Manifest, Part
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._store.tables import read_obs
 
 _NOT_INHERITED = {"from_", "root", "labels", "allow_pickle", "skip_bad"}
 """These describe particular files, or grant something that must be granted each time."""
-
-_SPOTS, _SPOT_BYTES = 16, 1 << 16
 
 
 def inherit(given: dict[str, Any], manifest: Manifest, out: Path) -> dict[str, Any]:
@@ -92,60 +87,6 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
     for part in reversed(parts):
         renames |= part.provenance["findings"].get("renamed_labels", {})
     return renames
-
-
-def locate(source: Source) -> tuple[str | None, int]:
-    """Where a source's files are, and their size."""
-    files = [path.resolve() for path in source.files()]
-    if not files:
-        return None, 0
-    place = files[0] if len(files) == 1 else Path(os.path.commonpath(files))
-    return str(place), sum(path.stat().st_size for path in files)
-
-
-def _file_digest(source: Source) -> str:
-    """Of the size and some bytes of a file of cells. Empty for any other source."""
-    files = source.files()
-    if len(files) != 1 or not any(field.kind == "sparse" for field in source.fields()):
-        return ""
-    size = files[0].stat().st_size
-    hashed = hashlib.sha256(str(size).encode())
-    with files[0].open("rb") as stream:
-        for spot in range(_SPOTS):
-            stream.seek(max(size - _SPOT_BYTES, 0) * spot // (_SPOTS - 1))
-            hashed.update(stream.read(_SPOT_BYTES))
-    return hashed.hexdigest()[:16]
-
-
-def input_digest(source: Source, samples: str) -> str:
-    """`SAMPLES-FILE`. One knows an input that was saved anew, the other one filtered otherwise."""
-    return f"{samples[:16]}-{_file_digest(source)}"
-
-
-def _repeated(name: str, old: Input, out: str) -> InputError:
-    return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
-
-
-def check_files_are_new(sources: Sequence[Source], manifest: Manifest, out: str) -> None:
-    """The quick check, before any sample is read: by a file's digest, or else by its place."""
-    known: dict[object, Input] = {
-        old.digest.partition("-")[2] or (old.name, old.path, old.filesize): old
-        for part in manifest.parts
-        for old in part.sources
-        if old.path and old.samples
-    }
-    for source in sources:
-        if old := known.get(_file_digest(source) or (source.name, *locate(source))):
-            raise _repeated(source.name, old, out)
-
-
-def check_contents_are_new(inputs: Sequence[Input], manifest: Manifest, out: str) -> None:
-    """Finds the same samples under another name or in another format."""
-    olds = [old for part in manifest.parts for old in part.sources if old.samples]
-    known = {old.digest.partition("-")[0]: old for old in olds}
-    for new in inputs:
-        if old := known.get(new.digest.partition("-")[0]):
-            raise _repeated(new.name, old, out)
 
 
 def check_fields(fields: Sequence[Field], manifest: Manifest, out: str) -> None:

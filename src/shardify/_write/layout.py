@@ -21,9 +21,9 @@ from shardify._store import manifest as names
 from shardify._store.manifest import Input, Manifest, Part
 from shardify._store.pieces import Piece
 from shardify._write import cuts, tars
-from shardify._write.append import check_contents_are_new, input_digest, locate
 from shardify._write.facts import collect, dtypes_of, measures_of
 from shardify._write.job import Job, first_rows
+from shardify._write.repeats import check_samples_are_new, input_digest, locate
 from shardify._write.spill import batches
 from shardify._write.staging import stage_entries, write_tables
 from shardify._write.tars import WHERE, Layout
@@ -41,8 +41,6 @@ def lay_out(
     assignment = outcome.assignment
     order = cuts.stored_order(assignment)
     inputs = _inputs(job, resolver, sources, outcome, facts["digest"])
-    if previous:
-        check_contents_are_new(inputs, previous, job.out)
 
     before = sum(part.samples for part in previous.parts) if previous else 0
     facts = facts[assignment.rows[order]]
@@ -51,6 +49,8 @@ def lay_out(
         where[key] = facts[key]
     where["task"], where["row"] = tasks[assignment.rows[order]], before + order
     where["label"] = assignment.labels[order]
+    if previous:
+        check_samples_are_new(job, inputs, outcome.obs, where[order.argsort()], spill_sizes)
 
     encoding = job.options["encoding"] or "plain"
     dtypes = dtypes_of(job, facts)
