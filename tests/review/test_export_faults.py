@@ -1,3 +1,5 @@
+import itertools
+import signal
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 from builders import files_of, make_adata, run_cli
 
 from shardify import convert
+from shardify._review.hdf5_output import _Stream
 
 # In a process of its own, because HDF5 crashes the one in which a write fails.
 LIMITED_EXPORTS = """
@@ -36,6 +39,28 @@ def test_a_disk_that_fills_at_any_point_gives_one_error_and_keeps_the_old_file(t
     assert [line[: len(message)] for line in ran.stderr.splitlines()] == [message] * len(statuses)
     assert list(files_of(folder)) == ["b.h5ad"]
     assert (ad.read_h5ad(folder / "b.h5ad").X != adata.X).nnz == 0
+
+
+def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
+    convert(make_adata(), tmp_path / "out")
+    write, previous = _Stream.write, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for interrupted in itertools.count(0, 11):
+            writes = itertools.count()
+
+            def interrupting(self, buffer, writes=writes, interrupted=interrupted):
+                if next(writes) == interrupted:
+                    signal.raise_signal(signal.SIGINT)
+                return write(self, buffer)
+
+            monkeypatch.setattr(_Stream, "write", interrupting)
+            status = run_cli("export", tmp_path / "out", tmp_path / "b.h5ad").status
+            if next(writes) <= interrupted:
+                break
+            assert (status, [path.name for path in tmp_path.iterdir()]) == (130, ["out"])
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (status, interrupted > 50) == (0, True)
 
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "train/*.tar", "meta/*/obs.parquet"])

@@ -40,6 +40,7 @@ def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
         ):
             warnings.filterwarnings("ignore", "Forward slashes")
             for name, content in elements.items():
+                check()
                 anndata.io.write_elem(file, name, content)
         _write_fields(file, catalog, check, quiet)
 

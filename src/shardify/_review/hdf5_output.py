@@ -8,6 +8,8 @@ import contextlib
 import errno
 import io
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,8 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         start, into = self.tell(), memoryview(buffer).cast("B")
-        into[:] = self._file.read(len(into)).ljust(len(into), b"\0")
+        with self._recording():
+            into[:] = self._file.read(len(into)).ljust(len(into), b"\0")
         for offset, data in self._unwritten:
             low, high = max(start, offset), min(start + len(into), offset + len(data))
             if low < high:
@@ -68,17 +71,36 @@ class _Stream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def whole_hdf5(path: Path) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
-    """A new file that appears whole or not at all, and a check that raises once a write has failed.
+def _deferred_interrupts() -> Iterator[list[int]]:
+    """Collect Ctrl-C in a list. Raised inside the stream, it would be a failed write to HDF5."""
+    received: list[int] = []
+    raises_here = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    if raises_here:
+        signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        if raises_here:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    Call the check often, since all that is written after a failure is held in memory.
+
+@contextlib.contextmanager
+def whole_hdf5(path: Path) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """A new file that appears whole or not at all, and a function to call often while writing.
+
+    That function raises after a failed write or Ctrl-C. Until then, further writes fill memory.
     """
 
     def check() -> None:
+        if interrupts:
+            raise KeyboardInterrupt
         if stream.error:
             raise _cannot_write(path, stream.error)
 
-    with aside(path) as temporary:
+    with aside(path) as temporary, _deferred_interrupts() as interrupts:
         try:
             file = io.FileIO(temporary, "w+")
         except OSError as error:

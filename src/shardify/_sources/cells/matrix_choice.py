@@ -10,7 +10,7 @@ from shardify._sources.cells.empty_cells import Gap, find_gap, is_value, rows_wi
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.matrices import Csr, Dense, Matrix
 
-_READ_WHOLE = 1 << 24
+_READ_WHOLE = 1 << 21
 """A file's matrix of up to this many stored values is read whole, to find its empty cells."""
 
 
@@ -48,19 +48,15 @@ def choose_matrix(
         if candidate.counts and not (candidate.is_placeholder or candidate.is_incomplete):
             break
 
-    def preference(candidate: Candidate) -> tuple[bool, bool]:
-        return not candidate.counts, not candidate.counts and candidate.key != X
-
-    chosen = min(
-        seen, key=lambda c: (c.is_placeholder, not c.counts, c.is_incomplete, preference(c))
-    )
+    # If none holds counts, X is the likeliest to be what the user works with.
+    ranked = sorted(seen, key=lambda c: (not c.counts, not c.counts and c.key != X))
+    chosen = min(ranked, key=lambda c: (c.is_placeholder, not c.counts, c.is_incomplete))
     if chosen.is_placeholder and chosen.gap and asked is None:
         others = [counts_name(key) for key in container.matrices() if key != chosen.key]
         raise Unusable(
             f"has no values in {chosen.key}, but has some in {chosen.gap.other}. Choose one of "
             f"its matrices with --counts: {listing(others)}."
         )
-    ranked = sorted(seen, key=preference)
     return chosen, [c.gap for c in ranked[: ranked.index(chosen)] if c.gap]
 
 
@@ -88,11 +84,13 @@ def _candidate_keys(keys: list[str], asked: str | None) -> list[str]:
 
 def _look_at(container: Container, key: str, in_memory: bool) -> Candidate:
     matrix = container.matrix(key)
-    sample, everyone = matrix.sample(), np.arange(matrix.shape[0])
-    blank = not is_value(sample).any() and not rows_with(matrix, everyone, is_value).any()
+    sample, cells = matrix.sample(), matrix.shape[0]
+    blank = not is_value(sample).any() and not rows_with(matrix, np.arange(cells), is_value).any()
     gap = None
     if len(container.matrices()) > 1:
-        gap = find_gap(container, key, everyone if blank or in_memory else _suspects(matrix))
+        # An object may be served with no conversion to check it again, so it is read whole.
+        suspects = np.arange(cells) if blank or in_memory else _suspects(matrix)
+        gap = find_gap(container, key, suspects)
     return Candidate(key, holds_counts(sample), blank, gap)
 
 

@@ -63,6 +63,11 @@ def survey(blank: Cells, options: ReadOptions, *, thorough: bool) -> Survey:
                 "Some chunk files of the matrix in {} are missing, and read as zeros. "
                 "Unless it holds large blocks of zeros, the copy is incomplete: copy it again."
             )
+        if partial := [name for name in source.obsm if container.lacks_chunks(f"obsm/{name}")]:
+            found.warnings.append(
+                f"In {{}}, some chunk files of obsm {listing(partial)} are missing, and read as "
+                "zeros. Unless it holds large blocks of zeros, copy the input again."
+            )
     if source.layers and source.matrix == RAW:
         _check_layer_genes(found)
     if thorough:

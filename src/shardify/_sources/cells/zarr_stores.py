@@ -21,8 +21,10 @@ from shardify._sources.cells.elements import (
 
 class ZarrStore(Stored):
     def lacks_chunks(self, key: str) -> bool:
-        # zarr also leaves out chunks of zeros. Those are rare in a matrix, and usual in obs.
+        # zarr also leaves out chunks of zeros. Those are rare in a matrix, and usual in a table.
         node: Node = self._node(key)
+        if node is None or "column-order" in node.attrs:
+            return False
         arrays = [node["indices"], node["data"]] if is_group(node) else [node]
         return any(_stored_chunks(array) < _all_chunks(array) for array in arrays)
 
