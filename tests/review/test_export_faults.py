@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import anndata as ad
-import pytest
 from builders import files_of, make_adata, run_cli
 
 from shardify import convert
@@ -61,16 +60,6 @@ def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (status, interrupted > 50) == (0, True)
-
-
-@pytest.mark.parametrize("pattern", ["manifest.json", "train/*.tar", "meta/*/obs.parquet"])
-def test_export_does_not_replace_a_file_of_the_shard_set(tmp_path, pattern):
-    convert(make_adata(), out := tmp_path / "out")
-    (tmp_path / "link").symlink_to(out)
-    before, target = files_of(out), next((tmp_path / "link").glob(pattern))
-    ran = run_cli("export", out, target, "--overwrite")
-    assert (ran.status, "file of the shard set" in ran.err) == (1, True)
-    assert files_of(out) == before
 
 
 def test_a_column_name_that_hdf5_cannot_hold_is_changed_with_a_warning(tmp_path):

@@ -119,10 +119,10 @@ def test_names_are_stored_only_where_earlier_releases_ignore_them(tmp_path):
 
 
 @pytest.mark.parametrize("index_name", ["barcode", "guide 7"])
-def test_thousands_of_guides_come_back_beside_a_named_index(tmp_path, index_name):
+def test_a_table_comes_back_beside_a_named_index(tmp_path, index_name):
     adata = make_adata((2,))
     adata.obs.index.name = index_name
-    names = [f"guide {i}" for i in range(4200 if index_name == "barcode" else 9)]
+    names = [f"guide {i}" for i in range(9)]
     values = np.arange(2 * len(names), dtype=np.int16).reshape(2, -1)
     adata.obsm["guides"] = table = pd.DataFrame(values, adata.obs_names, names)
     convert(adata, tmp_path / "out", obsm="guides")

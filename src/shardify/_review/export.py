@@ -17,7 +17,6 @@ from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._store.catalog import Catalog
 from shardify._store.decode import Scanned
-from shardify._store.manifest import NAME
 from shardify._store.shard_set import ShardSet, catalog_of
 from shardify._store.sweep import block_samples, read_block
 
@@ -28,7 +27,6 @@ _ARRAY = {"encoding-type": "array", "encoding-version": "0.2.0"}
 def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
     """Write it in the inputs' order and in bounded memory. The file appears whole or not at all."""
     catalog = catalog_of(shards)
-    _check_is_not_read(shards, path)
     frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
     _check_fields(catalog.manifest.fields)
     elements = {**frames, "layers": {}, "obsm": {}, **_measured(catalog)}
@@ -43,14 +41,6 @@ def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
                 check()
                 anndata.io.write_elem(file, name, content)
         _write_fields(file, catalog, check, quiet)
-
-
-def _check_is_not_read(shards: ShardSet, path: Path) -> None:
-    if path.exists():
-        names = [NAME, *(stored.url for stored in catalog_of(shards).manifest.files())]
-        own = (Path(shards.path, name) for name in names)
-        if any(file.exists() and file.samefile(path) for file in own):
-            raise InputError(f"{path} is a file of the shard set itself. Export to another name.")
 
 
 def _check_fields(fields: Iterable[Field]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardify._resolve.outcome import ColumnMap
 from shardify._schema.columns import Arrays, SparseRows
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._schema.kernels import inner, kernel
 from shardify._sources.base import Block, Column
@@ -55,6 +55,22 @@ def block_length(block: Block) -> int:
     if len(lengths) != 1:
         raise ValueError(f"a block's fields must have one length, not {sorted(lengths)}")
     return lengths.pop()
+
+
+def as_declared(block: Block, own: Sequence[Field], source: str) -> Block:
+    """Bare bytes get their source's extension, which need not be the first of the stored field."""
+    if undeclared := sorted(block.keys() - {field.name for field in own}):
+        warn(
+            f"{source} reads {listing(undeclared)}, which its fields() lack, so that is not stored."
+        )
+    columns: dict[str, Any] = dict(block)
+    for field in own:
+        if field.kind == "bytes" and (column := columns.get(field.name)) is not None:
+            first = field.extensions[0]
+            columns[field.name] = [
+                item if isinstance(item, tuple) else (first, item) for item in column
+            ]
+    return columns
 
 
 def reordered(block: Block, orders: Mapping[str, Sequence[int]]) -> Block:

@@ -19,7 +19,14 @@ from shardify._store.pieces import Piece, join
 from shardify._store.storage import File, Folder, Ranges
 from shardify._write.files import replacing
 from shardify._write.job import Job, Task, first_rows
-from shardify._write.records import Records, digests, encode_block, facts_dtype, reordered
+from shardify._write.records import (
+    Records,
+    as_declared,
+    digests,
+    encode_block,
+    facts_dtype,
+    reordered,
+)
 
 _MOST_SEGMENT = 512 << 20
 _WRITE_BYTES = 2 << 20
@@ -105,11 +112,12 @@ def _records(task: Task, number: int, start: int, stop: int) -> Iterator[Records
         if job.options["max_mito"] is None:
             flags &= ~MITOCHONDRIAL  # Nothing else needs their sum, which costs a pass.
         maps[name] = ColumnMap(targets, flags.astype(np.uint8))
-    named = any(field.columns for field in job.fields)
-    orders = column_orders(source.fields(), job.fields) if named else {}
+    own = source.fields()
+    orders = column_orders(own, job.fields)
     for block in source.read(start, stop, job.workspace(number)):
         task.check()
-        yield encode_block(reordered(block, orders), job.fields, maps, job.width, source.name)
+        ready = reordered(as_declared(block, own, source.name), orders)
+        yield encode_block(ready, job.fields, maps, job.width, source.name)
 
 
 def gather(job: Job, files: list[int], where: np.ndarray, buffer: np.ndarray) -> Piece:

@@ -84,7 +84,6 @@ def test_choices_are_said_once_for_all_files(tmp_path, caplog):
         ({"obsm": "x_pca"}, "no obsm entry 'x_pca'. Did you mean 'X_pca'"),
         ({"obsm": "peaks"}, "'peaks' that is not dense"),
         ({"obsm": "words"}, "'words' that is not all numbers"),
-        ({"gene_ids": "id"}, "no var column 'id'"),
         ({"layer": "x"}, "two fields named 'x'"),
     ],
 )

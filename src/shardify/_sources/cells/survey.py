@@ -11,7 +11,7 @@ from shardify._schema.options import ReadOptions
 from shardify._sources.cells.containers import LAYER, RAW, Container, column_names, counts_name
 from shardify._sources.cells.empty_cells import Gap
 from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.gene_names import blank_ids, gene_ids, id_column, is_row_numbers
+from shardify._sources.cells.gene_names import blank_ids, gene_ids, id_column, is_only_numbered
 from shardify._sources.cells.matrix_choice import Candidate, choose_matrix
 from shardify._sources.cells.source import CellObject, Cells
 
@@ -212,7 +212,7 @@ def _check_genes(found: Survey, container: Container) -> None:
                 f"In {{}}, var column {column!r} is blank for some genes. They are named by "
                 "the var index."
             )
-        if column is None and is_row_numbers(var.index):
+        if column is None and is_only_numbered(var):
             found.warnings.append(
                 "The genes of {} are only numbered, so they match other files by position. "
                 "--gene-ids can name a var column."
