@@ -114,7 +114,8 @@ def test_appending_keeps_old_positions_and_orders_new_genes_among_them(tmp_path)
     first = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
     second = annotation(tmp_path / "b.csv", ("A", "", "9", 99), ("C", "", "1", 20))
     old = resolve(GeneSource("AB"), gene_positions=first)
-    var = resolve(GeneSource("CAB"), after=old, gene_positions=second).var
+    with pytest.warns(ShardifyWarning, match="differ from the stored ones for 1 gene, such as 'A'"):
+        var = resolve(GeneSource("CAB"), after=old, gene_positions=second).var
     assert (var["start"].tolist(), var["genomic_order"].tolist()) == ([10, 30, 20], [0, 2, 1])
     assert resolve(GeneSource("CAB"), after=old).var["genomic_order"].tolist() == [0, 1, -1]
 

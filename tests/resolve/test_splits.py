@@ -100,7 +100,8 @@ def test_a_blank_in_the_split_column_is_refused():
 def test_a_sources_own_splits_hold_until_the_user_asks_for_others():
     own = Rows(table(cell_type=["a"] * 2, split=["val", "train"]), split="split")
     plain = Rows(table(cell_type=["a"], split=["test"]), "plain")
-    assert resolve(own, plain).obs["_split"].tolist() == ["val", "train", "train"]
+    with pytest.warns(ShardifyWarning, match="Train takes 1 sample"):
+        assert resolve(own, plain).obs["_split"].tolist() == ["val", "train", "train"]
     with pytest.warns(ShardifyWarning, match="replace the inputs' own splits"):
         assert set(resolve(own, plain, test=1).obs["_split"]) == {"train", "test"}
 

@@ -84,7 +84,13 @@ class Resolver:
         with self._problems.tolerated():
             organisms, genes = self._samples.organisms(), self._files.usable(options.genes)
             self.vocabulary = resolve_genes(
-                sources, organisms, genes, self._previous, frozen=like is not None
+                sources,
+                organisms,
+                genes,
+                self._previous,
+                frozen=like is not None,
+                id_column=options.read.gene_ids,
+                appending=existing is not None,
             )
             self._require_positions()
         owner = "the shard set" if existing else "the --like schema"
