@@ -95,3 +95,30 @@ def test_the_unlabelled_are_no_class():
     assert np.concatenate(batches_of(Plan(population, Sampling(4, classes_per_batch=2)))).max() < 8
     with pytest.raises(InputError, match=r"classes_per_batch=3 .* give 2"):
         Plan(population, Sampling(6, classes_per_batch=3))
+
+
+def test_undersampling_repeats_no_sample_or_is_refused():
+    outcomes = Counter()
+    for case, p, k in cases(4, 150):
+        case, drawn = case.using(epoch_size="undersample"), np.array(case.weights) > 0
+        if case.counts[drawn].min() < k:
+            with pytest.raises(InputError, match=f"undersample.* fewer than the {k} samples"):
+                steps_of(case.plan, 0, case.world_size)
+            outcomes["small class"] += 1
+        elif p * k * case.world_size > case.plan.summary()["draws"].sum():
+            with pytest.raises(InputError, match=r"undersample.* one step"):
+                steps_of(case.plan, 0, case.world_size)
+            outcomes["short epoch"] += 1
+        else:
+            for epoch in range(3):
+                assert np.bincount(joined(steps_of(case.plan, epoch, case.world_size))).max() == 1
+            outcomes["drawn"] += 1
+    assert len(outcomes) == 3
+
+
+def test_undersampling_names_a_class_that_cannot_fill_its_place():
+    arguments = {"batch_size": 8, "classes_per_batch": 2, "epoch_size": "undersample"}
+    with pytest.raises(InputError, match=r"'2' .* batch_size=6"):
+        plan_of([40, 40, 3], ratios="balanced", **arguments)
+    plan = plan_of([40, 40, 3], ratios={2: 0, "*": 1}, **arguments)
+    assert sorted(np.concatenate(batches_of(plan))) == list(range(80))

@@ -200,6 +200,29 @@ def test_on_other_world_sizes_the_rest_is_drawn_once_and_any_loss_is_counted():
     assert outcomes[False] > 4 * outcomes[True] > 0
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_resize_near_the_end_loses_samples_only_if_there_are_fewer_than_ranks(shuffle):
+    rng = np.random.default_rng(11)
+    for _ in range(60):
+        batch, ranks = int(rng.choice([2, 3, 8, 83])), int(rng.choice([2, 4, 9]))
+        size = batch * ranks * int(rng.integers(2, 4)) + int(rng.integers(2 * ranks))
+        plan = plan_of([size - 1, 1], batch_size=batch, shuffle=shuffle, shuffle_buffer=2 * batch)
+        steps = steps_of(plan, 0, ranks)[:-1]
+        drawn, progress = joined(steps).tolist(), Progress().advance(ranks, len(steps))
+        while len(drawn) < size:
+            ranks, left = int(rng.choice([1, 1, 2, 3, 5])), size - len(drawn)
+            steps = steps_of(plan, progress, ranks)
+            assert plan.lost(progress, ranks) == (left if left < ranks else 0)
+            assert len(steps) == (0 if left < ranks else math.ceil(left / (batch * ranks)))
+            assert all(0 < len(hand) <= batch for step in steps for hand in step)
+            assert all(len(w.offsets) <= 3 for w in plan.windows(progress, 0, ranks))
+            drawn += joined(steps[:1]).tolist()
+            progress = progress.advance(ranks, len(steps[:1]))
+            if steps:
+                assert as_lists(steps_of(plan, progress, ranks)) == as_lists(steps[1:])
+        assert sorted(drawn) == list(range(size))
+
+
 def test_every_draw_has_a_seed_of_its_own():
     plan = plan_of([500, 2], ratios="balanced", batch_size=16, shuffle_buffer=64)
     windows = [w for e in (0, 1) for r in (0, 1) for w in plan.windows(Progress(e), r, 2)]

@@ -102,6 +102,42 @@ def test_the_rank_is_looked_up_when_first_needed(monkeypatch):
     assert list(sampler) == list(DistributedBalancedSampler(LABELS, rank=1, world_size=2))
 
 
+def test_asking_for_the_length_before_the_job_starts_does_not_fix_the_rank(monkeypatch):
+    sampler = DistributedBalancedSampler(LABELS)
+    assert len(sampler) == 101
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(sampler) == list(DistributedBalancedSampler(LABELS, rank=1, world_size=2))
+
+
+def test_a_state_from_between_the_closing_steps_resumes_on_one_rank():
+    labels = np.arange(1000) % 3
+    arguments = {"batch_size": 83, "ratios": "natural"}
+    ranks = [BalancedBatchSampler(labels, rank=r, world_size=4, **arguments) for r in range(4)]
+    before = [batch for sampler in ranks for batch in islice(sampler, 3)]
+    alone = BalancedBatchSampler(labels, **arguments)
+    alone.load_state_dict(ranks[0].state_dict())
+    assert sorted(np.concatenate([*before, *alone])) == list(range(1000))
+
+
+def test_undersampling_is_refused_where_a_sample_for_each_rank_would_repeat_some():
+    with pytest.raises(InputError, match=r"undersample.* one step"):
+        DistributedBalancedSampler([0, 0, 0, 1], epoch_size="undersample", rank=0, world_size=3)
+
+
+@pytest.mark.parametrize(
+    "argument", [{"ratios": {"a": 2, "*": 1}}, {"epoch_size": 10}, {"epoch_fraction": 0.5}]
+)
+def test_an_argument_that_shuffle_false_ignores_is_warned_of(argument):
+    with pytest.warns(ShardifyWarning, match=f"ignores {next(iter(argument))}"):
+        assert len(DistributedBalancedSampler(LABELS, shuffle=False, **argument)) == 101
+
+
+def test_rows_with_different_numbers_of_labels_are_refused():
+    with pytest.raises(InputError, match="from 1 to 2 labels"):
+        DistributedBalancedSampler([["a"], ["a", "b"], ["b", "c"]])
+
+
 def test_a_dataset_sorted_by_donor_is_mixed_as_by_a_true_shuffle():
     donors = np.arange(200_000) // 1000
     labels = np.arange(200_000) % 2

@@ -130,6 +130,29 @@ def test_after_an_append_the_epoch_ends_on_the_old_parts_and_the_next_has_all():
     assert list(iterate(cursor)) == epoch(1, parts=2)
 
 
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("steps", range(6))
+def test_an_append_changes_no_batch_of_the_saved_epoch_at_any_step(steps, sets_epoch):
+    cursor, got = resumed(state_after(steps, 3), parts=("first", "second")), []
+    assert cursor.state_dict() == state_after(steps, 3)
+    for number in (3, 4):
+        if sets_epoch:
+            cursor.set_epoch(number)
+        got += iterate(cursor)
+    assert got[: 12 - steps] == epoch(3)[steps:] + epoch(4, parts=2)
+
+
+def test_a_state_is_refused_if_earlier_stages_of_its_schedule_differ():
+    saved = Schedule(["balanced", "natural"])
+    state = state_after(2, 1, ratios=saved)
+    rest = list(iterate(resumed(state, ratios=saved)))
+    longer = Schedule(["balanced", "natural", Temperature(0.5)])
+    assert list(iterate(resumed(state, ratios=longer))) == rest
+    for other in ("natural", Schedule([Temperature(0.5), "natural"])):
+        with pytest.raises(InputError, match="other ratios in earlier epochs"):
+            resumed(state, ratios=other)
+
+
 def test_the_length_follows_a_schedule():
     cursor = cursor_of(ratios=Schedule(["natural", "balanced"]), epoch_size="oversample")
     assert [(cursor.length(1), len(list(iterate(cursor)))) for _ in range(2)] == [(5, 5), (8, 8)]

@@ -107,6 +107,9 @@ class Course:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor.load_state_dict(state)
+        if self._ledger and not get_worker_info():
+            # Persistent workers start where they are told to, and so cannot warn.
+            self.cursor.warn_of_loss(self.place()[1])
         self._moved()
 
     def begin(self) -> PlanStage:
@@ -146,7 +149,7 @@ class Course:
         return PlanStage(self.cursor.plan(start), start, *self.place())
 
     def _following(self, start: Bookmark) -> Bookmark:
-        return Bookmark(self._parts, Progress(start.progress.epoch + 1))
+        return replace(start, parts=self._parts, progress=Progress(start.progress.epoch + 1))
 
     def _moved(self) -> None:
         if get_worker_info():

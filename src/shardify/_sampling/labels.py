@@ -46,7 +46,14 @@ def _columns(labels: Any) -> list[Any]:
         frame = pd.DataFrame(array)
     else:
         # A tensor is hashed by its identity, which would make every sample a class.
-        frame = pd.DataFrame([v.tolist() if hasattr(v, "tolist") else v for v in labels])
+        rows = [v.tolist() if hasattr(v, "tolist") else v for v in labels]
+        widths = {len(row) for row in rows if isinstance(row, list | tuple)}
+        if len(widths) > 1:
+            raise InputError(
+                f"{problem}, but its rows have from {min(widths)} to {max(widths)} labels. A "
+                "sample has one class: choose one label for each."
+            )
+        frame = pd.DataFrame(rows)
     if frame.empty:
         raise InputError(f"{problem}, and is empty.")
     return [column for _, column in frame.items()]

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify._sampling.arithmetic import MAX_TOTAL, capped, scale, systematic, whole_weights
+from shardify._sampling.arithmetic import MAX_TOTAL, scale, systematic, whole_weights
+from shardify._sampling.fixed_rounding import fixed_draws
 from shardify._sampling.kernels import key_of, uniform
 from shardify._sampling.options import Sampling
 from shardify._sampling.policies import MaxRepeats, MaxSamples, Ratios
 from shardify._sampling.population import Population
+from shardify._sampling.repeats import RepeatLimit, SingleRounding
 from shardify._sampling.weights import weigh
-from shardify._schema.errors import InputError
+from shardify._schema.errors import InputError, listing
 from shardify._schema.lazy import cached_property
 
 MAX_EPOCH_SIZE = 10**11
@@ -27,6 +29,10 @@ class Mix:
     asked: int
     held_back: int = 0
     """How many classes would fill more than their one place in a batch of distinct classes."""
+    limit: RepeatLimit | None = None
+    """A limit on repeats that no rounding may pass."""
+    shortened_by: int = 0
+    """How many samples `MaxRepeats` takes off the default epoch."""
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -44,43 +50,103 @@ class Mix:
         if not sampling.whole_steps:
             return self.asked
         step = sampling.batch_size * world_size
-        if sampling.drop_last:
-            return self.asked // step * step
-        if sampling.epoch_size == "undersample":
-            return max(self.asked // step, 1) * step
-        return -(-self.asked // step) * step
+        down, up = self.asked // step * step, -(-self.asked // step) * step
+        passes_limit = self.limit and up > self.limit.largest_epoch
+        return (
+            down
+            if sampling.drop_last or sampling.epoch_size == "undersample" or passes_limit
+            else up
+        )
 
-    def draws(self, first: int, stop: int, world_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's samples in a range of epochs: those in full batches, and the remainder.
+    def draws(self, epoch: int, world_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's samples in an epoch: those in full batches, and the remainder."""
+        if single := self._single_rounding:
+            return single.divided(self._offsets(epoch, epoch + 1, self.weights))
+        return self._rounded_twice(epoch, epoch + 1, world_size)
 
-        The two are rounded with mirrored offsets, so that their errors tend to cancel, and do
-        exactly where the shares of the epoch are whole numbers.
+    def totals(self, first: int, stop: int, world_size: int) -> np.ndarray:
+        """Each class's samples in a range of epochs."""
+        if single := self._single_rounding:
+            return single.totals(self._offsets(first, stop, self.weights))
+        return np.add(*self._rounded_twice(first, stop, world_size))
+
+    def _rounded_twice(
+        self, first: int, stop: int, world_size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Round the full batches and the remainder with mirrored offsets.
+
+        Their errors then tend to cancel, and do exactly where the epoch's shares are whole numbers.
         """
-        sampling, size, total = self.sampling, self.size(world_size), int(self.weights.sum())
-        offsets = uniform(key_of("offset", sampling.seed), np.arange(first, stop), total)
-        rest = size % sampling.batch_size
-        slots = systematic((size - rest) // sampling.unit, self.weights, offsets)
-        return slots * sampling.unit, systematic(rest, self.weights, total - 1 - offsets)
+        sampling, size, weights = self.sampling, self.size(world_size), self.weights
+        if self.limit and size > self.asked:
+            weights = self.limit.weights_for(size)
+        offsets, rest = self._offsets(first, stop, weights), size % sampling.batch_size
+        slots = systematic((size - rest) // sampling.unit, weights, offsets)
+        return slots * sampling.unit, systematic(rest, weights, weights.sum() - 1 - offsets)
+
+    def _offsets(self, first: int, stop: int, weights: np.ndarray) -> np.ndarray:
+        key = key_of("offset", self.sampling.seed)
+        return uniform(key, np.arange(first, stop), int(weights.sum()))
+
+    @cached_property
+    def _single_rounding(self) -> SingleRounding | None:
+        """The rounding to use where two roundings could add up to pass the limit."""
+        rest = self.asked % self.sampling.batch_size
+        full = self.asked - rest
+        if not (self.limit and full and rest) or self.sampling.drop_last:
+            return None
+        if self.limit.survives_two_roundings(self.weights, full, rest):
+            return None
+        return SingleRounding(self.weights, self.asked, full)
 
 
-def mix_of(ratios: Ratios, population: Population, sampling: Sampling) -> Mix:
+def mix_of(ratios: Ratios, population: Population, sampling: Sampling, fixed_rounding: bool) -> Mix:
     base = ratios.ratios if isinstance(ratios, MaxRepeats) else ratios
     real = weigh(base, population)
     usual = int(real.sum()) if isinstance(base, MaxSamples) else len(population)
     weights, held_back = _integers(real, population, sampling)
+    if sampling.epoch_size == "undersample":
+        _check_classes_fill_their_places(weights, population, sampling)
     if isinstance(sampling.epoch_size, str):
         size = _size_by_rule(weights, population.sizes, sampling)
     else:
         size = sampling.epoch_size or max(round(usual * (sampling.epoch_fraction or 1)), 1)
-    if isinstance(ratios, MaxRepeats) and sampling.epoch_size != "undersample":
-        real, size = _limit_repeats(ratios.repeats, weights, population.sizes, size, sampling)
-        weights, _ = _integers(real, population, sampling)
+    if not isinstance(ratios, MaxRepeats) or sampling.epoch_size == "undersample":
+        return Mix(sampling, weights, _checked_size(size, sampling), held_back)
+    limit = RepeatLimit(ratios.repeats, population.sizes, weights, sampling)
+    if fixed_rounding:
+        real, size = fixed_draws(limit, size)
+        return Mix(sampling, _integers(real, population, sampling)[0], size, held_back)
+    limited = _checked_size(limit.epoch_size(size), sampling)
+    shortened_by = 0 if sampling.epoch_size else size - limited
+    # Batches of distinct classes keep the limit only as nearly as whole picks allow.
+    strict = None if sampling.classes_per_batch else limit
+    return Mix(sampling, limit.weights_for(limited), limited, held_back, strict, shortened_by)
+
+
+def _checked_size(size: int, sampling: Sampling) -> int:
     if size > min(MAX_EPOCH_SIZE, MAX_BATCHES * sampling.batch_size):
         raise InputError(
             f"An epoch of {size:,} samples is past the limit of {MAX_EPOCH_SIZE:,} samples and "
             f"{MAX_BATCHES:,} batches. Give a smaller epoch_size, and run more epochs."
         )
-    return Mix(sampling, weights, size, held_back)
+    return size
+
+
+def _check_classes_fill_their_places(
+    weights: np.ndarray, population: Population, sampling: Sampling
+) -> None:
+    small = (weights > 0) & (population.sizes < sampling.unit)
+    if small.any():
+        names = listing(population.classes[code] for code in population.codes[small].tolist())
+        places = sampling.batch_size // sampling.unit
+        raise InputError(
+            f"epoch_size='undersample' draws no sample twice, but {names} "
+            f"{'has' if small.sum() == 1 else 'each have'} fewer than the {sampling.unit:,} "
+            f"samples that a class gives to a batch with classes_per_batch={places}. Use "
+            f"batch_size={places * population.sizes[small].min()}, give such classes a ratio of 0, "
+            "or allow repeats with a number as epoch_size."
+        )
 
 
 def _integers(
@@ -119,7 +185,7 @@ def _size_by_rule(weights: np.ndarray, sizes: np.ndarray, sampling: Sampling) ->
         return int((-(-exact // parts)).max() if over else (exact // parts).min())
 
     if sampling.classes_per_batch:
-        return size_for((-(-sizes // unit) if over else np.maximum(sizes // unit, 1)) * unit)
+        return size_for((-(-sizes // unit) if over else sizes // unit) * unit)
     size = size_for(sizes)
     if size < batch or size > MAX_EPOCH_SIZE or not scale(weights, size, total)[1].any():
         return size
@@ -127,28 +193,3 @@ def _size_by_rule(weights: np.ndarray, sizes: np.ndarray, sampling: Sampling) ->
     if over:
         return min(size_for(sizes + 1), -(-size // batch) * batch)
     return max(size_for(sizes - 1), size // batch * batch)
-
-
-def _limit_repeats(
-    repeats: int, weights: np.ndarray, sizes: np.ndarray, size: int, sampling: Sampling
-) -> tuple[np.ndarray, int]:
-    """Draws by class, and their sum. They are whole, so that no rounding can pass the limit."""
-    caps = np.where(weights > 0, sizes * float(repeats), 0)
-    if sampling.epoch_size == "oversample":
-        draws = np.clip(np.rint(weights / weights.sum() * size), np.minimum(sizes, caps), caps)
-        return draws, int(draws.sum())
-    if size >= (most := int(caps.sum())):
-        if size > most and (sampling.epoch_size or sampling.epoch_fraction):
-            raise InputError(
-                f"With MaxRepeats({repeats}) an epoch holds at most {most:,} samples, not "
-                f"{size:,}. Allow more repeats, or ask for a smaller epoch."
-            )
-        return caps, most
-    full = capped(weights, caps, size)
-    draws = np.where(full, caps, weights * ((size - caps[full].sum()) / weights[~full].sum()))
-    if draws[weights > 0].min() < 1:
-        return draws, size  # Whole draws would leave some class out of every epoch.
-    whole = np.minimum(np.floor(draws), caps)
-    shortfall = np.where(whole < caps, draws - whole, -1)
-    whole[np.argsort(-shortfall, kind="stable")[: size - int(whole.sum())]] += 1
-    return whole, size

@@ -1,8 +1,10 @@
 """Which samples each rank gets at each step: arithmetic on counts, with no file opened."""
 
+import copy
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -40,13 +42,17 @@ class Plan:
         self.population, self.sampling = population, sampling
         ratios = sampling.ratios
         self._schedule = ratios if isinstance(ratios, Schedule) else Schedule([ratios])
-        self._last_mix: tuple[Ratios, Mix] | None = None
-        # (world size, epoch, each class's draws before it), to carry on from.
-        self._history = (0, 0, np.zeros(len(population.codes), np.int64))
+        self._start_caches(fixed_rounding=False)
         # Mixing every stage now finds a misspelt class before training starts, not days in.
         self._remarks: dict[str, str] = {}
         for epoch in reversed(self._schedule.known_starts()):
             self._remarks |= self._review(self._mix(epoch))
+
+    def with_fixed_rounding(self) -> Self:
+        """This plan as a state without a "rounding" entry knows it. See `fixed_rounding.py`."""
+        plan = copy.copy(self)
+        plan._start_caches(fixed_rounding=True)
+        return plan
 
     def steps(self, epoch: int, world_size: int) -> int:
         return self.remaining(Progress(epoch), world_size)
@@ -76,12 +82,18 @@ class Plan:
 
         for rows, seeds in batches(rank * steps.full + steps.taken, (rank + 1) * steps.full):
             yield Window(order.positions(rows), np.arange(0, len(rows) + 1, size), seeds)
-        if steps.closing:
-            pool = Draws.join([*batches(world_size * steps.full, steps.batches), order.rest()])
-            hands, done = steps.closing * world_size, max(steps.taken - steps.full, 0)
-            dealt = order.share(pool, hands, range(done * world_size + rank, hands, world_size))
-            rows, seeds = Draws.join(dealt)
-            offsets = edges_of(np.array([len(batch.rows) for batch in dealt]))
+        if not steps.closing:
+            return
+        pool = Draws.join([*batches(steps.pooled_from, steps.batches), order.rest()])
+        for hands, taken in steps.deals:
+            pool = Draws.join(order.share(pool, hands, range(taken, hands)))
+        hands, done = steps.closing * world_size, max(steps.taken - steps.full, 0)
+        dealt = order.share(pool, hands, range(done * world_size + rank, hands, world_size))
+        width = max(self.sampling.window, 2)
+        for first in range(0, len(dealt), width):
+            window = dealt[first : first + width]
+            rows, seeds = Draws.join(window)
+            offsets = edges_of(np.array([len(batch.rows) for batch in window]))
             yield Window(order.positions(rows), offsets, seeds)
 
     def identity(self, epoch: int = 0) -> dict[str, Any]:
@@ -92,6 +104,21 @@ class Plan:
         arguments = {name: getattr(self.sampling, name) for name in names}
         return {**arguments, "samples": self.population.digest, "ratios": self._mix(epoch).digest}
 
+    def history(self, progress: Progress) -> str:
+        """A digest of where earlier epochs left each class, which decides this epoch's samples."""
+        before = self._draws_before(progress.epoch, _first_world_size(progress, 1))
+        places = (before % self.population.sizes).astype("<i8")
+        return hashlib.sha256(places.tobytes()).hexdigest()[:16]
+
+    def rounding_error(self, epoch: int) -> float:
+        """The largest relative error that fixed rounding gives a share, from that epoch on."""
+        fixed, error = self.with_fixed_rounding(), 0.0
+        for first in (epoch, *(e for e in self._schedule.known_starts() if e > epoch)):
+            shares = self._mix(first).shares
+            errors = abs(fixed._mix(first).shares - shares)[shares > 0] / shares[shares > 0]
+            error = max(error, errors.max())
+        return error
+
     def summary(self, epoch: int = 0) -> "pd.DataFrame":
         """Each class's size, share, draws in that epoch over all ranks, and draws a sample."""
         import pandas as pd
@@ -100,7 +127,7 @@ class Plan:
         names = list(population.classes)
         if not population.labelled.all():
             names.append("(unlabelled)")
-        draws = np.add(*mix.draws(epoch, epoch + 1, 1))
+        draws = mix.totals(epoch, epoch + 1, 1)
         columns = {
             "size": population.sizes,
             "share": mix.shares,
@@ -127,10 +154,17 @@ class Plan:
         """What the user should be warned of, once."""
         return list(self._remarks.values())
 
+    def _start_caches(self, fixed_rounding: bool) -> None:
+        self._fixed_rounding = fixed_rounding
+        self._last_mix: tuple[Ratios, Mix] | None = None
+        # (world size, epoch, each class's draws before it), to carry on from.
+        self._history = (0, 0, np.zeros(len(self.population.codes), np.int64))
+
     def _mix(self, epoch: int) -> Mix:
         ratios, last = self._schedule.at(epoch), self._last_mix
         if last is None or (last[0] is not ratios and last[0] != ratios):
-            last = self._last_mix = ratios, mix_of(ratios, self.population, self.sampling)
+            mix = mix_of(ratios, self.population, self.sampling, self._fixed_rounding)
+            last = self._last_mix = ratios, mix
         return last[1]
 
     def _steps(self, progress: Progress, world_size: int) -> Steps:
@@ -140,14 +174,18 @@ class Plan:
     def _order(self, epoch: int, world_size: int) -> ShuffledOrder | StoredOrder:
         if not self.sampling.shuffle:
             return StoredOrder(self.population, self.sampling)
+        before = self._draws_before(epoch, world_size)
+        draws = self._mix(epoch).draws(epoch, world_size)
+        return ShuffledOrder(self.population, self.sampling, epoch, draws, before)
+
+    def _draws_before(self, epoch: int, world_size: int) -> np.ndarray:
         ranks, known, before = self._history
         if ranks != world_size or known > epoch:
             known, before = 0, np.zeros_like(before)
         for first, stop in self._schedule.spans(known, epoch):
-            before = before + np.add(*self._mix(first).draws(first, stop, world_size))
+            before = before + self._mix(first).totals(first, stop, world_size)
         self._history = world_size, epoch, before
-        draws = self._mix(epoch).draws(epoch, epoch + 1, world_size)
-        return ShuffledOrder(self.population, self.sampling, epoch, draws, before)
+        return before
 
     def _review(self, mix: Mix) -> dict[str, str]:
         population, remarks = self.population, {}
@@ -165,6 +203,15 @@ class Plan:
                 f"{mix.held_back:,} classes are in every batch, and so below their ratios: with "
                 "classes_per_batch, a class has at most one place in a batch."
             )
+        if mix.shortened_by and self.sampling.classes_per_batch:
+            remarks["shortened"] = (
+                f"MaxRepeats cuts an epoch from {mix.asked + mix.shortened_by:,} samples to "
+                f"{mix.asked:,}, because the small classes run out and every batch needs "
+                f"{self.sampling.classes_per_batch} classes. For a longer epoch, allow more "
+                "repeats or lower classes_per_batch."
+            )
+        elif mix.shortened_by:
+            note(f"MaxRepeats allows an epoch of only {mix.asked:,} samples.")
         repeats = np.where(labelled, mix.asked * mix.shares / population.sizes, 0)
         many = np.flatnonzero(repeats > MANY_REPEATS * (1 + 1e-9))
         if len(many):

@@ -15,7 +15,6 @@ from shardify._sampling.population import Population
 from shardify._sampling.ranks import find_rank
 from shardify._sampling.state import Cursor
 from shardify._schema.errors import note, warn
-from shardify._schema.lazy import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +28,7 @@ class _Sampler:
         self._plan = Plan(Population.from_labels(*encode_labels(labels)), sampling)
         self._cursor = Cursor(["labels"], partial(_same_plan, self._plan))
         self._given_rank = rank, world_size
+        self._found_rank: tuple[int, int] | None = None
         for remark in self._plan.remarks():
             warn(remark)
         if rank is not None and world_size is not None:
@@ -55,20 +55,24 @@ class _Sampler:
 
     def summary(self) -> "pd.DataFrame":
         """Each class's size, share, draws and repeats in the current epoch."""
-        return self._plan.summary(self._cursor.epoch)
+        return self._cursor.plan().summary(self._cursor.epoch)
 
     def class_weights(self) -> np.ndarray:
         """Weights for a loss, that undo whatever imbalance the ratios leave."""
-        return self._plan.class_weights(self._cursor.epoch)
+        return self._cursor.plan().class_weights(self._cursor.epoch)
 
-    @cached_property
+    @property
     def _rank(self) -> tuple[int, int]:
-        return find_rank(*self._given_rank)
+        """Rank and world size. A process that seems alone looks again each time."""
+        found = self._found_rank or find_rank(*self._given_rank)
+        if found[1] > 1:
+            self._found_rank = found
+        return found
 
     def _steps(self) -> Iterator[list[int]]:
         rank, world_size = self._rank
         start, steps = self._cursor.begin(world_size), 0
-        for window in self._plan.windows(start.progress, rank, world_size):
+        for window in self._cursor.plan(start).windows(start.progress, rank, world_size):
             indices = window.positions.tolist()
             for first, stop in pairwise(window.offsets.tolist()):
                 steps += 1
@@ -176,12 +180,11 @@ def _same_plan(plan: Plan, parts: int) -> Plan:
 def _balancing(
     shuffle: bool, ratios: Ratios, epoch_size: int | str | None, epoch_fraction: float | None
 ) -> dict[str, Any]:
-    if not shuffle:
-        note("With shuffle=False the sampler does not balance: it gives every sample, in order.")
-        return {"shuffle": shuffle}
-    return {
-        "shuffle": shuffle,
-        "ratios": ratios,
-        "epoch_size": epoch_size,
-        "epoch_fraction": epoch_fraction,
-    }
+    given = {"ratios": ratios, "epoch_size": epoch_size, "epoch_fraction": epoch_fraction}
+    if shuffle:
+        return {"shuffle": shuffle, **given}
+    note("With shuffle=False the sampler does not balance: it gives every sample, in order.")
+    for name, value in given.items():
+        if value is not None and not (isinstance(value, str) and value in ("balanced", "natural")):
+            warn(f"With shuffle=False the sampler ignores {name}: it gives every sample, in order.")
+    return {"shuffle": shuffle}

@@ -1,19 +1,21 @@
 """Where a run stands in its epochs, and how that is saved and restored."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from shardify._sampling.policies import is_whole
+from shardify._sampling.policies import MaxRepeats, Schedule, is_whole
 from shardify._schema.errors import InputError, warn
 
 if TYPE_CHECKING:
     from shardify._sampling.plan import Plan
 
 STATE_VERSION = 1
-"""Goes up whenever the same arguments come to give another order."""
+"""Goes up whenever a saved state can no longer be resumed in its own order."""
 
 MAX_EPOCH = 10_000_000
+
+_NOTABLE_ROUNDING_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Bookmark:
 
     parts: int
     progress: Progress
+    fixed_rounding: bool = False
+    """Whether the run goes on from a state that needs `Plan.with_fixed_rounding`."""
 
 
 class Cursor:
@@ -60,8 +64,8 @@ class Cursor:
         self._genes = genes
         self._parts = list(parts)
         self._plan_for = plan_for
-        self._plans: dict[int, Plan] = {}
-        self._at = self._start_of(0)
+        self._plans: dict[tuple[int, bool], Plan] = {}
+        self._at = Bookmark(len(self._parts), Progress())
         # Where the next iteration starts. None stands for the epoch after `_at`'s.
         self._next: Bookmark | None = self._at
         # A loaded state, until a batch is delivered, and whether `set_epoch` has asked for it.
@@ -78,10 +82,15 @@ class Cursor:
 
     def plan(self, bookmark: Bookmark | None = None) -> "Plan":
         """The plan that `bookmark` is a place in; by default, that of all parts."""
-        parts = bookmark.parts if bookmark else len(self._parts)
-        if parts not in self._plans:
-            self._plans[parts] = self._plan_for(parts)
-        return self._plans[parts]
+        bookmark = bookmark or self._start_of(0)
+        key = bookmark.parts, bookmark.fixed_rounding
+        if key not in self._plans:
+            self._plans[key] = (
+                self.plan(replace(bookmark, fixed_rounding=False)).with_fixed_rounding()
+                if bookmark.fixed_rounding
+                else self._plan_for(bookmark.parts)
+            )
+        return self._plans[key]
 
     def upcoming(self, world_size: int) -> Bookmark:
         """Where `begin` would start. Changes nothing."""
@@ -98,18 +107,22 @@ class Cursor:
 
     def begin(self, world_size: int) -> Bookmark:
         """Start an iteration. Until it delivers a batch, another would start at the same place."""
+        self.warn_of_loss(world_size)
+        self._at = self._next = self.upcoming(world_size)
+        self._pinned = False
+        return self._at
+
+    def warn_of_loss(self, world_size: int) -> None:
+        """Warn if a loaded state's epoch cannot be finished on this many ranks."""
         if self._next and (lost := self.plan(self._next).lost(self._next.progress, world_size)):
             warn(
                 f"Epoch {self._next.progress.epoch} began on another number of ranks, and its last "
                 f"{lost:,} samples cannot be shared out among {world_size}: it ends without them."
             )
-        self._at = self._next = self.upcoming(world_size)
-        self._pinned = False
-        return self._at
 
     def reach(self, start: Bookmark, world_size: int, steps: int) -> None:
         """Record that the iteration which began at `start` has delivered `steps` steps in all."""
-        self._at = Bookmark(start.parts, start.progress.advance(world_size, steps))
+        self._at = replace(start, progress=start.progress.advance(world_size, steps))
         self._loaded = None
         if self._next is start:
             self._next = None
@@ -128,15 +141,21 @@ class Cursor:
         self._next = self._at
 
     def state_dict(self) -> dict[str, Any]:
-        progress = self._at.progress
-        return {
+        progress, plan = self._at.progress, self.plan(self._at)
+        state = {
             "version": STATE_VERSION,
             "epoch": progress.epoch,
             "stints": [list(stint) for stint in progress.stints],
             "parts": self._parts[: self._at.parts],
-            "plan": self.plan(self._at).identity(progress.epoch),
-            **({"genes": self._genes} if self._genes else {}),
+            "plan": plan.identity(progress.epoch),
         }
+        if self._genes:
+            state["genes"] = self._genes
+        if _may_limit_repeats(plan) and not self._at.fixed_rounding:
+            state["rounding"] = "unbiased"
+        if isinstance(plan.sampling.ratios, Schedule) and progress.stints:
+            state["history"] = plan.history(progress)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         progress, parts, identity = _parse(state)
@@ -151,16 +170,27 @@ class Cursor:
                 "after an append. Pass the genes that the model knows as genes=[...]."
             )
         bookmark = Bookmark(len(parts), progress)
+        unbiased = self.plan(bookmark)
+        if _may_limit_repeats(unbiased) and "rounding" not in state:
+            bookmark = replace(bookmark, fixed_rounding=True)
         plan = self.plan(bookmark)
         _compare(identity, plan.identity(progress.epoch))
         plan.check(progress)
-        if not progress.stints:
-            bookmark = self._start_of(progress.epoch)
+        if "history" in state and state["history"] != plan.history(progress):
+            raise _mismatch("with other ratios in earlier epochs")
+        error = unbiased.rounding_error(progress.epoch) if bookmark.fixed_rounding else 0
+        if error > _NOTABLE_ROUNDING_ERROR:
+            warn(
+                "This state comes from a run in which MaxRepeats rounds the same classes up in "
+                f"every epoch, which puts a class {error:.0%} off its share. The run goes on in "
+                f"that order. For exact shares, call set_epoch({progress.epoch + 1}) on a new "
+                "loader or sampler and load no state."
+            )
         self._at = self._next = self._loaded = bookmark
         self._pinned = False
 
     def _start_of(self, epoch: int) -> Bookmark:
-        return Bookmark(len(self._parts), Progress(epoch))
+        return Bookmark(len(self._parts), Progress(epoch), self._at.fixed_rounding)
 
     def _is_over(self, bookmark: Bookmark, world_size: int) -> bool:
         progress = bookmark.progress
@@ -174,6 +204,10 @@ def checked_epoch(epoch: Any) -> int:
     if not _is_count(epoch) or epoch > MAX_EPOCH:
         raise InputError(f"An epoch is a whole number from 0 to {MAX_EPOCH:,}, not {epoch!r}.")
     return int(epoch)
+
+
+def _may_limit_repeats(plan: "Plan") -> bool:
+    return isinstance(plan.sampling.ratios, MaxRepeats | Schedule)
 
 
 def _is_count(value: Any, least: int = 0) -> bool:
@@ -219,7 +253,11 @@ def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
             cause = "with other ratios"
         else:
             cause = f"with {key}={saved.get(key)!r}, not {key}={value!r}"
-        raise InputError(
-            f"This state was saved {cause}, so it has no place in this order of batches. "
-            f"Use the arguments that it was saved with. {_START_AFRESH}"
-        )
+        raise _mismatch(cause)
+
+
+def _mismatch(cause: str) -> InputError:
+    return InputError(
+        f"This state was saved {cause}, so it has no place in this order of batches. "
+        f"Use the arguments that it was saved with. {_START_AFRESH}"
+    )

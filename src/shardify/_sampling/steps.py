@@ -1,7 +1,7 @@
 """How an epoch's batches are shared out among ranks, and what is left after some were taken."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardify._sampling.options import Sampling
 from shardify._schema.errors import InputError
@@ -16,7 +16,8 @@ class Steps:
     """The batches that earlier stints left, as steps of this stint.
 
     Rank `r` takes `full` of them in a row, from `r * full`. Those past the last rank's are pooled
-    with the remainder, and dealt as the closing steps.
+    with the remainder, and dealt as the closing steps. If the world size changes during those,
+    the samples that are left are dealt again, as closing steps of the new stint.
     """
 
     batches: int = 0
@@ -27,6 +28,10 @@ class Steps:
     """Samples that a change of world size leaves no way to share out."""
     earlier: tuple[tuple[int, int, int], ...] = ()
     """The world size, full steps and steps taken of each earlier stint."""
+    deals: tuple[tuple[int, int], ...] = ()
+    """For each earlier deal of closing steps, how many batches it made and how many were taken."""
+    pooled_from: int = 0
+    """The first batch that goes into the closing steps."""
 
     @property
     def remaining(self) -> int:
@@ -53,22 +58,40 @@ def steps_of(
     """The steps of an epoch of `size` samples on `world_size` ranks, after `stints`."""
     if not stints or stints[-1][0] != world_size:
         stints = (*stints, (world_size, 0))
-    earlier: tuple[tuple[int, int, int], ...] = ()
-    for number, (ranks, taken) in enumerate(stints, 1):
-        full, closing, lost = _cut(size, sampling, ranks)
-        if number == 1 and (lost or not full + closing):
-            raise _unshareable(size, sampling, ranks)
-        is_over = taken > full or taken == full + closing
-        if taken > full + closing or (is_over and any(steps for _, steps in stints[number:])):
-            raise InputError("This state is damaged: it has taken more steps than its epoch has.")
-        if number == len(stints):
-            break
-        if is_over:
-            pool = size - full * ranks * sampling.batch_size
-            return Steps(lost=pool - _first_of_two(pool, ranks) if taken < full + closing else 0)
-        earlier += ((ranks, full, taken),)
-        size -= ranks * taken * sampling.batch_size
-    return Steps(size // sampling.batch_size, full, closing, taken, lost, earlier)
+    ranks, taken = stints[0]
+    steps = _after_full_steps(size, sampling, ranks, ())
+    if steps.lost or not steps.remaining:
+        raise _unshareable(size, sampling, ranks)
+    for number, (next_ranks, next_taken) in enumerate(stints[1:], 1):
+        if taken >= steps.full + steps.closing:
+            if taken > steps.full + steps.closing or any(later for _, later in stints[number:]):
+                raise _damaged()
+            return Steps()
+        if taken <= steps.full and not steps.deals:
+            size -= ranks * taken * sampling.batch_size
+            earlier = (*steps.earlier, (ranks, steps.full, taken))
+            steps = _after_full_steps(size, sampling, next_ranks, earlier)
+        else:
+            # The first batches of a deal get any odd samples.
+            hands, done = steps.closing * ranks, (taken - steps.full) * ranks
+            pool = size - steps.full * ranks * sampling.batch_size
+            size = pool - pool // hands * done - min(pool % hands, done)
+            lost = size if size < next_ranks else 0
+            closing = -(-(size - lost) // (sampling.batch_size * next_ranks))
+            deals = (*steps.deals, (hands, done))
+            steps = replace(steps, full=0, closing=closing, lost=lost, deals=deals)
+        ranks, taken = next_ranks, next_taken
+    if taken > steps.full + steps.closing:
+        raise _damaged()
+    return replace(steps, taken=taken)
+
+
+def _after_full_steps(
+    size: int, sampling: Sampling, ranks: int, earlier: tuple[tuple[int, int, int], ...]
+) -> Steps:
+    full, closing, lost = _cut(size, sampling, ranks)
+    batches = size // sampling.batch_size
+    return Steps(batches, full, closing, lost=lost, earlier=earlier, pooled_from=full * ranks)
 
 
 def _cut(size: int, sampling: Sampling, ranks: int) -> tuple[int, int, int]:
@@ -85,18 +108,27 @@ def _cut(size: int, sampling: Sampling, ranks: int) -> tuple[int, int, int]:
     return (full, 1, 0) if pool >= ranks else (full, 0, pool)
 
 
-def _first_of_two(pool: int, ranks: int) -> int:
-    """The samples in the first of two closing steps, whose first batches get any odd ones."""
-    each, odd = divmod(pool, 2 * ranks)
-    return each * ranks + min(odd, ranks)
+def _damaged() -> InputError:
+    return InputError("This state is damaged: it has taken more steps than its epoch has.")
 
 
 def _unshareable(size: int, sampling: Sampling, ranks: int) -> Unshareable:
+    if sampling.whole_steps and sampling.epoch_size == "undersample":
+        return Unshareable(
+            "epoch_size='undersample' draws no sample twice, and that leaves too few for one step "
+            f"of {sampling.batch_size * ranks:,} samples over all ranks. Use smaller batches or "
+            "fewer ranks, or allow repeats with a number as epoch_size."
+        )
     if sampling.drop_last:
         return Unshareable(
             f"With drop_last=True this epoch is empty: it is smaller than one step of "
             f"{sampling.batch_size:,} samples on each of {ranks:,} ranks. "
             "Lower batch_size, or pass drop_last=False."
+        )
+    if sampling.whole_steps:
+        return Unshareable(
+            f"MaxRepeats allows too few draws to give each of {ranks:,} ranks a sample. Allow more "
+            "repeats, or use fewer ranks."
         )
     larger = ", or a larger epoch_size" if sampling.shuffle else ""
     if size < ranks:
