@@ -133,3 +133,22 @@ def test_a_damaged_list_gives_listed_files_or_an_error_that_names_it(root, name)
             assert name in str(error)
         else:
             assert len(samples_of(source)) == len(source.obs()) > 0
+
+
+def test_a_second_column_of_files_is_pointed_out_and_is_no_label(tmp_path, caplog):
+    write_files(tmp_path, ["0.jpg", "0.png", "1.jpg", "1.png"])
+    (path := tmp_path / "pairs.csv").write_text("photo,mask\n0.jpg,0.png\n1.jpg,1.png\n")
+    with caplog.at_level("INFO", "shardify"):
+        (source,) = sources_of(path)
+    assert "such as '0.jpg'. The column 'mask' names files too" in caplog.text
+    assert source.default_label() == ()
+
+
+def test_paths_that_fit_two_folders_and_a_root_without_effect_get_a_warning(tmp_path, monkeypatch):
+    write_files(tmp_path, ["cat/0.png", "data/cat/0.png"])
+    (tmp_path / "data/list.txt").write_text("cat/0.png cat\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(ShardifyWarning, match="fit both its own folder and the current one"):
+        assert samples_of(*sources_of("data/list.txt")) == [{"image": b"data/cat/0.png"}]
+    with pytest.warns(ShardifyWarning, match="--root is for lists"):
+        sources_of("cat", root="data")

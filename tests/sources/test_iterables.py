@@ -82,3 +82,8 @@ def test_the_spool_goes_with_its_source_or_with_a_failure(tmp_path):
 def test_unusable_samples_are_refused_by_number(items, cause):
     with pytest.raises(InputError, match=cause):
         from_iterable(items, "mine")
+
+
+def test_a_mask_is_not_dropped():
+    with pytest.raises(InputError, match="masked array"):
+        sources_of([{"values": np.ma.array([1, 2], mask=[False, True])}])

@@ -6,6 +6,7 @@ import pytest
 import webdataset as wds
 from other_inputs import mutations, samples_of, sources_of, write_tar
 
+from shardify import convert
 from shardify._schema.errors import InputError, ShardifyWarning
 
 LONG = "dir.v2/" + "é" * 120
@@ -121,3 +122,29 @@ def test_a_link_is_refused_and_a_name_is_never_a_path(tmp_path):
         tar.addfile(link)
     with pytest.raises(InputError, match=r"'b\.txt' is a link"):
         sources_of(path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["img.1.jpg", "img.1.cls", "img.2.jpg", "img.2.cls"],
+        ["img.1.jpg", "img.2.jpg"],
+        ["a.v1.jpg", "a.v1.json", "b.v1.jpg", "b.v1.json"],
+        ["a.jpg", "a.cls", "St. Bernard.jpg", "St. Bernard.cls"],
+    ],
+)
+def test_keys_that_hold_dots_are_pointed_out(tmp_path, names):
+    with pytest.warns(ShardifyWarning, match=r"a\.tar' may have keys that hold dots.*first dot"):
+        sources_of(write_tar(tmp_path / "a.tar", dict.fromkeys(names, b"1")))
+
+
+def test_a_key_that_a_dot_makes_repeat_is_explained(tmp_path):
+    path = write_tar(tmp_path / "a.tar", dict.fromkeys(["0.5.jpg", "1.5.jpg", "0.7.jpg"], b""))
+    with pytest.raises(InputError, match=r"first dot, so '0\.7\.jpg' belongs to the sample '0'"):
+        sources_of(path)
+
+
+def test_a_split_in_the_json_does_not_hide_the_split_in_the_name(tmp_path):
+    path = write_tar(tmp_path / "test-0.tar", {"a.cls": b"1", "a.json": b'{"split": "fold 1"}'})
+    obs = convert(path, tmp_path / "out", quiet=True).obs
+    assert obs[["_split", "split"]].to_numpy().tolist() == [["test", "fold 1"]]

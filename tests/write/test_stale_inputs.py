@@ -54,6 +54,26 @@ def h5ad():
     return ["a.h5ad"], ("a.h5ad", np.float32(7).tobytes(), np.float32(9).tobytes())
 
 
+def session_with_a_virtual_dataset():
+    Path("in/day").mkdir(parents=True)
+    with h5py.File("in/day/values.bin", "w") as file:
+        file["values"] = np.frombuffer(b"before", np.uint8)
+    layout = h5py.VirtualLayout((6,), np.uint8)
+    layout[:] = h5py.VirtualSource("values.bin", "values", (6,))
+    with h5py.File("in/day/data.hdf5", "w") as file:
+        file.create_virtual_dataset("neural/trial_0", layout)
+    return ["in"], ("in/day/values.bin", b"before", b"after!")
+
+
+def h5ad_with_an_external_link():
+    words, (_, *change) = h5ad()
+    shutil.copy("a.h5ad", "matrix.h5")
+    with h5py.File("a.h5ad", "a") as file:
+        del file["X"]
+        file["X"] = h5py.ExternalLink("matrix.h5", "X")
+    return words, ("matrix.h5", *change)
+
+
 def mtx():
     Path("in").mkdir()
     banner = "%%MatrixMarket matrix coordinate integer general"
@@ -79,6 +99,7 @@ def table():
 
 
 KINDS = [folder, file_list, side_file, h5ad, mtx, zarr_with_a_linked_array, table]
+KINDS += [session_with_a_virtual_dataset, h5ad_with_an_external_link]
 
 
 def encode(words):

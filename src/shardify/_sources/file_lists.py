@@ -11,6 +11,7 @@ import pandas as pd
 
 from shardify._schema.errors import InputError, listing
 from shardify._sources import folders
+from shardify._sources.numbers import with_numbers
 from shardify._sources.records import constant, numbers_if_exact
 from shardify._sources.tables import find_column, read_lines, read_table
 from shardify._sources.text import read_bytes, tidy
@@ -146,11 +147,18 @@ def _from_table(path: Path) -> Listing:
     split = find_column(obs, _SPLITS, path, required=False)
     label = find_column(obs, _LABELS, path, required=False)
     others = [name for name in obs if name not in (split, "column 1")]
-    if label is None and len(others) == 1:
+    remarks = []
+    if (rival := _media_column(obs.drop(columns=label or []))) is not None:
+        remarks.append(
+            f"{path}: the files stored are those such as {obs.index[0]!r}. The column {rival!r} "
+            "names files too, and is kept only as text."
+        )
+    if label is None and len(others) == 1 and others[0] != rival:
         label = others[0]
+    obs = with_numbers(obs, [name for name in obs if name not in (label, split)], path)
     for name in obs:
         obs[name] = _labels(obs[name]) if name == label else numbers_if_exact(obs[name])
-    return Listing(obs, label, split, [])
+    return Listing(obs, label, split, remarks)
 
 
 def _path_column(table: pd.DataFrame) -> str | int | None:
@@ -158,6 +166,14 @@ def _path_column(table: pd.DataFrame) -> str | int | None:
         if values.astype(str).str.contains(rf"\S{_EXTENSION}$").sum() * 2 > len(values):
             return name
     return None
+
+
+def _media_column(table: pd.DataFrame) -> object:
+    """One that names images or audio, such as masks. It is no label."""
+    names = (
+        name for name, v in table[:100].items() if v.astype(str).str.contains(f"{_MEDIA}$").all()
+    )
+    return next(names, None) if len(table) else None
 
 
 def _labels(column: pd.Series) -> pd.Series:

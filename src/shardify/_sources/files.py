@@ -172,6 +172,8 @@ def _extension(name: str) -> str:
 
 def _root(path: Path, written: list[str], options: ReadOptions) -> str:
     if path.is_dir():
+        if options.root:
+            warn(f"--root is for lists and tables, and has no effect on the folder {path}.")
         return str(path.absolute())
     if options.root:
         if not Path(options.root).is_dir():
@@ -179,9 +181,15 @@ def _root(path: Path, written: list[str], options: ReadOptions) -> str:
         return str(Path(options.root).absolute())
     own, here = str(path.absolute().parent), str(Path.cwd())
     some = written[:100]
-    if not any(locate(own, name) for name in some) and any(locate(here, name) for name in some):
+    pairs = [(locate(own, name), locate(here, name)) for name in some]
+    if not any(beside for beside, _ in pairs) and any(working for _, working in pairs):
         note(f"The paths in {path} start at the current folder.")
         return here
+    if any(beside and working and not Path(beside).samefile(working) for beside, working in pairs):
+        warn(
+            f"The paths in {path} fit both its own folder and the current one, which hold "
+            f"different files. Those under {own} are taken. To choose, give --root."
+        )
     return own
 
 

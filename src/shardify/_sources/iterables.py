@@ -49,7 +49,7 @@ class _Spooled(Source):
         if not self.path.exists():
             raise InputError(
                 f"{self.title} was copied to {self.path}, which is not there. On a cluster, "
-                "set TMPDIR to a folder that every worker sees."
+                "set tmp= to a folder that every worker sees."
             )
         with self.path.open("rb") as file:
             file.seek(self.offsets[start])
@@ -118,7 +118,7 @@ def _spool(
             if value is not None and not (key.startswith("__") and key.endswith("__"))
         }
         scalars = {key: value for key, value in values.items() if isinstance(value, Scalar)}
-        obs.add(str(item.get("__key__", row)), scalars)
+        obs.add(str(row if (own := item.get("__key__")) is None else own), scalars)
         rest = {key: value for key, value in values.items() if key not in scalars}
         fields.add(rest, where)
         _write(file, {field_name(key): value for key, value in rest.items()})
@@ -143,6 +143,11 @@ def _plain(value: Any, key: str, where: str) -> Scalar | np.ndarray | tuple[str,
         return value[0].lower().lstrip("."), value[1]
     if isinstance(value, str | os.PathLike):
         return str(value)
+    if np.ma.is_masked(value):
+        raise InputError(
+            f"{key!r} in {where} is a masked array, and its mask would be lost. Give its "
+            "filled() values, and the mask under a key of its own."
+        )
     try:
         values = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

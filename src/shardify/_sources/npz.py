@@ -161,8 +161,14 @@ def review(sources: Sequence[Source]) -> None:
         )
     for name in sorted({name for source in own for name in source.arrays if name in RESERVED}):
         note(f"The array {name!r} is the field {field_name(name)!r}: a batch has its own {name}.")
-    for name in sorted({name for source in own for name in source.arrays}):
-        if lacking := [source.name for source in own if name not in source.arrays]:
+    for name in ("folder", "split"):
+        if any(name in source.columns and getattr(source, name) for source in own):
+            note(f"The array {name!r} is the obs column '{name}_', since folders give {name!r}.")
+    if any("split" in source.columns and not source.split for source in own):
+        note("The array 'split' gives the splits only with --split-column split.")
+    held = [{*source.arrays, *source.columns} for source in own]
+    for name in sorted(set[str]().union(*held)):
+        if lacking := [s.name for s, names in zip(own, held, strict=True) if name not in names]:
             warn(f"{len(lacking):,} npz files have no array {name!r}: {listing(lacking, 3)}.")
 
 

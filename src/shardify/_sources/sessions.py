@@ -14,9 +14,11 @@ import pandas as pd
 from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import Field, merge_fields
 from shardify._schema.options import ReadOptions, pairs
+from shardify._schema.system_errors import raise_if_temporary
 from shardify._sources import folders, records
 from shardify._sources.base import Block, Source, Workspace
 from shardify._sources.cells.faults import reading
+from shardify._sources.hdf5_links import files_behind
 from shardify._sources.records import constant, field_name
 from shardify._sources.signals import Trials, open_hdf5, open_joined, trials_of
 
@@ -34,6 +36,7 @@ class SessionSource(Source):
         signals: Each one's dtype, shape, and whether some trials lack it.
         joins: The file of each signal that --join asks for, or None where there is none.
         ignored: What else the file holds.
+        linked: The other files that its trials lie in, through HDF5's links.
     """
 
     path: str
@@ -45,6 +48,7 @@ class SessionSource(Source):
     allow_pickle: bool
     ignored: Sequence[str]
     size: int
+    linked: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -111,7 +115,8 @@ def recognises(path: Path) -> bool:
             with open_hdf5(file) as opened:
                 if file.name == _USUAL or _signals(opened):
                     return True
-        except InputError:
+        except InputError as error:
+            raise_if_temporary(error, file)
             if file.name == _USUAL:
                 return True
     return False
@@ -202,12 +207,14 @@ def _side_file(file: Path, pattern: str) -> str | None:
 
 
 def _measured(source: SessionSource, *, check: bool) -> SessionSource:
-    described, size = {}, 0
+    described, size, linked = {}, 0, set()
     with source.opened() as signals:
         for signal, trials in signals.items():
             kinds: dict[Field, str] = {}
             present = 0
             for trial, values in trials.items():
+                if not isinstance(values, np.ndarray):
+                    linked |= files_behind(values)
                 if values.size:
                     # The first axis is time, even where all trials happen to be equally long.
                     shape = (None, *values.shape[1:]) if values.shape else ()
@@ -217,7 +224,9 @@ def _measured(source: SessionSource, *, check: bool) -> SessionSource:
             if kinds:
                 (merged,) = merge_fields((where, [field]) for field, where in kinds.items())
                 described[signal] = (merged.dtype, merged.shape, present < len(source.trials))
-        source = replace(source, signals=described, size=size)
+        source = replace(
+            source, signals=described, size=size, linked=sorted(linked - {source.path})
+        )
         for trial in source.trials if check else ():
             source._trial(signals, trial)
     return source

@@ -29,6 +29,8 @@ class TarSource(Source):
     Attributes:
         members: How many samples have each extension.
         strays: How many files belong to no sample, and the first one's name.
+        split: What its name or folder says.
+        json_split: Whether its JSON has a key `split`, which then has the obs column of that name.
     """
 
     path: str
@@ -39,6 +41,7 @@ class TarSource(Source):
     strays: tuple[int, str]
     label: str | None
     split: str | None
+    json_split: bool
 
     @property
     def name(self) -> str:
@@ -57,8 +60,8 @@ class TarSource(Source):
         frame = builder.frame()
         if "cls" in self.members:
             frame["cls"] = records.numbers_if_exact(frame["cls"])
-        if self.split:
-            frame["split"] = records.constant(self.split, len(frame))
+        if column := self.default_split():
+            frame[column] = records.constant(self.split, len(frame))
         return frame
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
@@ -70,7 +73,7 @@ class TarSource(Source):
         return (self.label,) if self.label else ()
 
     def default_split(self) -> str | None:
-        return self.split and "split"
+        return self.split and ("tar_split" if self.json_split else "split")
 
     def files(self) -> list[Path]:
         return [Path(self.path)]
@@ -105,6 +108,18 @@ def review(sources: Sequence[Source]) -> None:
             f"named KEY.EXTENSION, and are left out, such as {strays[0].strays[1]!r} in "
             f"{strays[0].name}."
         )
+    if dotted := [(source, names) for source in own if (names := _ends_of_keys(source))]:
+        source, names = dotted[0]
+        warn(
+            f"{listing((source.name for source, _ in dotted), 3)} may have keys that hold dots, "
+            f"which would merge samples or hide their labels: {source.name} has the extensions "
+            f"{listing(names, 3)}.{_dots_hint('KEY', names)}"
+        )
+    if unused := [source.name for source in own if source.json_split]:
+        note(
+            f"The JSON key 'split' in {listing(unused, 3)} gives the splits only with "
+            "--split-column split."
+        )
     for name in sorted({name for source in own for name in source.members if name in RESERVED}):
         note(f"The .{name} members are the field {field_name(name)!r}: a batch has its own {name}.")
     hashes = [(s, _key_hashes.pop(s.path)) for s in own if s.path in _key_hashes]
@@ -122,6 +137,29 @@ def review(sources: Sequence[Source]) -> None:
         )
 
 
+def _ends_of_keys(source: TarSource) -> list[str]:
+    """Extensions such as `v2.cls` or `0001.jpg`, which start with what may be part of a key.
+
+    Others with a dot, such as `seg.png`, recur from sample to sample, beside a plain label.
+    """
+    members = source.members
+    if members.get("cls", 0) == source.rows:
+        return []
+    last = {name: name.rpartition(".")[2] for name in members if "." in name}
+    once = Counter(end for name, end in last.items() if members[name] == 1)
+    labels = ("cls",) if members.get("json", 0) == source.rows else _DESCRIBING
+    return [n for n, end in last.items() if end in labels or (members[n] == 1 and once[end] > 1)]
+
+
+def _dots_hint(key: str, extensions: Sequence[str]) -> str:
+    if not extensions:
+        return ""
+    return (
+        f" A key ends at a name's first dot, so {f'{key}.{extensions[0]}'!r} belongs to the sample "
+        f"{key!r}. If that dot is part of the key, rename the members with _ in its place."
+    )
+
+
 def _open(file: Path, given: Path) -> Source:
     keys: dict[str, None] = {}
     members: Counter[str] = Counter()
@@ -133,6 +171,7 @@ def _open(file: Path, given: Path) -> Source:
             raise InputError(
                 f"{file} repeats the key {sample.key!r}. A sample's members must be adjacent "
                 "(tar --sort=name), and each sample needs its own key."
+                + _dots_hint(sample.key, [name for name in sample.sizes if "." in name])
             )
         keys[sample.key] = None
         members.update(sample.sizes.keys())
@@ -141,7 +180,8 @@ def _open(file: Path, given: Path) -> Source:
         if len(members) > records.MOST_FIELDS:
             raise InputError(
                 f"{file} has over {records.MOST_FIELDS} extensions, such as "
-                f"{listing(sample.sizes)}. A key ends at a name's first dot: rename the members."
+                f"{listing(sample.sizes)}. Give its samples the same few members."
+                + _dots_hint(sample.key, [name for name in members if "." in name])
             )
     source = TarSource(
         path=str(file.absolute()),
@@ -151,7 +191,8 @@ def _open(file: Path, given: Path) -> Source:
         members=dict(members),
         strays=(len(strays), next(iter(strays), "")),
         label=next((name for name in ("cls", "label") if name in columns), None),
-        split=None if "split" in columns else folders.split_in_name(file),
+        split=folders.split_in_name(file),
+        json_split="split" in columns,
     )
     _key_hashes[source.path] = pd.util.hash_array(np.array(list(keys), dtype=object))
     return source

@@ -9,6 +9,7 @@ from shardify._resolve.remarks import Problems
 from shardify._schema.classes import SPLITS
 from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.options import Options
+from shardify._schema.system_errors import raise_if_temporary
 from shardify._sources import folders
 from shardify._sources.discover import Discovery, discover
 from shardify._sources.paths import expand
@@ -71,15 +72,12 @@ class Inputs:
         paths = expand(text)
         for path in paths:
             self._check(path)
-        for path in paths:
             if path.is_dir() and not self._is_shard_set(path):
                 self._check_below(path)
         self.paths += paths
+        self._items += paths
         if text.startswith("@") and not os.path.lexists(text):
             self.lists.append(Path(text[1:]).expanduser())
-            self._items += paths  # The list may be a pipe, which can be read only once.
-        else:
-            self._items.append(item)
 
     def _check(self, path: Path) -> None:
         for place in dict.fromkeys((path, path.resolve())):
@@ -103,7 +101,8 @@ class Inputs:
         try:
             with os.scandir(folder) as scan:
                 entries = sorted(e.name for e in scan if e.is_dir() or e.name == names.NAME)
-        except OSError:
+        except OSError as error:
+            raise_if_temporary(error, folder)
             return  # The search for inputs reports it.
         if {names.NAME, "meta"} & set(entries) and self._is_shard_set(folder):
             yield folder

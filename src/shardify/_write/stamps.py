@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 
 from shardify._schema.options import Options
 from shardify._sources.base import Source
+from shardify._sources.cells.containers import LAYER, RAW
 from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
 from shardify._sources.files import FilesSource
+from shardify._sources.hdf5_links import linked_files
+from shardify._sources.sessions import SessionSource
 from shardify._store import manifest as names
 from shardify._store.shard_set import catalog_of, open_shards
 
@@ -63,7 +66,7 @@ def of_job(sources: Sequence[Source], stamps: Sequence[str], options: Options) -
 
 
 def files_read(source: Source) -> Iterator[str | Path]:
-    """`files()`, and the files that a list, a folder of samples or a zarr store stands for."""
+    """`files()`, and the files that a list, a folder, a zarr store or an HDF5 link stands for."""
     if isinstance(source, FilesSource):
         yield from (path for path in source.files() if not path.is_dir())
         yield from source.sample_files()
@@ -71,6 +74,12 @@ def files_read(source: Source) -> Iterator[str | Path]:
         yield from files_under(Path(source.path))
     else:
         yield from source.files()
+    if isinstance(source, SessionSource):
+        yield from source.linked
+    elif isinstance(source, CellFile) and source.format == "h5ad" and Path(source.path).exists():
+        keys = ["obs", "var", "raw/X" if source.matrix == RAW else source.matrix]
+        keys += [LAYER + name for name in source.layers] + [f"obsm/{key}" for key in source.obsm]
+        yield from linked_files(source.path, keys)
 
 
 def files_under(folder: Path) -> Iterator[str]:
