@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from other_inputs import assert_same, samples_of
+from other_inputs import assert_same, samples_of, sources_of
 
 from shardify._schema.errors import InputError
 from shardify._sources.iterables import from_iterable
