@@ -81,7 +81,13 @@ def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
 def with_count_table_hint(bad: Bad, table: Path) -> Bad:
     """Any table is read as a list of files. If that fails, it may well be a table of counts."""
     hint = f"If {table.name} is a table of counts, shardify cannot read it. {_REMEDY}"
-    return lambda path, error: bad(path, InputError(f"{error}\n{hint}") if path == table else error)
+
+    def report(path: Path, error: InputError) -> None:
+        # An error of several lines lists the few files that are missing, so others were found.
+        is_list = path != table or "\n" in str(error)
+        bad(path, error if is_list else InputError(f"{error} {hint}"))
+
+    return report
 
 
 def refuse_archive_of_cells(path: Path) -> None:
