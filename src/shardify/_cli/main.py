@@ -71,7 +71,10 @@ def main(args: Sequence[str] | None = None) -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
-    except click.Abort:
+    except click.Abort as stop:
+        if isinstance(stop.__cause__, EOFError):
+            # Click takes any EOFError for a Ctrl-D at a prompt, and we have no prompt.
+            _fail(f"A file ends early ({stop.__cause__}). Copy or write it again.")
         click.echo("Stopped. A conversion carries on when the same command is run again.", err=True)
         sys.exit(130)
     except MemoryError:

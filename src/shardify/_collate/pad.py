@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from shardify._collate.base import Collation, Collator, Context, Samples
-from shardify._collate.checks import check_count, check_keys
+from shardify._collate.checks import check_choice, check_count, check_keys
 from shardify._collate.matrices import Dense
 from shardify._collate.records import Padding, are_rows, bind_records
 from shardify._schema.errors import InputError, suggest
@@ -41,6 +41,7 @@ class Pad(Collator):
             check_count("multiple", multiple, 1)
         if not all(isinstance(value, Real) for value in _numbers(self.value)):
             raise InputError(f"value must be a number, or a mapping to them, not {self.value!r}.")
+        check_choice("truncate", self.truncate, (True, False))
         if self.length is None and self.truncate:
             raise InputError("truncate=True has no effect without length=. Add it.")
         if isinstance(self.length, Real) and self.multiple != 1:

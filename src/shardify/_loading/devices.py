@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, MutableMapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +58,7 @@ def _each_tensor(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
     """A transform may have made the batch any nest of containers."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    if isinstance(value, dict):
+    if isinstance(value, MutableMapping):
         changed: Any = copy.copy(value)
         changed.update((key, _each_tensor(change, item)) for key, item in value.items())
         return changed

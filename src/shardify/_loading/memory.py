@@ -44,12 +44,17 @@ def check_in_memory(size: int) -> None:
         warn(f"{held} in each rank, and {_allowance(limit, ranks)}. {remedy}")
 
 
+def _has_matrices(batches: BatchMaker) -> bool:
+    has_cells = any(field.kind == "sparse" for field in batches.context.fields)
+    return has_cells and isinstance(batches.collator, Dense | Sparse | Pad)
+
+
 def _row_bytes(batches: BatchMaker) -> int:
     """What a sample takes in a batch however few values it stores: dense rows and their mask."""
     row_bytes, collator = batches.collation().row_bytes, batches.collator
-    sparse = tuple(field for field in batches.context.fields if field.kind == "sparse")
-    if row_bytes is None and sparse and isinstance(collator, Dense | Sparse | Pad):
+    if row_bytes is None and _has_matrices(batches):
         # Beside ragged or bytes fields, a collation gives no size. Ask about the matrices alone.
+        sparse = tuple(field for field in batches.context.fields if field.kind == "sparse")
         matrices = Dense() if isinstance(collator, Pad) else collator
         row_bytes = batches.bind_quietly(matrices, sparse).row_bytes
     return row_bytes or 0
@@ -77,12 +82,11 @@ def check_memory(course: Course, read: ReadStage, workers: int, threads: int | N
         f"A batch of {counted(rows, 'sample')} takes {in_bytes(batch)}, and with "
         f"{count} in flight the loader needs {in_bytes(count * batch)}"
     )
-    remedy = (
-        "Lower batch_size" + " or num_workers" * bool(workers) + ", choose columns with genes=, or "
-        "use collate=Sparse(measured=False), which has neither dense rows nor a mask."
-    )
+    remedy = "Lower batch_size or num_workers" if workers else "Lower batch_size"
+    if _has_matrices(read.batches):
+        remedy += ", choose columns with genes=, or use collate=Sparse(measured=False)"
     if in_flight(LEAST_DEPTH) * batch > limit:
-        raise InputError(f"{batches}, but {_allowance(limit)}. {remedy}")
+        raise InputError(f"{batches}, but {_allowance(limit)}. {remedy}.")
 
     # One window is being collated while the next is read. Workers divide each between them.
     windows = min(-(-steps // sampling.window), 2)
@@ -90,7 +94,8 @@ def check_memory(course: Course, read: ReadStage, workers: int, threads: int | N
     buffers = samples * read.sample_bytes if isinstance(read.around.feed, ShardFeed) else 0
     is_tight = (count * batch + buffers) * ranks > _SAFE_SHARE * limit
     if batch >= _LARGE_BATCH or (is_tight and count * batch >= buffers):
-        warn(f"{batches}{f', and {_allowance(limit, ranks)}' * is_tight}. {remedy}")
+        allowance = f", while {_allowance(limit, ranks)}" if is_tight else ""
+        warn(f"{batches}{allowance}. {remedy}.")
     if is_tight and buffers > count * batch:
         warn(
             f"With shuffle_buffer={sampling.shuffle_buffer:,}, the loader's buffers take up to "

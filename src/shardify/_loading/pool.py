@@ -14,7 +14,9 @@ from numpy.typing import DTypeLike
 
 from shardify._schema.cgroups import memory_limit
 from shardify._schema.cores import ranks_on_node
+from shardify._schema.errors import ShardifyError
 from shardify._schema.intrinsics import LINE
+from shardify._schema.units import in_bytes
 
 _SMALL = 64 << 10
 _MOST_BLOCKS = 256
@@ -24,6 +26,10 @@ _MEMORY_SHARE = 4
 
 _Blocks = list[tuple[memoryview, "weakref.ref[np.ndarray]", int]]
 """Each block, its latest lease and the number of that loan, oldest first."""
+
+
+class OutOfMemoryError(ShardifyError, MemoryError):
+    """The system refused an allocation, as it does under `ulimit -v`."""
 
 
 class Pool:
@@ -84,5 +90,11 @@ def _allocate(size: int) -> memoryview:
     room = size + size // 4
     # NumPy asks for huge pages from 4 MiB on, and only aligned stretches can have them.
     alignment = _HUGE_PAGE if room >= _HUGE_PAGE // 2 else LINE
-    raw = np.empty(room + 2 * alignment, np.uint8)
+    try:
+        raw = np.empty(room + 2 * alignment, np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(
+            f"The loader cannot get {in_bytes(size)} of memory for a batch or a shuffle buffer. "
+            "Lower batch_size or shuffle_buffer, or for cells use genes= or collate='sparse'."
+        ) from None
     return raw[-raw.ctypes.data % alignment :][:room].data

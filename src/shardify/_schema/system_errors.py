@@ -4,6 +4,7 @@ import errno
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from shardify._schema.cgroups import memory_limit
 from shardify._schema.errors import InputError, ShardifyError
@@ -25,11 +26,6 @@ _TEMPORARY = {
     errno.ESTALE: _MOUNT,
     errno.ENOTCONN: _MOUNT,
 }
-
-PERMISSION_REMEDY = (
-    "Give this user access to it and to the folders above it (see `ls -l`, and use chmod or "
-    "chown), or run as a user who has access."
-)
 
 
 class TemporaryError(ShardifyError):
@@ -74,11 +70,26 @@ def raise_if_temporary(error: BaseException, name: object = None) -> None:
             ) from cause
 
 
+def _denied(path: Path) -> str:
+    """The fault may be that of a folder above `path`, which then need not exist."""
+    cause = f"{path} cannot be opened"
+    # `os.path.isdir` never raises, and is False for what lies inside a closed folder.
+    folder = next(filter(os.path.isdir, path.absolute().parents), None)
+    if folder and not os.access(folder, os.X_OK):
+        cause = f"The folder {folder} cannot be entered"
+    elif folder and not os.path.lexists(path):
+        cause = f"{path} cannot be created in {folder}"
+    return (
+        f"{cause}: permission denied. Give this user access with chmod or chown, or run as a user "
+        "who has access."
+    )
+
+
 def permission_message(error: BaseException, name: object = None) -> str | None:
     """What to tell the user if a missing permission caused `error`, however it was wrapped."""
     for cause in _causes(error):
         if isinstance(cause, PermissionError) and (place := cause.filename or name):
-            return f"{place} cannot be opened: permission denied. {PERMISSION_REMEDY}"
+            return _denied(Path(os.fsdecode(place) if isinstance(place, bytes) else str(place)))
     return None
 
 

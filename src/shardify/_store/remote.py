@@ -1,5 +1,6 @@
 """Bytes by name and range, from S3, HTTP or any other fsspec URL."""
 
+import errno
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -157,6 +158,8 @@ class Remote(Storage):
             remedy = "Check the credentials in the URL or in storage_options."
         elif "AWS credentials" in fault.cause:
             remedy = _S3_ACCESS
+        elif os.strerror(errno.EMFILE) in fault.cause:
+            remedy = "Raise the limit on open files with `ulimit -n`, or close some."
         elif fault.kind == "invalid":
             remedy = "Check the URL and storage_options."
         else:

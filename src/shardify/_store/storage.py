@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import json
 import os
 import re
 import stat
@@ -20,6 +21,8 @@ from shardify._schema.system_errors import permission_message, raise_if_temporar
 from shardify._store.native import address_of, c_function, call_fadvise, call_pread
 
 T = TypeVar("T")
+
+MANIFEST = "manifest.json"
 
 REMEDY = "Restore it from a copy, or convert again."
 
@@ -281,7 +284,7 @@ class Folder(Storage):
         try:
             fd = os.open(self.root / file.path, flags)
         except (FileNotFoundError, NotADirectoryError):
-            raise self.damaged(file.path, "is missing") from None
+            raise self._missing(file.path) from None
         except OSError as error:
             if error.errno == errno.EMFILE and self._budget:
                 # Keeping files open only saves time, so give that up before failing.
@@ -301,6 +304,19 @@ class Folder(Storage):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
         return fd
+
+    def _missing(self, path: str) -> DamageError:
+        """The file may have been lost, or the whole shard set removed or replaced meanwhile."""
+        cause = None
+        with contextlib.suppress(OSError):
+            if not self.root.exists():
+                cause = f"{self.root} has been moved, removed or unmounted"
+            elif json.dumps(path).encode() not in self.read(MANIFEST):
+                cause = f"another conversion has overwritten {self.root}"
+        if cause is None:
+            return self.damaged(path, "is missing")
+        message = f"{self.url(path)} is missing: {cause} since it was opened. Open it again."
+        return DamageError(message, path)
 
     def _check_is_file(self, path: str, status: os.stat_result) -> None:
         if not stat.S_ISREG(status.st_mode):

@@ -36,12 +36,17 @@ def remove_temporaries(*folders: Path) -> None:
 
 def flush_folder(path: Path) -> None:
     """Make the names in a folder durable, where the system can."""
-    with contextlib.suppress(OSError):
+    try:
         fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)
         finally:
             os.close(fd)
+    except OSError as error:
+        # Some systems cannot open or flush a folder at all. These errors are real failures.
+        raise_if_temporary(error, path)
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 @contextlib.contextmanager
