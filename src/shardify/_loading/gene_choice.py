@@ -98,7 +98,7 @@ def check_measured(context: Context, drawn_panels: Callable[[], np.ndarray]) -> 
             warn("genes= has no effect on these batches: fields= names no matrix of genes.")
         return
     loaded = slice(None) if context.genes is None else context.genes
-    measures_any = context.panels[:, loaded].any(axis=1)
+    measures_any = np.asarray(context.panels[:, loaded].any(axis=1))
     if measures_any.all():
         return
     empty = ~measures_any[drawn_panels()]

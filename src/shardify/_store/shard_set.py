@@ -183,7 +183,7 @@ class ShardSet:
             return self.schema.statistics.copy()
         review_mask(self, where)
         mask = mask_of(self, where)
-        digest, last = hashlib.sha256(np.packbits(mask)).digest(), self._chosen_statistics
+        digest, last = hashlib.sha256(np.packbits(mask).data).digest(), self._chosen_statistics
         # The loaders of one fold ask for the same cells, and share the passes over them.
         if last is None or last[0] != digest or not serves(last[1], batch):
             last = digest, compute_statistics(self._catalog, self.schema, batch, mask)
