@@ -113,7 +113,8 @@ class Ledger:
         self._root.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(exist_ok=True)
         path, progress = folder / f"draft-{os.getpid()}", entry.start.progress
-        row = entry.generation, entry.start.parts, progress.epoch, progress.stints, entry.ticket
+        start = entry.start.parts, progress.epoch, progress.stints, entry.start.fixed_rounding
+        row = entry.generation, start, entry.ticket
         path.write_text(json.dumps(row))
         return path
 
@@ -125,10 +126,10 @@ def _parent() -> int:
 
 def _read(path: Path) -> Entry | None:
     try:
-        generation, parts, epoch, stints, ticket = json.loads(path.read_text())
+        generation, (parts, epoch, stints, fixed_rounding), ticket = json.loads(path.read_text())
     except FileNotFoundError:
         return None
-    start = Bookmark(parts, Progress(epoch, tuple(map(tuple, stints))))
+    start = Bookmark(parts, Progress(epoch, tuple(map(tuple, stints))), fixed_rounding)
     return Entry(generation, start, ticket and Ticket(*ticket))
 
 
