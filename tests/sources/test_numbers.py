@@ -29,6 +29,8 @@ def joined(tmp_path):
         (";", ["1,234", "0,5"], [1.234, 0.5]),
         (";", ["1.234,5", "1,5E-03"], [1234.5, 0.0015]),
         (";", ["1.234.567", "12"], [1234567, 12]),
+        (";", ["1\xa0234,5", "2"], [1234.5, 2]),
+        (",", ["1 200", "1'300"], [1200, 1300]),
         (";", ["0,5", "NA"], [0.5, None]),
         (";", ["0,5", None], [0.5, None]),
         (";", ["1.234", "0.5"], [1.234, 0.5]),
@@ -55,9 +57,15 @@ def test_a_column_with_two_readings_stays_text(joined, separator, value, doubt):
 
 
 def test_one_decimal_comma_speaks_for_its_table(joined):
-    with pytest.warns(ShardifyWarning, match=r"'1\.234' in column 'x2' could have a thousands"):
-        obs = joined(";", ["0,5", "0,1"], ["1,234", "7"], ["1.234", "7"], where="x0 > 0.2")
-    assert obs["x1"].tolist() == [1.234]
+    columns = ["0,5", "0,1"], ["1,234", "7"], ["1.234", "7"], ["0.25", "7"], ["3", "7"]
+    obs = joined(";", *columns, where="x0 > 0.2")
+    assert obs[["x1", "x2", "x3", "x4"]].to_numpy().tolist() == [[1.234, 1234, 0.25, 3]]
+
+
+def test_a_word_among_fractions_is_named(tmp_path):
+    (tmp_path / "t.csv").write_text("cell,x\ncell0,0.1\ncell1,0.2\ncell2,0.3\ncell3,#DIV/0!\n")
+    with pytest.warns(ShardifyWarning, match="'x' stays text, because it has '#DIV/0!'"):
+        convert(make_adata((4,)), tmp_path / "out", label="cell_type", labels=tmp_path / "t.csv")
 
 
 def test_labels_keep_their_spelling(joined):

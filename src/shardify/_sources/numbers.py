@@ -4,17 +4,18 @@ from collections.abc import Hashable, Iterable
 
 import pandas as pd
 
-from shardify._schema.errors import note, warn
+from shardify._schema.errors import listing, note, warn
 from shardify._sources.tables import SEMICOLONS
 
 
 def _pattern(decimal: str, thousands: str) -> str:
-    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands}][0-9]{{3}}){{1,4}}"
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '][0-9]{{3}}){{1,4}}"
     whole = rf"(?:0|[1-9][0-9]{{0,14}}|{grouped})"
     return rf"-?{whole}(?:[{decimal}][0-9]+)?(?:[eE][-+]?[0-9]{{1,3}})?"
 
 
 _WITH_POINT, _WITH_COMMA = _pattern(".", ","), _pattern(",", ".")
+_PLAIN = r"-?(?:[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|[iI]nf)"
 _MISSING = ("NA", "NaN", "nan", "n/a", "N/A", "#N/A")
 # `1,2` could be a list of two numbers. `0,05` and `1,5E-03` could not.
 _NO_LIST = r",0[0-9]|[eE]"
@@ -33,28 +34,32 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
     }
     point = {c for c, values in texts.items() if values.str.fullmatch(_WITH_POINT).all()}
     comma = {c for c, values in texts.items() if values.str.fullmatch(_WITH_COMMA).all()}
-    semicolons = bool(table.attrs.get(SEMICOLONS))
-    uses_comma = semicolons and bool(comma - point)
+    uses_comma = table.attrs.get(SEMICOLONS) and comma - point
     table = table.copy(deep=False)
     table.attrs = {}
     for column, values in texts.items():
-        commas, points = (values[values.str.contains(mark, regex=False)] for mark in ",.")
-        if column in point and column not in comma:
-            if len(commas):
-                table[column] = _read(table[column], values, ".", ",", path)
-        elif column in comma and column not in point:
-            if semicolons or commas.str.contains(_NO_LIST).any():
-                table[column] = _read(table[column], values, ",", ".", path)
-            elif len(commas):
-                _ambiguous(path, column, commas[0], "be a number or a list, so it stays text")
-        elif column in comma and len(commas) and uses_comma:
+        # Where the comma is the decimal mark, 1.234 is not the plain number that it seems.
+        grouped = uses_comma and column in comma and values.str.contains(".", regex=False).any()
+        if values.str.fullmatch(_PLAIN).all() and not grouped:
+            continue
+        commas = values[values.str.contains(",")]
+        evident = column not in point and commas.str.contains(_NO_LIST).any()
+        if column in comma and (uses_comma or evident):
             table[column] = _read(table[column], values, ",", ".", path)
+        elif column in point and (column not in comma or commas.empty):
+            table[column] = _read(table[column], values, ".", ",", path)
         elif column in comma and len(commas):
-            doubt = "have a decimal comma or a thousands separator, so it stays text"
-            _ambiguous(path, column, commas[0], doubt)
-        elif column in comma and len(points) and uses_comma:
-            doubt = "have a thousands separator, but is taken to have a decimal point"
-            _ambiguous(path, column, points[0], doubt)
+            doubt = (
+                "a decimal comma or a thousands separator"
+                if column in point
+                else "a number or a list"
+            )
+            warn(
+                f"{path}: {commas[0]!r} in column {column!r} could show {doubt}, so the column "
+                "stays text. Write numbers with a decimal point and no thousands separator."
+            )
+        else:
+            _report_odd_values(values, column, path)
     return table
 
 
@@ -66,7 +71,7 @@ def _distinct(column: pd.Series) -> pd.Index:
 def _read(
     column: pd.Series, values: pd.Index, decimal: str, thousands: str, path: object
 ) -> pd.api.extensions.ExtensionArray:
-    plain = values.str.replace(thousands, "").str.replace(decimal, ".")
+    plain = values.str.replace(f"[{thousands} ']", "", regex=True).str.replace(decimal, ".")
     whole = plain.str.fullmatch("-?[0-9]+").all()
     numbers = pd.array([*map(int if whole else float, plain)], "Int64" if whole else "Float64")
     example = (values != plain).argmax()
@@ -76,8 +81,14 @@ def _read(
     return numbers.take(values.get_indexer(column.astype(object)), allow_fill=True)
 
 
-def _ambiguous(path: object, column: Hashable, example: str, doubt: str) -> None:
-    warn(
-        f"{path}: {example!r} in column {column!r} could {doubt}. Write numbers with a decimal "
-        "point and no thousands separator."
-    )
+def _report_odd_values(values: pd.Index, column: Hashable, path: object) -> None:
+    """A row of units, or a cell such as `#DIV/0!`, makes text of a whole column of numbers."""
+    is_number = values.str.fullmatch(f"{_WITH_POINT}|{_WITH_COMMA}")
+    numbers, odd = values[is_number], values[~is_number]
+    if len(numbers) > 2 * len(odd) > 0:
+        # Whole numbers beside words are often names: chromosomes, or clusters.
+        say = warn if numbers.str.contains("[.,]").any() else note
+        say(
+            f"{path}: column {column!r} stays text, because it has {listing(odd, 3)} among its "
+            "numbers. If it is meant to hold numbers, correct those cells or leave them blank."
+        )
