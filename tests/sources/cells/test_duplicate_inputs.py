@@ -3,6 +3,7 @@ import logging
 import numpy as np
 import pytest
 from aligner_outputs import run, save
+from scipy import sparse
 
 import shardify
 from shardify import InputError, ShardifyWarning
@@ -89,6 +90,25 @@ def test_equal_inputs_and_made_up_names_are_kept(tmp_path):
     for name, data in inputs.items():
         save(tmp_path / name, data)
     assert taken(tmp_path) == [40, 40, 300, 40]
+
+
+@pytest.mark.parametrize("store", [sparse.csr_matrix.tocsc, sparse.csr_matrix.toarray])
+def test_the_layout_of_a_matrix_and_the_barcodes_suffix_do_not_matter(tmp_path, store):
+    raw, filtered = run(), run()[:3].copy()
+    raw.X, filtered.X = store(raw.X), store(filtered.X)
+    filtered.obs_names = [name.removesuffix("-1") for name in filtered.obs_names]
+    save(tmp_path / "a.h5ad", raw)
+    save(tmp_path / "b.h5ad", filtered)
+    assert taken(tmp_path) == [3]
+
+
+def test_a_file_saved_by_scanpy_is_matched_by_its_gene_ids(tmp_path):
+    filtered = run()[:40].copy()
+    filtered.var["gene_ids"] = filtered.var_names
+    filtered.var_names = [f"SYMBOL{i}" for i in range(400)]
+    save(tmp_path / "a.h5", run())
+    save(tmp_path / "b.h5ad", filtered)
+    assert taken(tmp_path) == [40]
 
 
 def test_no_matrix_is_read_once_for_each_other_input(tmp_path, monkeypatch):

@@ -23,30 +23,21 @@ from shardify._sources.cells.matrices import Csr, Entries, Matrix
 from shardify._sources.cells.search import name_parts
 from shardify._sources.cells.source import CellFile
 
-_CELLS = 8
-_GENES = 128
-"""A fingerprint has this many cells, and at most this many genes of each."""
+_CELLS, _GENES = 8, 32
+_FINGERPRINT = np.dtype(
+    [
+        ("size", np.int64),  # The input's number of cells.
+        ("format", "U4"),
+        ("barcodes", np.uint64, _CELLS),  # Hashes of the names of a few of its cells.
+        ("depths", np.int64, _CELLS),  # A lower bound on each one's number of genes.
+        ("genes", np.uint64, (_CELLS, _GENES)),  # Hashes of the ids of some of those genes.
+        ("counts", float, (_CELLS, _GENES)),  # NaN where there are too few cells or genes.
+    ]
+)
 
 _FIRST_ENTRIES = 1 << 14
 _BARCODE = re.compile("[ACGT]{8}")
 _FROM_ALIGNERS = ("10x", "mtx")
-
-
-@dataclass(frozen=True)
-class _Fingerprint:
-    """Attributes:
-    barcodes: The hashes of its cells' names, repeated if need be to make `_CELLS`.
-    depths: For each of these cells, a lower bound on its number of genes.
-    cells, genes, values: For each count, the cell's place in `barcodes` and the gene's hash.
-    """
-
-    source: CellFile
-    size: int
-    barcodes: np.ndarray
-    depths: np.ndarray
-    cells: np.ndarray
-    genes: np.ndarray
-    values: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,7 @@ def redundant_inputs(
                 refuse(error)
             elif matches:
                 overlaps.append((source, matches[0].source))
-            earlier.add(reader.fingerprint())
+            earlier.add(reader)
     if left_out:
         named = any(source.path not in folders for source in left_out)
         (warn if named else note)(_leaving_out(left_out))
@@ -125,14 +116,16 @@ class _Reader:
         self.matrix: Matrix = container.matrix(source.matrix)
         self.size = self.matrix.shape[0]
         self.depths = np.empty(0, np.int64)
-        self._barcodes = _barcodes(source, container)
+        self._barcodes = _barcodes(source, container, self.size)
         self._order = np.argsort(self._barcodes, kind="stable")
         self._sorted = self._barcodes[self._order]
 
     @cached_property
     def genes(self) -> np.ndarray:
         """A hash of each column's id. A probe, named `GENE|SYMBOL|PROBE`, counts as its gene."""
-        ids = self.container.var(self.source.matrix).index
+        var = self.container.var(self.source.matrix)
+        # scanpy names genes by symbol, and moves Cell Ranger's ids to this column.
+        ids = pd.Index(var.get("gene_ids", var.index)).map(str)
         if any("|" in name for name in ids[:1]):
             ids = ids.str.partition("|").get_level_values(0)
         return _hashes(ids)
@@ -162,7 +155,19 @@ class _Reader:
         self.depths = depths
         return lambda row: _take(kept, slice(starts[row], starts[row + 1]))
 
-    def fingerprint(self) -> _Fingerprint | None:
+    def counts_at(
+        self, read_row: Callable[[int], Entries], rows: np.ndarray, genes: np.ndarray
+    ) -> np.ndarray:
+        """In each row, the counts of the genes on the same line. NaN for a gene not measured."""
+        counts = np.where(np.isin(genes, self.genes), 0.0, np.nan)
+        for row, lines in pd.Series(rows).groupby(rows).indices.items():
+            own, values = self._by_gene(read_row(row))
+            if len(own):
+                places = own.searchsorted(genes[lines]).clip(max=len(own) - 1)
+                counts[lines] += np.where(own[places] == genes[lines], values[places], 0)
+        return counts
+
+    def fingerprint(self) -> np.ndarray | None:
         """From the deepest cells of a CSR matrix, and from the start of any other."""
         matrix = self.matrix
         if isinstance(matrix, Csr):
@@ -176,82 +181,94 @@ class _Reader:
         rows = [_take(row, row.values != 0) for row in rows if row.values.any()]
         if not rows:
             return None
-        depths = np.array([len(row.rows) for row in rows])
-        rows = [_take(row, slice(None, None, -(-len(row.rows) // _GENES))) for row in rows]
-        columns = np.concatenate([row.columns for row in rows])
-        return _Fingerprint(
-            source=self.source,
-            size=self.size,
-            barcodes=np.resize(self._barcodes[[row.rows[0] for row in rows]], _CELLS),
-            depths=np.resize(depths, _CELLS),
-            cells=np.arange(len(rows)).repeat([len(row.rows) for row in rows]),
-            # A column out of range is damage, which the conversion reports.
-            genes=self.genes.take(columns, mode="clip"),
-            values=np.concatenate([row.values for row in rows]).astype(float),
-        )
+        result = np.zeros((), _FINGERPRINT)
+        result["size"], result["format"], result["counts"] = self.size, self.source.format, np.nan
+        result["barcodes"] = np.resize(self._barcodes[[row.rows[0] for row in rows]], _CELLS)
+        for cell, row in enumerate(rows):
+            genes, counts = self._by_gene(row)
+            result["depths"][cell], kept = len(genes), min(len(genes), _GENES)
+            result["genes"][cell, :kept], result["counts"][cell, :kept] = (
+                genes[:kept],
+                counts[:kept],
+            )
+        return result
 
-    def compare(self, other: _Fingerprint, rows: Callable[[int], Entries]) -> bool | None:
-        """True if the counts are equal, False if they are close, and None if they differ."""
-        known = pd.Index(self.genes).isin(other.genes)
-        shared = np.isin(other.genes, self.genes[known])
-        if shared.mean() < 0.5:
-            return None
-        ours, theirs = [], []
-        for cell, row in enumerate(self.rows_of(other.barcodes)[: other.cells[-1] + 1].tolist()):
-            entries, wanted = rows(row), shared & (other.cells == cell)
-            entries = _take(entries, known.take(entries.columns, mode="clip"))
-            genes, places = np.unique(other.genes[wanted], return_inverse=True)
-            same_gene = genes[:, None] == self.genes.take(entries.columns, mode="clip")
-            ours.append(same_gene @ entries.values.astype(float))
-            theirs.append(np.bincount(places, other.values[wanted], len(genes)))
-            if len(genes) and np.mean(ours[-1] == theirs[-1]) < 0.3:
-                return None
-        a, b = np.concatenate(ours), np.concatenate(theirs)
-        if np.array_equal(a, b):
-            return True
-        # Removing ambient RNA or counting introns moves nearly every count the same way.
-        one_way = max(np.mean(a >= b), np.mean(a <= b)) > 0.95
-        return False if len(a) >= 100 and one_way and np.mean(a > 0) > 0.9 else None
+    def _by_gene(self, row: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """A cell's genes in the order of their hashes, and their counts."""
+        # A column out of range is damage, which the conversion reports.
+        genes, places = np.unique(self.genes.take(row.columns, mode="clip"), return_inverse=True)
+        return genes, np.bincount(places, row.values.astype(float), len(genes))
 
 
 class _Fingerprints:
-    """Those of the inputs visited so far, as arrays in which all can be looked up at once."""
+    """Those of the inputs visited so far. An input is compared with all of them at once."""
 
     def __init__(self, capacity: int) -> None:
-        self._all: list[_Fingerprint] = []
-        self._barcodes = np.empty((capacity, _CELLS), np.uint64)
-        self._depths = np.empty((capacity, _CELLS), np.int64)
-        self._sizes = np.empty(capacity, np.int64)
-        self._formats = np.empty(capacity, "U4")
+        self._sources: list[CellFile] = []
+        self._table = np.zeros(capacity, _FINGERPRINT)
 
-    def add(self, one: _Fingerprint | None) -> None:
-        if one is not None:
-            i = len(self._all)
-            self._barcodes[i], self._depths[i] = one.barcodes, one.depths
-            self._sizes[i], self._formats[i] = one.size, one.source.format
-            self._all.append(one)
+    def add(self, reader: _Reader) -> None:
+        if (fingerprint := reader.fingerprint()) is not None:
+            self._table[len(self._sources)] = fingerprint
+            self._sources.append(reader.source)
 
     def matches(self, reader: _Reader) -> list[_Match]:
+        table = self._table[: len(self._sources)]
         # Inputs of one size and format are not two outputs of one run. Skipping them spares a
         # collection of raw matrices, which all have the same barcodes, from being read.
-        count = len(self._all)
         found = np.flatnonzero(
-            (self._sizes[:count] < reader.size) | (self._formats[:count] != reader.source.format)
+            (table["size"] < reader.size) | (table["format"] != reader.source.format)
         )
         for cell in range(_CELLS):
-            found = found[reader.rows_of(self._barcodes[found, cell]) >= 0]
+            found = found[reader.rows_of(table["barcodes"][found, cell]) >= 0]
         if not len(found):
             return []
-        rows = reader.rows_of(self._barcodes[found])
+        rows = reader.rows_of(table["barcodes"][found])
         read_row = reader.read(rows)
+        alive = np.flatnonzero((2 * reader.depths[rows] >= table["depths"][found]).all(axis=1))
+        ours: dict[int, list[np.ndarray]] = {}
+        for cell in range(_CELLS):
+            if not len(alive):
+                return []
+            counts = reader.counts_at(
+                read_row, rows[alive, cell], table["genes"][found[alive], cell]
+            )
+            # One cell is few counts, so this test is looser than the one on all of them.
+            is_close = _are_close(counts, table["counts"][found[alive], cell], 0.75)
+            alive = alive[is_close]
+            for i, line in zip(alive.tolist(), counts[is_close], strict=True):
+                ours.setdefault(i, []).append(line)
         matches = []
-        for i in found[(2 * reader.depths[rows] >= self._depths[found]).all(axis=1)]:
-            other = self._all[i]
-            if (exact := reader.compare(other, read_row)) is not None:
-                with other.source.open() as container:
-                    barcodes = _barcodes(other.source, container)
-                matches.append(_Match(other.source, reader.rows_of(barcodes), exact))
+        for i in alive.tolist():
+            exact = _verdict(np.concatenate(ours[i]), table["counts"][found[i]].ravel())
+            if exact is not None:
+                source = self._sources[found[i]]
+                with source.open() as container:
+                    barcodes = _barcodes(source, container, table["size"][found[i]])
+                matches.append(_Match(source, reader.rows_of(barcodes), exact))
         return matches
+
+
+def _are_close(ours: np.ndarray, theirs: np.ndarray, share: float) -> np.ndarray:
+    """For each line, whether this share of our counts is not zero, and on one side of theirs.
+
+    Removing ambient RNA, or counting introns, moves nearly every count in the same direction.
+    """
+    known = ~np.isnan(ours + theirs)
+    one_side = np.maximum((ours >= theirs).sum(axis=-1), (ours <= theirs).sum(axis=-1))
+    nonzero = (known & (ours != 0)).sum(axis=-1)
+    return np.minimum(one_side, nonzero) >= share * known.sum(axis=-1)
+
+
+def _verdict(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
+    """True if the counts are equal, False if they are close, and None if they differ."""
+    known, equal = np.count_nonzero(~np.isnan(ours + theirs)), np.count_nonzero(ours == theirs)
+    if 2 * known < np.count_nonzero(~np.isnan(theirs)):
+        return None
+    if equal == known > 0:
+        return True
+    is_close = known >= 100 and equal >= 0.3 * known and _are_close(ours, theirs, 0.95)
+    return False if is_close else None
 
 
 def _is_redundant(reader: _Reader, matches: list[_Match]) -> bool:
@@ -327,10 +344,10 @@ def _refuse_namesakes(
             )
 
 
-def _barcodes(source: CellFile, container: Container) -> np.ndarray:
+def _barcodes(source: CellFile, container: Container, size: int) -> np.ndarray:
     """A hash of each cell's name, without the `-1` that some tools add and others remove."""
     names = container.cell_names(source.matrix)
-    if len(names) != container.matrix(source.matrix).shape[0]:
+    if len(names) != size:
         source.obs()  # Raises the error that explains this.
     return _hashes([name.removesuffix("-1") for name in names.tolist()])
 
