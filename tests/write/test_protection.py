@@ -177,3 +177,9 @@ def test_a_command_does_not_write_over_the_set_that_it_reads(tar, command):
         assert ran.status == 1
         assert "which this command reads" in ran.err
     assert files_of("sets") == before
+
+
+def test_a_dry_run_lists_a_damaged_manifest_among_its_problems(tar):
+    Path("sets/out/manifest.json").write_text("{}")
+    (problem,) = preview("a.h5ad", "sets/out", overwrite=True)["problems"]
+    assert "damaged or not ours" in problem

@@ -39,7 +39,7 @@ def check_reads_survive(
     doomed = _doomed(target, manifest, options, spill)
     if not doomed:
         return
-    reads = chain(
+    reads = chain[str | Path](
         [*inputs.paths, *inputs.lists, *discovery.skipped, *([config] if config else [])],
         _named_files(options, target),
         *map(_files_of, discovery.sources),
@@ -69,7 +69,7 @@ def _doomed(
     target: Target, manifest: Manifest | None, options: Options, spill: Path
 ) -> dict[_Identity, tuple[Path, str]]:
     """The files that the run may remove or replace, each with its path and the reason."""
-    doomed = {}
+    doomed: dict[_Identity, tuple[Path, str]] = {}
     if manifest:
         files = _files_of_set(target.root, manifest)
         if options.run.append:
@@ -81,7 +81,7 @@ def _doomed(
     job = Job.load(target.root)
     emptied = {target.work, spill, *([Path(job.spill).parent] if job else [])}
     leftovers = [Path(top, name) for f in emptied for top, _, own in os.walk(f) for name in own]
-    for path in {*leftovers, *target.leftovers()} - {target.lock}:
+    for path in {*leftovers, *target.leftovers(manifest)} - {target.lock}:
         reason = "It lies among a conversion's temporary files."
         # Removing a link leaves the file that it leads to.
         doomed |= dict.fromkeys(_identities(path, follow=False), (path, reason))

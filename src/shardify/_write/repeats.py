@@ -200,9 +200,8 @@ def check_samples_are_new(
     old_blocks = _read_stored(catalog, np.unique(np.concatenate(old_rows)))
     new_blocks = _read_spilled(job, where[compared], spill_sizes)
     repeated = np.zeros(len(obs), bool)
-    repeated[compared] = np.isin(
-        *(_hashes(blocks, fields, job.width) for blocks in (new_blocks, old_blocks))
-    )
+    known = _hashes(old_blocks, fields, job.width)
+    repeated[compared] = np.isin(_hashes(new_blocks, fields, job.width), known)
     for new, start, stop in zip(inputs, edges, edges[1:], strict=False):
         old = latest.get(new.path or "")
         if old and new.samples and (repeated & named_alike)[start:stop].all():

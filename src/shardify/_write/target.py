@@ -106,9 +106,9 @@ class Target:
         flush_folder(self.root)
         self.sweep()
 
-    def leftovers(self) -> list[Path]:
+    def leftovers(self, manifest: Manifest | None) -> list[Path]:
         """The files of ours that the manifest does not name, which a killed run has left."""
-        return [self.root / name for name in self._read_litter() - _paths(self.manifest())]
+        return [self.root / name for name in self._read_litter() - _paths(manifest)]
 
     def sweep(self) -> None:
         """Delete the files of ours that the manifest does not name."""
