@@ -68,13 +68,20 @@ class Family:
 
 
 class Census:
-    """`id_column` is the var column that `--gene-ids` names."""
+    """The features of all inputs.
+
+    Attributes:
+        id_column: The var column that `--gene-ids` names.
+        synonyms: Each symbol that a later input gives to a feature that has another, and the
+            feature.
+    """
 
     def __init__(self, id_column: str | None = None) -> None:
         self.id_column = id_column
         self.layouts: list[Layout] = []
         self.inputs: list[Input | None] = []
         self.families: dict[tuple[str, int], Family] = {}
+        self.synonyms: dict[tuple[str, int], None] = {}
         self.columns = OwnColumns()
         self._places: dict[tuple[object, ...], int] = {}
         self._lacking: list[str] = []
@@ -103,10 +110,12 @@ class Census:
         keys = _keys(names, ids, kinds, genes.symbols)
         features = self._number(family, keys, (names, ids, kinds), organism, source.name)
         if genes.symbols is not None:
+            symbols = texts(genes.symbols)
             rows = np.flatnonzero(~self._named[features])[::-1]
-            symbols = texts(np.asarray(genes.symbols)[rows])
-            self._symbols[features[rows]] = symbols
-            self._named[features[rows]] = symbols != ""
+            self._symbols[features[rows]] = symbols[rows]
+            self._named[features[rows]] = symbols[rows] != ""
+            rows = np.flatnonzero((self._symbols[features] != symbols) & (ids != ""))
+            self.synonyms |= dict.fromkeys(zip(symbols[rows], features[rows].tolist(), strict=True))
         self.columns.add(genes.var, features, len(self._symbols))
 
         by_field = {MATRIX: features}

@@ -1,9 +1,11 @@
 """What can be told about a gene from its id, its symbol or its stated type."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
-from shardify._schema.genes import ENSEMBL, PEAK, matches
+from shardify._schema.genes import ENSEMBL, MISSING_TEXTS, PEAK, matches
 
 # Scientific name: NCBI taxon, common name, and the letters of its genes' stable ids.
 _ORGANISMS = {
@@ -49,11 +51,14 @@ _HB = r"^hb(?:[abdegmqz][ae]?[0-9]?[ab]?|[ab]-[abxy][a-z]?[0-9]?)$"
 _SPIKE_IN = r"^ERCC[-_.][0-9]{5}"
 _INTERVAL = r".[-:_.][0-9]+[-:_.][0-9]{3,}$"
 
-_TYPE_COLUMNS = ("feature_types", "feature_type", "feature_biotype", "modality")
+# A concatenation leaves the batch after the name: feature_types-0.
+_TYPE_COLUMN = re.compile(r"(?:feature[_. ](?:types?|biotype)|modality)(?:-.+)?", re.IGNORECASE)
 _OTHER_TYPES = {
     *("antibody capture", "antigen capture", "crispr guide capture", "multiplexing capture"),
     *("peaks", "protein expression", "custom", "spike-in", "adt", "hto", "atac", "protein"),
+    *("antibody", "peak"),
 }
+_GENE_TYPES = {"gene expression", *(text.lower() for text in MISSING_TEXTS)}
 
 
 def organism_name(text: str) -> str:
@@ -87,15 +92,16 @@ def stated_kinds(var: pd.DataFrame) -> np.ndarray | None:
     """The type of each feature that var says is no gene, else an empty text. None if all are."""
     kinds = None
     for name, column in var.items():
-        if str(name).lower().replace(".", "_") not in _TYPE_COLUMNS:
+        if not _TYPE_COLUMN.fullmatch(str(name)):
             continue
         codes, values = pd.factorize(column)
         types = [str(value).strip() for value in values]
+        plain = [text.lower().replace("_", " ") for text in types]
         # In Cell Ranger's column all else is no gene. In CELLxGENE's, most types are biotypes.
-        closed = "Gene Expression" in types
+        closed = "gene expression" in plain
         others = [
-            text if text.lower() in _OTHER_TYPES or (closed and text != "Gene Expression") else ""
-            for text in types
+            text if kind in _OTHER_TYPES or (closed and kind not in _GENE_TYPES) else ""
+            for text, kind in zip(types, plain, strict=True)
         ]
         if any(others):
             found = np.array([*others, ""], object)[codes]

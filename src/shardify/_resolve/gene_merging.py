@@ -8,7 +8,7 @@ import pandas as pd
 from shardify._resolve.gene_census import Census, Layout
 from shardify._resolve.gene_ids import commonest
 from shardify._resolve.gene_numbers import without_row_numbers
-from shardify._resolve.gene_table import AMBIGUOUS, GeneTable, look_up
+from shardify._resolve.gene_table import AMBIGUOUS, MISSING, GeneTable, look_up
 from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import MATRIX
 
@@ -27,7 +27,8 @@ def merge_features(base: GeneTable, census: Census) -> tuple[GeneTable, np.ndarr
     for organism, style in sorted(census.families, key=lambda key: (key[1], not key[0])):
         members = census.families[organism, style].features
         genes = features[members]
-        found = rows[members] = table.find(genes, organism)
+        found = table.find(genes, organism)
+        found = rows[members] = _with_synonyms(found, genes, organism, census, rows)
         by_symbol += int(np.count_nonzero(table.ids[found[found >= 0]] != genes.ids[found >= 0]))
         # A gene that was found under one of its names is found under all of them.
         placed = np.flatnonzero((rows >= 0) & features.stable)
@@ -78,6 +79,23 @@ def _with_borrowed_ids(features: GeneTable) -> GeneTable:
         hits = look_up(features.names[rows], akin.names, distinct)
         ids[rows[hits >= 0]], stable[rows[hits >= 0]] = akin.ids[hits[hits >= 0]], True
     return replace(features, ids=ids, stable=stable)
+
+
+def _with_synonyms(
+    found: np.ndarray, genes: GeneTable, organism: str, census: Census, rows: np.ndarray
+) -> np.ndarray:
+    """`found`, with the genes whose symbol is not the first that the inputs give to a stable id."""
+    lost = np.flatnonzero((found == MISSING) & ~genes.stable & genes.is_gene)
+    if not len(lost) or not census.synonyms:
+        return found
+    symbols, features = zip(*census.synonyms, strict=True)
+    targets, organisms = rows[list(features)], census.features.organisms[list(features)]
+    akin = (organisms == organism) | (organisms == "") | (not organism)
+    free = (targets >= 0) & ~np.isin(targets, found)
+    hits = look_up(genes.symbols[lost], np.array(symbols, object), akin & free)
+    found = found.copy()
+    found[lost] = np.where(hits >= 0, targets[np.maximum(hits, 0)], hits)
+    return found
 
 
 def _gene_keys(features: GeneTable, census: Census) -> np.ndarray:

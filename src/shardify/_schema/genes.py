@@ -15,6 +15,9 @@ EMBEDDING = "_embedding_"
 WITHOUT_GENES = "inputs_without_genes"
 """The finding that counts a part's inputs that have no gene. Earlier releases did not write it."""
 
+MISSING_TEXTS = ("nan", "NaN", "NA", "<NA>", "None")
+"""What a missing value becomes when a column is converted to text, as after an outer join."""
+
 # Four digits at least, since ENSAP1 is a symbol.
 ENSEMBL = r"ENS[A-Z]+[0-9]{4,}"
 _SUFFIX = r"(?:\.[0-9]+|_PAR_Y|\.[0-9]+_PAR_Y)"
@@ -133,7 +136,9 @@ def _holds_gene_ids(name: str, values: np.ndarray) -> bool:
     if _is_id_column(name):
         texts = [value for value in values if isinstance(value, str)]
         return bool(matches(texts, _GENE_ID).any())
-    texts = [value for value in values if isinstance(value, str) and value not in ("", "nan")]
+    texts = [
+        value for value in values if isinstance(value, str) and value not in ("", *MISSING_TEXTS)
+    ]
     sample = texts[:_SAMPLE]
     distinct = {
         text for text, is_id in zip(sample, matches(sample, _GENE_ID), strict=True) if is_id

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from shardify._schema.genes import stable_ids_in
+from shardify._schema.genes import MISSING_TEXTS, stable_ids, stable_ids_in
 from shardify._sources.cells.elements import text_index
 from shardify._sources.cells.faults import Unusable
 
@@ -90,4 +90,9 @@ def _named(var: pd.DataFrame, wanted: tuple[str, ...]) -> list[str]:
 
 
 def _texts(column: pd.Series) -> np.ndarray:
-    return text_index(column, None).to_numpy(dtype=object)
+    """Empty where missing. A lone `nan` among symbols is kept, since that is a gene of the fly."""
+    texts = text_index(column, None)
+    missing = texts.isin(MISSING_TEXTS)
+    if missing.sum() == 1 and (stable_ids(texts) != "").mean() < 0.5:
+        missing[:] = False
+    return np.where(missing, "", texts.to_numpy(dtype=object))
