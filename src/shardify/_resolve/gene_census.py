@@ -105,7 +105,8 @@ class Census:
         is_gene = np.ones(len(names), bool) if kinds is None else kinds == ""
         ids = self._stable_ids(genes, names, is_gene, source.name)
         stated = organism_name(organism or genes.organism or "")
-        organism, style = _judge(names[is_gene], ids[is_gene], stated)
+        told, style = _judge(names[is_gene], ids[is_gene])
+        organism = told or stated
         family = self.families.setdefault((organism, style), Family())
         keys = _keys(names, ids, kinds, genes.symbols)
         features = self._number(family, keys, (names, ids, kinds), organism, source.name)
@@ -218,21 +219,17 @@ def _keys(
     return keys
 
 
-def _judge(names: np.ndarray, ids: np.ndarray, stated: str) -> tuple[str, int]:
-    """From a sample of an input's genes: its one organism, if any, and how it gives stable ids."""
+def _judge(names: np.ndarray, ids: np.ndarray) -> tuple[str, int]:
+    """From a sample of an input's genes: the one organism that names tell, and where ids are."""
     step = len(names) // _SAMPLE + 1
     names, ids = strip_version(names[::step]), ids[::step]
-    in_names, anywhere = names[is_stable(names)], ids[ids != ""]
-    organism = _one_organism(in_names) or stated or _one_organism(anywhere)
-    if 2 * len(in_names) > len(names):
-        return organism, NAMED_BY_IDS
-    return organism, WITH_IDS if 2 * len(anywhere) > len(ids) else WITHOUT_IDS
-
-
-def _one_organism(ids: np.ndarray) -> str:
-    told = organisms_of(ids)
+    told = organisms_of(names[is_stable(names)])
     organism = commonest(told)
-    return organism if np.count_nonzero(told == organism) >= 0.9 * len(told) else ""
+    if np.count_nonzero(told == organism) < 0.9 * len(told):
+        organism = ""
+    if 2 * len(told) > len(names):
+        return organism, NAMED_BY_IDS
+    return organism, WITH_IDS if 2 * np.count_nonzero(ids != "") > len(ids) else WITHOUT_IDS
 
 
 def _among(own: np.ndarray, genes: Genes, names: np.ndarray, features: np.ndarray) -> np.ndarray:

@@ -71,9 +71,7 @@ def _with_borrowed_ids(features: GeneTable) -> GeneTable:
         return features
     ids, stable = features.ids.copy(), features.stable.copy()
     for organism in pd.unique(features.organisms[lacking]):
-        akin = features[
-            lenders[np.isin(features.organisms[lenders], [organism, ""]) | (not organism)]
-        ]
+        akin = features[lenders[features.may_be_of(organism)[lenders]]]
         distinct = ~pd.Index(akin.names + "\t" + akin.ids).duplicated()
         rows = np.flatnonzero(lacking & (features.organisms == organism))
         hits = look_up(features.names[rows], akin.names, distinct)
@@ -89,8 +87,7 @@ def _with_synonyms(
     if not len(lost) or not census.synonyms:
         return found
     symbols, features = zip(*census.synonyms, strict=True)
-    targets, organisms = rows[list(features)], census.features.organisms[list(features)]
-    akin = (organisms == organism) | (organisms == "") | (not organism)
+    targets, akin = rows[list(features)], census.features.may_be_of(organism)[list(features)]
     free = (targets >= 0) & ~np.isin(targets, found)
     hits = look_up(genes.symbols[lost], np.array(symbols, object), akin & free)
     found = found.copy()

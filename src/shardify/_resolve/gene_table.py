@@ -53,8 +53,8 @@ class GeneTable:
         )
         bare, untyped = ~named_by_id & (symbols == ""), ~stable & (kinds == "")
         symbols[bare], kinds[untyped] = names[bare], evident_kinds(names[untyped])
-        told = organisms_of(ids)
-        np.copyto(organisms, told, where=(told != "") & (named_by_id | (organisms == "")))
+        told = organisms_of(names)
+        np.copyto(organisms, told, where=named_by_id & (told != ""))
         organisms[kinds != ""] = ""
         return cls(names, np.where(stable, ids, names), symbols, organisms, kinds, stable)
 
@@ -66,7 +66,6 @@ class GeneTable:
         symbols, organisms = (
             texts(var[c]) if c in var else unknown for c in ("symbol", "organism")
         )
-        organisms = np.where(organisms != "", organisms, organisms_of(ids))
         kinds = np.where(true_genes(var), unknown, "other")
         return cls(names, np.where(ids != "", ids, names), symbols, organisms, kinds, ids != "")
 
@@ -87,6 +86,11 @@ class GeneTable:
     @cached_property
     def is_gene(self) -> np.ndarray:
         return self.kinds == ""
+
+    def may_be_of(self, organism: str) -> np.ndarray:
+        """Which genes are not known to be of another organism, as stated or else by their ids."""
+        known = np.where(self.organisms != "", self.organisms, organisms_of(self.ids))
+        return (known == organism) | (known == "") | (not organism)
 
     def typed_like(self, features: "GeneTable") -> "GeneTable":
         """This list, in which a name that the inputs give only to an antibody, say, is one.
@@ -111,7 +115,7 @@ class GeneTable:
         found = np.full(len(genes), MISSING)
         if not len(self):
             return found
-        akin = (self.organisms == organism) | (self.organisms == "") | (not organism)
+        akin = self.may_be_of(organism)
         for is_gene in (True, False):
             ours, theirs = self.is_gene == is_gene, genes.is_gene == is_gene
             rows = np.flatnonzero(theirs & genes.stable)

@@ -16,10 +16,10 @@ _RESERVED = ("organism", "genomic_order", "position_bin")
 
 
 def our_columns(
-    genes: GeneTable, flags: pd.DataFrame, embeddings: np.ndarray | None, *, organisms: bool
+    genes: GeneTable, flags: pd.DataFrame, embeddings: np.ndarray | None
 ) -> pd.DataFrame:
     columns = {"symbol": or_missing(genes.symbols)}
-    if organisms and (genes.organisms != "").any():
+    if (genes.organisms != "").any():
         columns["organism"] = pd.Categorical(or_missing(genes.organisms))
     parts = [pd.DataFrame(columns), flags.reset_index(drop=True)]
     if embeddings is not None:

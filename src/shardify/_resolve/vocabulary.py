@@ -11,7 +11,7 @@ import pandas as pd
 from shardify._resolve import positions
 from shardify._resolve.gene_census import Census
 from shardify._resolve.gene_findings import report_genes
-from shardify._resolve.gene_ids import gene_flags, is_stable
+from shardify._resolve.gene_ids import gene_flags
 from shardify._resolve.gene_lists import read_gene_list, share_of
 from shardify._resolve.gene_merging import check_overlap, merge_features, widely_measured
 from shardify._resolve.gene_table import GeneTable
@@ -105,8 +105,7 @@ def resolve_genes(
     if frozen and stored is not None:
         var = stored
     else:
-        organisms = _names_organisms(census, base.genes, stored)
-        ours = our_columns(table[kept], flags.iloc[kept], base.embeddings, organisms=organisms)
+        ours = our_columns(table[kept], flags.iloc[kept], base.embeddings)
         if placement is not None:
             findings["positions"] = placement.report(table, kept)
             ours = ours.join(placement.columns(table, kept, options.position_tolerance, ours.index))
@@ -119,16 +118,6 @@ def resolve_genes(
         marks = np.where(census.features.is_gene, 0, GENE).astype(np.uint8)
     findings |= report_genes(census, var, targets, marks > 0, base.origin if base.closed else None)
     return _by_source(census, var, targets, marks, findings)
-
-
-def _names_organisms(census: Census, base: GeneTable, stored: pd.DataFrame | None) -> bool:
-    """Whether `var` gives organisms. Ids in a column add them only to tell inputs apart."""
-    return (
-        (stored is not None and "organism" in stored)
-        or any(layout.stated for layout in census.layouts)
-        or len({layout.organism for layout in census.layouts} - {""}) > 1
-        or any(is_stable(genes.names).any() for genes in (census.features, base))
-    )
 
 
 def _base(options: GeneOptions, stored: pd.DataFrame | None, frozen: bool, census: Census) -> _Base:
