@@ -35,7 +35,7 @@ SPELLINGS = {
     ),
     "row numbers": (list("0257"), {"Accession": IDS}),
 }
-LEFT = ["ids in the index", "old symbols", "two genomes in a column"]
+LEFT = ["ids in the index", "old symbols"]
 
 
 def cells(index, *, name="a", x=COUNTS, reverse=False, **var):

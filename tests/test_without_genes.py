@@ -1,13 +1,12 @@
 """Peaks and antibodies are counted where there are no genes, and only there."""
 
-
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from shardify import Dense, HighlyVariable, Tokens, convert, wds_loader
+from shardify import Dense, HighlyVariable, InputError, Tokens, convert, wds_loader
 
 RNG = np.random.default_rng(0)
 COUNTS = RNG.negative_binomial(2, RNG.uniform(0.2, 0.9, 120), (80, 120)).astype(np.float32)
@@ -62,6 +61,21 @@ def test_a_matrix_without_genes_is_normalised_and_ranked_over_its_features(tmp_p
         assert np.array_equal(top, np.sort(COUNTS)[:, :-6:-1])
     medians = np.nanmedian(np.where(COUNTS > 0, scaled(COUNTS), np.nan), axis=0)
     np.testing.assert_allclose(shards.gene_statistics()["nonzero_median"], medians, rtol=1e-5)
+
+
+def test_totals_of_peaks_from_an_earlier_release_are_refused(tmp_path, monkeypatch):
+    # Earlier releases did not write this finding.
+    monkeypatch.setattr("shardify._resolve.gene_findings.WITHOUT_GENES", "unrelated")
+    adata = cells(PEAKS)
+    adata.obs["fragments"] = COUNTS.sum(axis=1)
+    shards = shard(adata, tmp_path / "out")
+    for collate in (Dense(normalize=1e4), Tokens(k=5)):
+        with pytest.raises(
+            InputError, match="Convert the inputs again, or give the collator depth"
+        ):
+            wds_loader(shards, collate=collate)
+    dense = rows(shards, collate=Dense(normalize=1e4, depth="fragments"))
+    np.testing.assert_allclose(dense, scaled(COUNTS), rtol=1e-5)
 
 
 def test_filters_count_peaks(tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.gene_ids import (
+    are_numbers,
     commonest,
     evident_kinds,
     is_stable,
@@ -23,15 +24,15 @@ from shardify._resolve.gene_table import GeneTable, look_up, texts
 from shardify._resolve.var_columns import OwnColumns
 from shardify._schema.errors import InputError, listing, note, suggest
 from shardify._schema.fields import MATRIX
-from shardify._schema.genes import matches, stable_ids, stable_ids_in, strip_version
+from shardify._schema.genes import stable_ids, stable_ids_in, strip_version
 from shardify._schema.lazy import cached_property
 from shardify._sources.base import Genes, Source
 
 MOST_FEATURES = 10_000_000
 _SAMPLE = 500
 
-NAMED_BY_IDS, WITH_IDS, WITHOUT_IDS = range(3)
-"""Most of an input's names are stable ids; or most come with one; or neither."""
+NAMED_BY_IDS, WITH_IDS, WITHOUT_IDS, NUMBERED = range(4)
+"""Most of an input's names are stable ids, come with one, are other text, or are numbers."""
 
 
 class Input(NamedTuple):
@@ -214,7 +215,7 @@ def _keys(
     rows = np.flatnonzero((ids != "") & (ids != names))
     keys[rows] += "\n" + ids[rows]
     if symbols is not None:
-        rows = np.flatnonzero(matches(names, "^[0-9]+$"))
+        rows = np.flatnonzero(are_numbers(names))
         keys[rows] += "\n" + texts(np.asarray(symbols)[rows])
     return keys
 
@@ -229,7 +230,9 @@ def _judge(names: np.ndarray, ids: np.ndarray) -> tuple[str, int]:
         organism = ""
     if 2 * len(told) > len(names):
         return organism, NAMED_BY_IDS
-    return organism, WITH_IDS if 2 * np.count_nonzero(ids != "") > len(ids) else WITHOUT_IDS
+    if 2 * np.count_nonzero(ids != "") > len(ids):
+        return organism, WITH_IDS
+    return organism, NUMBERED if 2 * are_numbers(names).sum() > len(names) else WITHOUT_IDS
 
 
 def _among(own: np.ndarray, genes: Genes, names: np.ndarray, features: np.ndarray) -> np.ndarray:

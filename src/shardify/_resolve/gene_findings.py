@@ -83,7 +83,7 @@ def report_genes(
         "genes_summed": _some(var.index[summed]),
         "genes_in_no_input": _some(var.index[missing]),
         "other_features": dict(others),
-        WITHOUT_GENES: len(geneless),
+        **({WITHOUT_GENES: len(geneless)} if others else {}),
         "organisms": organisms,
     }
 

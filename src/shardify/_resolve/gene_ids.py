@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from shardify._schema.genes import ENSEMBL, MISSING_TEXTS, PEAK, matches
+from shardify._schema.genes import ENSEMBL, MISSING_TEXTS, are_peaks, matches
 
 # Scientific name: NCBI taxon, common name, and the letters of its genes' stable ids.
 _ORGANISMS = {
@@ -49,7 +49,6 @@ _RIBO = r"^rp(?:[ls][0-9]+(?:a|l|al|x|y)?[0-9]?|lp[012]|sa)$"
 _HB = r"^hb(?:[abdegmqz][ae]?[0-9]?[ab]?|[ab]-[abxy][a-z]?[0-9]?)$"
 
 _SPIKE_IN = r"^ERCC[-_.][0-9]{5}"
-_INTERVAL = r".[-:_.][0-9]+[-:_.][0-9]{3,}$"
 
 # A concatenation leaves the batch after the name: feature_types-0.
 _TYPE_COLUMN = re.compile(r"(?:feature[_. ](?:types?|biotype)|modality)(?:-.+)?", re.IGNORECASE)
@@ -70,6 +69,11 @@ def organism_name(text: str) -> str:
 def is_stable(ids: np.ndarray) -> np.ndarray:
     """Which ids, without versions, are ones that Ensembl uses: the same in every file."""
     return matches(ids, f"^(?:{ENSEMBL}|FBgn[0-9]+|WBGene[0-9]+)$")
+
+
+def are_numbers(names: np.ndarray) -> np.ndarray:
+    """Which names are all digits: Entrez ids, or row numbers."""
+    return matches(names, "^[0-9]+$")
 
 
 def organisms_of(ids: np.ndarray) -> np.ndarray:
@@ -110,15 +114,9 @@ def stated_kinds(var: pd.DataFrame) -> np.ndarray | None:
 
 
 def evident_kinds(ids: np.ndarray) -> np.ndarray:
-    """`spike-in` or `Peaks` where the id says so, else an empty text.
-
-    Where most are peaks, so is any name that ends in two numbers, whatever its contig is called.
-    """
+    """`spike-in` or `Peaks` where the id says so, else an empty text."""
     kinds = np.full(len(ids), "", object)
-    peaks = matches(ids, PEAK)
-    if 2 * np.count_nonzero(peaks) > len(ids):
-        peaks |= matches(ids, _INTERVAL)
-    kinds[peaks], kinds[matches(ids, _SPIKE_IN)] = "Peaks", "spike-in"
+    kinds[are_peaks(ids)], kinds[matches(ids, _SPIKE_IN)] = "Peaks", "spike-in"
     return kinds
 
 

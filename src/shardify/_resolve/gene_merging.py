@@ -192,6 +192,9 @@ def check_overlap(
         + [layout.organism for layout in census.layouts if layout.stated]
     )
     is_gene, stable = table.is_gene, census.features.stable
+    if n_base and not is_gene[:n_base].any():
+        # A list of peaks is compared with a multiome's peaks, not with its genes.
+        is_gene = ~is_gene
     members = list(zip(census.layouts, organisms_of_layouts(census, table, rows), strict=True))
     references: dict[str, tuple[np.ndarray, str]] = {}
     poor: list[tuple[Layout, str]] = []

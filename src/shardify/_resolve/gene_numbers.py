@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from shardify._resolve.gene_census import Census
+from shardify._resolve.gene_ids import are_numbers
 from shardify._resolve.gene_table import GeneTable
 from shardify._schema.errors import listing, note, warn
 from shardify._schema.fields import MATRIX
-from shardify._schema.genes import matches
 
 _MOST_SWAPPED = 0.01
 """The share of genes whose symbol may have passed from one Entrez id to another."""
@@ -18,13 +18,13 @@ _MOST_SWAPPED = 0.01
 def without_row_numbers(base: GeneTable, census: Census) -> GeneTable:
     """The inputs' features, named by symbol where their numbers turn out not to be ids."""
     features = census.features
-    numbered = _numbered(features)
+    numbered = are_numbers(features.names)
     if not numbered.any() or (not len(base) and census.n_inputs == 1):
         return features
     with_symbol = numbered & (features.symbols != features.names)
     owns = [layout.features[MATRIX] for layout in census.layouts]
     lists = [features[own[with_symbol[own]]] for own in owns]
-    lists.append(base[_numbered(base) & (base.symbols != base.names)])
+    lists.append(base[are_numbers(base.names) & (base.symbols != base.names)])
     bare = features.names[numbered & ~with_symbol & ~features.stable]
     if _are_ids(lists):
         if len(bare):
@@ -41,10 +41,6 @@ def without_row_numbers(base: GeneTable, census: Census) -> GeneTable:
         )
     names = np.where(with_symbol, features.symbols, features.names)
     return replace(features, names=names, ids=np.where(features.stable, features.ids, names))
-
-
-def _numbered(genes: GeneTable) -> np.ndarray:
-    return matches(genes.names, "^[0-9]+$")
 
 
 def _are_ids(lists: list[GeneTable]) -> bool:

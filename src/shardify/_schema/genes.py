@@ -13,7 +13,10 @@ EMBEDDING = "_embedding_"
 """Followed by 0, 1, ...: the columns of `var` that hold gene embeddings."""
 
 WITHOUT_GENES = "inputs_without_genes"
-"""The finding that counts a part's inputs that have no gene. Earlier releases did not write it."""
+"""The finding that counts the inputs without genes, in a part that has other features.
+
+Earlier releases did not write it, and recorded totals of 0 for such inputs.
+"""
 
 MISSING_TEXTS = ("nan", "NaN", "NA", "<NA>", "None")
 """What a missing value becomes when a column is converted to text, as after an outer join."""
@@ -35,13 +38,14 @@ _CONTIG = (
     r"(?:[\w.]+[-_])?(?:chr|scaffold|contig)[\w.]+"
     r"|[XYZW]|MT|[23][LR]|[A-Z]{2}_?[0-9]{6,}(?:[.v][0-9]+)?"
 )
-PEAK = (
+_PEAK = (
     r"(?i:^(?:[\w.|-]+:[0-9,]+[-:_][0-9,]+(?::[-+*.])?"
     rf"|(?:{_CONTIG})[-_.\s][0-9]+[-_.\s][0-9]+"
     # On a numbered chromosome, a small start may be a symbol that Excel made a date: 9-11-2020.
     r"|[0-9]{1,2}[-_\s](?:[01]|[0-9]{3,})[-_\s][0-9]{3,})$)"
 )
 """A genomic interval: `chr1:0-500`, `chr1-0-500`, `chr1_0_500`, `chr1.0.500` or `1:0-500`."""
+_INTERVAL = r".[-:_.][0-9]+[-:_.][0-9]{3,}$"
 
 Texts = Sequence[Any] | np.ndarray
 
@@ -70,13 +74,17 @@ def strip_version(ids: Texts) -> np.ndarray:
 
 def stable_ids(names: Texts) -> np.ndarray:
     """The stable id in each name, without version or genome, or an empty text if there is none."""
-    found = _extract(names, rf"^\s*(?P<id>{ENSEMBL}|{_GENE_ID}){_SUFFIX}?\s*$")
-    rest = np.flatnonzero(found == "")
-    others = np.asarray(names, dtype=object)[rest]
-    prefixed = _extract(others, rf"^{_PREFIX}(?P<id>{_GENE_ID}){_SUFFIX}?$")
-    if (prefixed != "").any():
-        # A name made of two ids is neither gene.
-        found[rest] = np.where(matches(others, f"^(?:{_GENE_ID})"), "", prefixed)
+    names = np.asarray(names, dtype=object)
+    any_id = f"{ENSEMBL}|{_GENE_ID}"
+    # Extracting is many times slower than matching, and few names need it.
+    bare = matches(names, f"^(?:{any_id})$")
+    found = np.where(bare, names, "")
+    rows = np.flatnonzero(~bare)
+    rows = rows[matches(names[rows], any_id)]
+    found[rows] = _extract(names[rows], rf"^\s*(?P<id>{any_id}){_SUFFIX}?\s*$")
+    # A name made of two ids is neither gene.
+    rows = rows[(found[rows] == "") & ~matches(names[rows], f"^(?:{_GENE_ID})")]
+    found[rows] = _extract(names[rows], f"^{_PREFIX}(?P<id>{_GENE_ID}){_SUFFIX}?$")
     return found
 
 
@@ -111,11 +119,15 @@ def stored_ids(var: "pd.DataFrame") -> np.ndarray:
     return stable_ids_in(var, var.index.to_numpy(object), var["is_gene"].to_numpy(bool))
 
 
+def are_peaks(names: Texts) -> np.ndarray:
+    """Where most names are peaks, so is any that ends in two numbers, whatever its contig."""
+    peaks = matches(names, _PEAK)
+    return peaks | matches(names, _INTERVAL) if 2 * peaks.sum() > len(peaks) else peaks
+
+
 def true_genes(var: "pd.DataFrame") -> np.ndarray:
     """`var["is_gene"]`, without the peaks that earlier releases took for genes."""
-    is_gene = var["is_gene"].to_numpy(bool, copy=True)
-    is_gene[is_gene] = ~matches(var.index.to_numpy(object)[is_gene], PEAK)
-    return is_gene
+    return var["is_gene"].to_numpy(bool) & ~are_peaks(var.index.to_numpy(object))
 
 
 def ranked_features(var: "pd.DataFrame") -> np.ndarray:
