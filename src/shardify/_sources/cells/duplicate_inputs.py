@@ -267,8 +267,9 @@ def _verdict(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
         return None
     if equal == known > 0:
         return True
-    is_close = known >= 100 and equal >= 0.3 * known and _are_close(ours, theirs, 0.95)
-    return False if is_close else None
+    if known >= 100 and equal >= 0.3 * known and _are_close(ours, theirs, 0.95):
+        return False
+    return None
 
 
 def _is_redundant(reader: _Reader, matches: list[_Match]) -> bool:

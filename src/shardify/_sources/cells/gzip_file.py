@@ -119,7 +119,8 @@ class SeekableGzip(io.RawIOBase):
         stat = os.fstat(self._file.fileno())
         key = (str(self._file.name), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with _indexes_lock:
-            index = _indexes[key] = _indexes.pop(key, None) or self._build_index()
+            index = _indexes.pop(key) if key in _indexes else self._build_index()
+            _indexes[key] = index
             while sum(len(kept.states) for kept in _indexes.values()) > _KEPT_STATES:
                 del _indexes[next(iter(_indexes))]
             return index

@@ -46,7 +46,8 @@ def find_cells(path: Path, forced: str | None) -> Search:
     files = list(_walk(path, set(), in_output=False))
     present = set(files)
     copies = {f for f in files if f.suffix.lower() == ".gz" and f.with_suffix("") in present}
-    search, unlisted = Search(), []
+    search = Search()
+    unlisted: list[tuple[Path, str]] = []
     for file in (file for file in files if file not in copies):
         try:
             kind = _by_name(file) or (_by_content(file) if _is_h5(file) else None)
