@@ -67,7 +67,7 @@ NETWORK = ForkGuard()
 
 def _no_thread_is_importing() -> bool:
     # Python has a lock for each module that is being imported, and no public way to see them.
-    references = getattr(importlib._bootstrap, "_module_locks", {}).copy()  # type: ignore[attr-defined]
+    references = getattr(importlib._bootstrap, "_module_locks", {}).copy()
     owners = {getattr(reference(), "owner", None) for reference in references.values()}
     return not owners & (sys._current_frames().keys() - _forking.copy().keys())
 
