@@ -290,7 +290,7 @@ def _is_redundant(reader: _Reader, matches: list[_Match]) -> bool:
     return (
         formats.issubset(_FROM_ALIGNERS)
         and any(match.exact for match in inside)
-        and 3 * further_cells <= reader.size
+        and 3 * int(further_cells) <= reader.size
     )
 
 
