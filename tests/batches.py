@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from shardify._collate.base import Context
+from shardify._collate.base import ShardSetInfo
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
 
@@ -103,7 +103,7 @@ def context_of(
 ):
     width = data["x"].shape[1] if "x" in data else 0
     schema = SimpleNamespace(var=make_var(width) if var is None else var, encoders={"donor": None})
-    return Context(
+    return ShardSetInfo(
         fields=tuple(field_of(name, items) for name, items in data.items()),
         classes=classes,
         values=values if width else None,

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from shardify._core.errors import ShardifyWarning
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import ShardifyWarning
-from shardify._schema.options import ReadOptions
 from shardify._sources.base import Workspace
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 
 def counts(cells=60, genes=40, *, density=0.2, seed=0, dtype=np.float32):

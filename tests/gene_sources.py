@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from shardify._resolve.vocabulary import resolve_genes
+from shardify._resolve.genes.vocabulary import resolve_genes
+from shardify._resolve.options import GeneOptions
 from shardify._schema.fields import Field
-from shardify._schema.options import GeneOptions
 from shardify._schema.schema import Schema
 from shardify._sources.base import Genes, Source
 

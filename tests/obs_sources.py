@@ -8,8 +8,8 @@ import pandas as pd
 from shardify._resolve.outcome import Existing, Measures
 from shardify._resolve.resolver import Resolver
 from shardify._schema.fields import MATRIX, Field
-from shardify._schema.options import Options
 from shardify._sources.base import Genes, Source
+from shardify._write.options import Options
 
 
 @dataclass
@@ -68,8 +68,9 @@ def resolver(*sources, existing=None, like=None, problems=None, **options):
     if existing is not None:
         existing = Existing(existing.schema, existing.obs, existing.findings.get("rolled_up", {}))
     schema = None if like is None else like.schema
+    given = Options.of(**options)
     return Resolver(
-        sources, Options.of(**options), existing=existing, like=schema, problems=problems
+        sources, given, seed=given.output.seed, existing=existing, like=schema, problems=problems
     )
 
 

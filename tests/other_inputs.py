@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from shardify._schema.columns import Arrays
-from shardify._schema.options import ReadOptions
 from shardify._sources.base import Workspace
 from shardify._sources.discover import describe, discover, revive
+from shardify._sources.options import ReadOptions
 
 
 def sources_of(*inputs, **options):

@@ -9,7 +9,7 @@ import psutil
 from servers import Proxy
 
 from shardify import open_shards, wds_loader
-from shardify._store.remote import Remote
+from shardify._store.remote.storage import RemoteStorage
 from shardify._store.storage import File, Ranges
 
 NAME = "my atlas"
@@ -24,7 +24,7 @@ class Served(NamedTuple):
     options: dict
 
     def storage(self, **options):
-        return closing(Remote(f"{self.base}/{NAME}", self.options | options).fresh())
+        return closing(RemoteStorage(f"{self.base}/{NAME}", self.options | options).fresh())
 
     def shards(self, name=NAME, **options):
         return open_shards(f"{self.base}/{name}", storage_options=self.options | options)

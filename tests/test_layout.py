@@ -1,6 +1,8 @@
 """Imports run one way, and the public surface is what it says it is."""
 
 import ast
+from collections import Counter, defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 from builders import ROOT
@@ -9,18 +11,22 @@ import shardify
 
 SOURCE = ROOT / "src" / "shardify"
 
-OFFLINE = {"_schema", "_store", "_sources", "_resolve", "_write"}
-ONLINE = {"_schema", "_store", "_sampling", "_collate", "_loading"}
+
+BASE = {"_core", "_native", "_tables", "_schema", "_stats"}
 MAY_IMPORT = {
-    "_schema": set(),
-    "_store": {"_schema"},
-    "_sources": {"_schema"},
-    "_resolve": {"_schema", "_sources"},
-    "_write": OFFLINE,
-    "_sampling": {"_schema"},
-    "_collate": {"_schema"},
-    "_loading": ONLINE,
-    "_review": {"_schema", "_store", "_sampling"},
+    "_core": set(),
+    "_native": {"_core"},
+    "_tables": {"_core"},
+    "_schema": {"_core", "_tables"},
+    "_stats": BASE,
+    "_store": BASE,
+    "_sources": BASE,
+    "_resolve": BASE | {"_sources"},
+    "_write": BASE | {"_store", "_sources", "_resolve"},
+    "_sampling": {"_core", "_native", "_schema"},
+    "_collate": BASE,
+    "_loading": BASE | {"_store", "_sampling", "_collate"},
+    "_review": BASE | {"_store", "_sampling", "_write"},
 }
 
 
@@ -50,10 +56,32 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert wrong == []
 
 
+def test_no_files_import_each_other():
+    modules = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = defaultdict(set)
+    for path, name in imports_of(""):
+        if imported := modules.get(name) or modules.get(name.rpartition(".")[0]):
+            graph[path].add(imported)
+    TopologicalSorter(graph).prepare()  # It raises CycleError, which names the files.
+
+
 @pytest.mark.parametrize("layer", ["_store", "_sources", "_resolve", "_write", "_sampling"])
 def test_converting_and_planning_do_without_torch(layer):
     heavy = ("torch", "webdataset")
     assert [path.name for path, name in imports_of(layer) if name.startswith(heavy)] == []
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for path in SOURCE.rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_public_name_resolves_and_is_documented():

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from shardify._collate.matrices import Dense, Sparse
     from shardify._collate.pad import Pad
     from shardify._collate.soft_labels import SoftLabels
-    from shardify._collate.tokens import Tokens
+    from shardify._collate.tokens.collator import Tokens
     from shardify._convert import convert, preview
+    from shardify._core.errors import DamageError, InputError, ShardifyError, ShardifyWarning
     from shardify._load import wds_loader
     from shardify._loading.loader import Loader
     from shardify._loading.per_sample import unit_scale
@@ -26,21 +27,20 @@ if TYPE_CHECKING:
     )
     from shardify._sampling.samplers import BalancedBatchSampler, DistributedBalancedSampler
     from shardify._schema.encoders import Encoder
-    from shardify._schema.errors import DamageError, InputError, ShardifyError, ShardifyWarning
     from shardify._schema.fields import Field
     from shardify._schema.hierarchy import Hierarchy
     from shardify._schema.schema import Schema
-    from shardify._schema.variable_genes import HighlyVariable
     from shardify._sources.base import Source, Workspace
-    from shardify._store.packed import unpack
-    from shardify._store.remote_place import RemoteError
+    from shardify._stats.variable_genes import HighlyVariable
+    from shardify._store.codec.packed import unpack
+    from shardify._store.remote.location import RemoteError
     from shardify._store.shard_set import ShardSet, open_shards
 
 _HOMES = {
     "_collate.matrices": "Dense Sparse",
     "_collate.pad": "Pad",
     "_collate.soft_labels": "SoftLabels",
-    "_collate.tokens": "Tokens",
+    "_collate.tokens.collator": "Tokens",
     "_convert": "convert preview",
     "_load": "wds_loader",
     "_loading.loader": "Loader",
@@ -48,14 +48,14 @@ _HOMES = {
     "_sampling.policies": "MaxRepeats MaxSamples Nested Saturating Schedule Subtree Temperature",
     "_sampling.samplers": "BalancedBatchSampler DistributedBalancedSampler",
     "_schema.encoders": "Encoder",
-    "_schema.errors": "DamageError InputError ShardifyError ShardifyWarning",
+    "_core.errors": "DamageError InputError ShardifyError ShardifyWarning",
     "_schema.fields": "Field",
     "_schema.hierarchy": "Hierarchy",
     "_schema.schema": "Schema",
-    "_schema.variable_genes": "HighlyVariable",
+    "_stats.variable_genes": "HighlyVariable",
     "_sources.base": "Source Workspace",
-    "_store.packed": "unpack",
-    "_store.remote_place": "RemoteError",
+    "_store.codec.packed": "unpack",
+    "_store.remote.location": "RemoteError",
     "_store.shard_set": "ShardSet open_shards",
 }
 

@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from shardify._core.errors import ShardifyWarning
+from shardify._core.units import in_bytes
 from shardify._load import wds_loader
-from shardify._schema.errors import ShardifyWarning
-from shardify._schema.units import in_bytes
 from shardify._store.shard_set import ShardSet, catalog_of
 from shardify._store.storage import is_url
 

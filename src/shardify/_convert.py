@@ -9,18 +9,18 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
+from shardify._core.errors import InputError, log
 from shardify._review.summary import summarize
-from shardify._schema.errors import InputError, log
-from shardify._schema.options import Options, overlaid
 from shardify._schema.schema import Schema
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.config import read_config
 from shardify._write.executors import dask_executor
 from shardify._write.job import PASSES
+from shardify._write.options import Options, overlaid
 from shardify._write.planning import threads_and_memory
 from shardify._write.preview import dry_run
 from shardify._write.start import start
-from shardify._write.target import Target
+from shardify._write.target import OutputFolder
 
 Place = str | os.PathLike[str]
 
@@ -86,12 +86,12 @@ def preview(
     return summary | {"problems": found.problems}
 
 
-def target_of(out: Place) -> Target:
+def target_of(out: Place) -> OutputFolder:
     if not isinstance(out, str | os.PathLike) or not str(out):
         raise InputError(f"The output is the path of a folder, not {out!r}.")
     if "://" in os.fspath(out):
         raise InputError(f"{out} is a URL. Convert into a local folder, and then copy that.")
-    return Target(Path(out).expanduser().resolve())
+    return OutputFolder(Path(out).expanduser().resolve())
 
 
 def listed(inputs: Any) -> Sequence[Any]:

@@ -10,35 +10,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shardify._collate.base import Context
+from shardify._collate.base import ShardSetInfo
+from shardify._core.errors import InputError, listing, suggest, warn
 from shardify._loading.batches import BatchMaker, obs_arrays
 from shardify._loading.build import Wanted, choose_fields, obs_columns, read_stage
-from shardify._loading.course import Course
-from shardify._loading.feed import Feed, Reads, Request, at_hand
+from shardify._loading.epoch_state import EpochState
 from shardify._loading.gene_choice import check_measured, choose_genes, genes_digest
-from shardify._loading.loader import Loader, Running
+from shardify._loading.loader import Loader, RuntimeOptions
+from shardify._loading.readers import Feed, Reads, Request, at_hand
+from shardify._resolve.options import ResolveOptions
 from shardify._resolve.outcome import ColumnMap
 from shardify._resolve.resolver import Resolver
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.encoders import text_of
-from shardify._schema.errors import InputError, listing, suggest, warn
 from shardify._schema.fields import MATRIX, Field, column_orders
-from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source, Workspace
 from shardify._sources.cells.objects import Live
 from shardify._sources.cells.source import CellObject
 from shardify._sources.discover import discover
-from shardify._store import row_codec
-from shardify._store.decode import SLACK, Scanned
+from shardify._sources.options import ReadOptions
+from shardify._store.codec import row_codec
+from shardify._store.codec.decode import SLACK, SampleBuffer
+from shardify._store.codec.members import MemberSlots
+from shardify._store.codec.pieces import Piece, join
 from shardify._store.edits import check_gene_rows
 from shardify._store.gene_passes import serves
-from shardify._store.members import Slots
-from shardify._store.pieces import Piece, join
 from shardify._store.shard_set import ShardSet, check_gene_tables, open_shards
 from shardify._write.records import encode_block, reordered
 
@@ -94,8 +95,8 @@ class _SourceFeed(Feed):
                 "Name the counts with layer=."
             )
         buffer = np.concatenate([*buffers, np.zeros(SLACK, np.uint8)])
-        scanned = Scanned.of_records(
-            Piece.of_ends(buffer, known["size"].cumsum()), Slots(self.fields)
+        scanned = SampleBuffer.of_records(
+            Piece.of_ends(buffer, known["size"].cumsum()), MemberSlots(self.fields)
         )
         totals = known["total"][picks]
         return Request(picks, numbers, self.labels[numbers], totals, partial(at_hand, scanned))
@@ -139,7 +140,7 @@ def _model(like: Any) -> Schema | ShardSet:
     return open_shards(like)
 
 
-def _source(adata: Any, options: Options) -> Source:
+def _source(adata: Any, options: ResolveOptions) -> Source:
     (source,) = discover([adata], options.read).sources
     assert isinstance(source, CellObject)
     return replace(source, live=_ByRow(adata))
@@ -170,25 +171,31 @@ def _obs(frame: pd.DataFrame, known: Schema) -> dict[str, np.ndarray]:
 
 
 def adata_loader(
-    adata: Any, like: Any, layer: str | None, sampling: Sampling, wanted: Wanted, running: Running
+    adata: Any,
+    like: Any,
+    layer: str | None,
+    sampling: SamplingOptions,
+    wanted: Wanted,
+    running: RuntimeOptions,
 ) -> Loader:
     model = _model(like)
     if isinstance(model, ShardSet):
         check_gene_tables(model)
     known = model if isinstance(model, Schema) else model.schema
     extras = [field for field in choose_fields(known.fields, wanted.fields) if field.name != MATRIX]
-    options = Options.of(
+    read = ReadOptions(
         counts=layer,
         layer=[field.name for field in extras if field.kind == "sparse"],
         obsm=[field.name for field in extras if field.kind != "sparse"],
     )
+    options = ResolveOptions(read=read)
     source = _source(adata, options)
     resolver = Resolver([source], options, like=known)
     outcome = resolver.preview()
     schema, labels = outcome.schema, outcome.assignment.labels.astype(np.int64)
     assert resolver.vocabulary is not None
     statistics = partial(_statistics, model)
-    context = Context(
+    context = ShardSetInfo(
         fields=choose_fields(resolver.fields, wanted.fields),
         classes=schema.classes,
         values=schema.values,
@@ -212,6 +219,6 @@ def adata_loader(
     feed = _SourceFeed(source, fields, maps, context.n_genes, labels, counts, orders)
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)
     digest = genes_digest(wanted.genes, context.genes)
-    course = Course(Cursor([_name_of(outcome.obs.index)], partial(_given, plan), digest), 0, 1)
+    course = EpochState(Cursor([_name_of(outcome.obs.index)], partial(_given, plan), digest), 0, 1)
     sample_bytes = source.nbytes() // len(labels)
     return Loader(course, read_stage(feed, batches, obs, sample_bytes), running, Reads())

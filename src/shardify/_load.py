@@ -7,16 +7,16 @@ import torch
 
 from shardify._collate.base import Collator
 from shardify._collate.matrices import Dense
+from shardify._core.errors import InputError, warn
 from shardify._loading.batches import Recipe
 from shardify._loading.build import Wanted, default_buffer, shard_loader
 from shardify._loading.devices import DenseOnDevice, can_pin, checked_device
-from shardify._loading.loader import Loader, Running
+from shardify._loading.loader import Loader, RuntimeOptions
 from shardify._loading.per_sample import PerSample
 from shardify._loading.selection import Selection
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.policies import Ratios
-from shardify._schema.errors import InputError, warn
-from shardify._schema.variable_genes import HighlyVariable
+from shardify._stats.variable_genes import HighlyVariable
 from shardify._store.shard_set import catalog_of, open_shards, review_mask
 
 _ADATA_BUFFER = 2048
@@ -41,7 +41,7 @@ def _names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
 
 def _running(
     num_workers: int, threads: int | None, pin_memory: bool, device: Any, output: str
-) -> Running:
+) -> RuntimeOptions:
     if type(pin_memory) is not bool:
         raise InputError(f"pin_memory is True or False, not {pin_memory!r}.")
     if output == "numpy":
@@ -49,7 +49,7 @@ def _running(
     if pin_memory and not can_pin():
         warn("pin_memory=True has no effect: torch has no accelerator here that pins memory.")
         pin_memory = False
-    return Running(num_workers, threads, pin_memory, checked_device(device))
+    return RuntimeOptions(num_workers, threads, pin_memory, checked_device(device))
 
 
 def wds_loader(
@@ -161,7 +161,7 @@ def wds_loader(
     balance_by = _names("balance_by", balance_by)
     if ratios is None:
         ratios = "balanced" if balance_by and shuffle not in (False, "stored") else "natural"
-    sampling = Sampling(
+    sampling = SamplingOptions(
         batch_size=batch_size,
         ratios=ratios,
         epoch_size=epoch_size,

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from shardify._core.errors import InputError, note, require, suggest, warn
 from shardify._load import wds_loader
 from shardify._loading.loader import Loader
 from shardify._sampling.steps import Unshareable
-from shardify._schema.errors import InputError, note, require, suggest, warn
 from shardify._store.shard_set import Shards, open_shards
 
 if TYPE_CHECKING:

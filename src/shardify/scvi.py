@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from shardify._core.errors import InputError, require, warn
 from shardify._schema.classes import display
 from shardify._schema.encoders import text_of
-from shardify._schema.errors import InputError, require, warn
 from shardify._schema.fields import MATRIX
 from shardify._store.shard_set import Shards, catalog_of, stored_obs
 

@@ -13,7 +13,8 @@ import pytest
 from builders import make_adata, run_cli, write_adata
 
 from shardify import open_shards
-from shardify._schema.options import Options, flag_of
+from shardify._core.options import flag_of
+from shardify._write.options import Options
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@ from dataclasses import fields
 
 from builders import ROOT
 
-from shardify._schema.options import Options, flag_of
+from shardify._core.options import flag_of
+from shardify._write.options import Options
 
 
 def reference():

@@ -13,7 +13,7 @@ import scanpy as sc
 import torch
 
 from shardify import Dense, Sparse, Tokens, convert, wds_loader
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 MOUSE, POSITIONS = "h5ad/mouse_cellxgene.h5ad", "genes/gene_coordinates_mus_musculus.csv.gz"
 

@@ -9,8 +9,8 @@ from batches import context_of, random_counts, run
 from shardify._collate.collators import as_collator
 from shardify._collate.dtypes import BFLOAT16, narrow
 from shardify._collate.matrices import Dense, Sparse
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import InputError, ShardifyWarning
 
 both = pytest.mark.parametrize("kind", [Dense, Sparse])
 SHUFFLED = np.random.default_rng(0).permutation(300)[:170]

@@ -5,7 +5,7 @@ from batches import Batch, context_of, random_counts, run
 from torch.nn.utils.rnn import pad_sequence
 
 from shardify._collate.pad import Pad
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 
 
 def ragged(lengths, tail=(), dtype="float32"):

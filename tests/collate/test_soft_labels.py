@@ -4,7 +4,7 @@ from batches import run
 
 from shardify._collate.pad import Pad
 from shardify._collate.soft_labels import SoftLabels
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 
 CLASSES = ("neg", "pos")
 SOFT = SoftLabels(score="score", targets={"pos": (0.5, 1), "*": 0})

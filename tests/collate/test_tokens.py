@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from batches import Batch, context_of, make_var, random_counts, run
 
-from shardify._collate.tokens import Tokens
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._collate.tokens.collator import Tokens
+from shardify._core.errors import InputError, ShardifyWarning
 
 RNG = np.random.default_rng(0)
 NAMES = {f"G{i}": int(token) + 4 for i, token in enumerate(RNG.permutation(300)) if i % 7}

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from shardify._loading.ahead import Job, run_ahead
+from shardify._loading.prefetch import PrefetchTask, run_ahead
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -40,9 +40,9 @@ def numbered(count, pick, closed, fails=None):
         for number in range(count):
             if number % 7 == 0:
                 ready = threading.Event()
-                yield Job(ready.set, False)
+                yield PrefetchTask(ready.set, False)
             size = pick.choice([0, 1 << 24, 1 << 40])
-            yield Job(partial(run, number, ready, size, pick.random() < 0.1), True)
+            yield PrefetchTask(partial(run, number, ready, size, pick.random() < 0.1), True)
     finally:
         closed.append(True)
 
@@ -85,7 +85,7 @@ def test_the_larger_the_results_the_fewer_are_made_ahead(size, most):
         started.append(None)
         return None, size
 
-    jobs = (Job(run, True) for _ in range(60))
+    jobs = (PrefetchTask(run, True) for _ in range(60))
     for taken, _ in enumerate(run_ahead(jobs, 8), 1):
         time.sleep(1e-3)
         assert len(started) <= taken + most
@@ -95,8 +95,8 @@ def test_closing_interrupts_a_job_that_would_wait_for_ever():
     started, freed = threading.Event(), threading.Event()
 
     def jobs():
-        yield Job(lambda: (started.set(), freed.wait()), False, freed.set)
-        yield Job(lambda: (started.wait(), 0), True)
+        yield PrefetchTask(lambda: (started.set(), freed.wait()), False, freed.set)
+        yield PrefetchTask(lambda: (started.wait(), 0), True)
 
     results = run_ahead(jobs(), 2)
     next(results)
@@ -109,10 +109,10 @@ def test_an_iterator_can_be_collected_on_one_of_its_own_threads():
 
     def jobs():
         try:
-            yield Job(lambda: (0, 0), True)
+            yield PrefetchTask(lambda: (0, 0), True)
             dropped.wait()
             gc.collect()
-            yield Job(lambda: (1, 0), True)
+            yield PrefetchTask(lambda: (1, 0), True)
         finally:
             closed.set()
 

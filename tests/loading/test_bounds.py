@@ -14,7 +14,9 @@ from builders import make_adata
 from loader_cases import epoch_of, gathered, open_under
 
 from shardify import InputError, convert, wds_loader
-from shardify._loading import ahead, build, pool
+from shardify._loading import buffers as pool
+from shardify._loading import build
+from shardify._loading import prefetch as ahead
 
 
 def peak_of(work):

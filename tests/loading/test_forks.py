@@ -139,7 +139,7 @@ def test_the_lock_of_a_module_that_is_being_imported(shards, holder, tmp_path, m
 
 
 def test_a_compiler_that_never_ends_delays_a_fork_with_a_warning(shards, holder, monkeypatch):
-    monkeypatch.setattr("shardify._schema.forks.COMPILE_SECONDS", 0.01)
+    monkeypatch.setattr("shardify._native.forks.COMPILE_SECONDS", 0.01)
     epoch_of(wds_loader(shards, batch_size=16))
     done = threading.Event()
 

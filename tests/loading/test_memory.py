@@ -42,8 +42,8 @@ def deep(tmp_path_factory):
 def cgroup(tmp_path, monkeypatch):
     """Puts this process in a cgroup that is made of ordinary files."""
     root = tmp_path / "cgroup"
-    monkeypatch.setattr("shardify._schema.cgroups.ROOT", root)
-    monkeypatch.setattr("shardify._schema.cgroups.MEMBERSHIP", root / "membership")
+    monkeypatch.setattr("shardify._core.cgroups.ROOT", root)
+    monkeypatch.setattr("shardify._core.cgroups.MEMBERSHIP", root / "membership")
 
     def limit(size=None, files=None):
         for name, text in (files or {"membership": "0::/job", "job/memory.max": size}).items():

@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 
-from shardify._loading.pool import Pool
+from shardify._loading.buffers import Pool
 
 SHAPE = (256, 1024)
 

@@ -4,9 +4,9 @@ import random
 import pandas as pd
 import pytest
 
-from shardify._resolve.annotations import read_annotation
-from shardify._resolve.gene_lists import read_gene_list
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
+from shardify._resolve.genes.annotations import read_annotation
+from shardify._resolve.genes.lists import read_gene_list
 
 A, B = "ENSG00000000001", "ENSG00000000002"
 EXPECTED = [(A, "1", 999, 2000, "+"), (B, "X", 1199999, 1300000, "-")]
@@ -130,7 +130,7 @@ def damaged(data, rng):
     return data
 
 
-@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 @pytest.mark.parametrize("form", [*FORMS, "JSON"])
 def test_a_damaged_file_is_read_soundly_or_refused_by_name(tmp_path, form):
     rng = random.Random(form)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from obs_sources import cells, class_names, resolve, resolver, sized
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 
 def test_an_append_keeps_the_label_and_the_codes_and_adds_classes_after():

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from shardify._resolve.draws import choose, draw
+from shardify._resolve.random_keys import choose, draw
 
 
 def test_draws_are_pinned_so_that_bytes_outlive_numpy_releases():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from obs_sources import Cells, Rows, cells, class_names, measures, resolve, resolver, sized, table
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 
 def test_where_keeps_what_pandas_keeps_and_leaves_no_empty_class_or_code():

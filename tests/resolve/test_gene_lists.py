@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, resolve
 
-from shardify._resolve.gene_lists import read_gene_list
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.genes.lists import read_gene_list
 from shardify._schema.schema import Schema
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from obs_sources import cells, resolve, sized
 
-from shardify._schema.errors import ShardifyWarning
+from shardify._core.errors import ShardifyWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 
 
 def donors(seed, groups, classes=6, samples=6000, name="a.h5ad"):

@@ -8,12 +8,12 @@ import pytest
 from cellxgene_ontology_guide import supported_versions
 from cellxgene_ontology_guide.ontology_parser import OntologyParser
 
-from shardify._resolve.hierarchies import resolve_hierarchies
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import LabelOptions
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.ontology.hierarchies import resolve_hierarchies
+from shardify._resolve.options import LabelOptions
 from shardify._schema.schema import Schema
 
-pytestmark = pytest.mark.filterwarnings("error::shardify._schema.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("error::shardify._core.errors.ShardifyWarning")
 
 B, T, CD4, LYMPHOCYTE = "CL:0000236", "CL:0000084", "CL:0000624", "CL:0000542"
 IDS = "type_ontology_term_id"

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 from obs_sources import Cells, cells, class_names, resolve, resolver
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 from obs_sources import Rows, cells, class_names, resolve, resolver, sized, table
 
-from shardify._resolve import labels
-from shardify._resolve.label_choice import NoLabelError
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.labels import classes as labels
+from shardify._resolve.labels.choice import NoLabelError
 
 
 @pytest.mark.parametrize("column", ["cell_type", "Celltype", "Cell Type", "cell.types"])

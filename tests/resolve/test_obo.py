@@ -5,8 +5,8 @@ import re
 import pandas as pd
 import pytest
 
-from shardify._resolve.obo import read_hierarchy
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.ontology.obo import read_hierarchy
 
 OBO = r"""format-version: 1.2
 data-version: lab/2024
@@ -122,7 +122,7 @@ def test_a_bad_file_is_an_error_that_names_it(content, message, tmp_path):
 
 
 @pytest.mark.parametrize("original", [OBO, TABLE], ids=["obo", "table"])
-@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 def test_a_mangled_file_is_read_or_refused(original, tmp_path):
     rng = random.Random(0)
     noise = [bytes([byte]) for byte in b'\0\xff\n\t ,;:"\\!{}[]='] + [b"[Term]\n", b"is_a: X:2\n"]

@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, mouse, resolve
 
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from obs_sources import Cells, Rows, cells, class_names, measures, resolve, resolver, sized, table
 
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.classes import SPLITS
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 OURS = ["_source", "_row", "_split", "_label", "_total_counts", "_n_genes"]
 
@@ -114,7 +114,7 @@ def test_a_dry_run_lists_the_problems_of_every_file_and_goes_on():
         {"label": "n", "split_column": "absent"},
     ],
 )
-@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 def test_a_dry_run_records_the_error_that_a_run_raises(options):
     source, problems = cells(n=[1, 1, 2, 2]), []
     with pytest.raises(InputError) as error:

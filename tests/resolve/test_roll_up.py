@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardify._resolve.roll_up import roll_up
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.labels.roll_up import roll_up
 from shardify._schema.hierarchy import Hierarchy
 
 BLOOD = Hierarchy(

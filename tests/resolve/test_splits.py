@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from obs_sources import Rows, cells, measures, resolve, resolver, sized, table
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:The train split lacks")
 

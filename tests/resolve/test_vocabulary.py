@@ -9,12 +9,13 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, mouse, resolve
 
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._resolve.genes.vocabulary import resolve_genes
+from shardify._resolve.options import GeneOptions
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL
-from shardify._resolve.vocabulary import resolve_genes
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.frames import read_frame, write_frame
-from shardify._schema.options import GeneOptions, ReadOptions
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
+from shardify._tables.frames import read_frame, write_frame
 
 pytestmark = pytest.mark.filterwarnings("error")
 

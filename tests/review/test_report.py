@@ -15,9 +15,9 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 import shardify
-from shardify._review.report import contents
-from shardify._review.report_cells import genomes, spread
-from shardify._review.report_origin import overview
+from shardify._review.report.cells import genomes, spread
+from shardify._review.report.origin import overview
+from shardify._review.report.writer import contents
 from shardify._store.shard_set import catalog_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, joined, plan_of, population_of, random_cases, steps_of
 
+from shardify._core.errors import InputError
 from shardify._sampling.plan import Plan, Sampling
 from shardify._sampling.state import Progress
-from shardify._schema.errors import InputError
 
 
 def cases(seed, count):

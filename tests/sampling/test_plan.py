@@ -18,12 +18,12 @@ from plan_cases import (
     steps_of,
 )
 
+from shardify._core.errors import InputError
 from shardify._sampling.plan import Plan, Sampling
 from shardify._sampling.policies import Schedule
 from shardify._sampling.population import Population
 from shardify._sampling.state import Progress
 from shardify._sampling.steps import Unshareable
-from shardify._schema.errors import InputError
 
 
 def as_lists(steps):

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, population_of, random_cases
 
+from shardify._core.errors import InputError
 from shardify._sampling.plan import Plan, Sampling
 from shardify._sampling.population import Population
 from shardify._sampling.state import Progress
-from shardify._schema.errors import InputError
 
 
 def members(population):

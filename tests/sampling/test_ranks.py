@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
+from shardify._core.errors import InputError
 from shardify._sampling.ranks import find_rank
-from shardify._schema.errors import InputError
 
 
 @pytest.fixture(autouse=True)

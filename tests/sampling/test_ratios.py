@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from plan_cases import batches_of, plan_of, population_of, random_cases
 
+from shardify._core.errors import InputError
 from shardify._sampling.plan import Plan, Sampling
 from shardify._sampling.policies import (
     MaxRepeats,
@@ -16,7 +17,6 @@ from shardify._sampling.policies import (
     Subtree,
     Temperature,
 )
-from shardify._schema.errors import InputError
 
 CELLS = {"T": 10, "CD4": 30, "CD8": 60, "NKT": 100, "NK": 100, "B": 50, "Treg": 0}
 JOINT = {("B", "d1"): 5, ("T", "d1"): 50, ("T", "d2"): 1, ("T", "d3"): 9, ("T", "d4"): 0}

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._sampling import samplers
 from shardify._sampling.labels import encode_labels
 from shardify._sampling.samplers import BalancedBatchSampler, DistributedBalancedSampler
-from shardify._schema.errors import InputError, ShardifyWarning
 
 LABELS = np.repeat(["b", "a", "c"], [80, 15, 6])
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, plan_of
 
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._sampling.plan import Plan, Sampling
 from shardify._sampling.policies import Schedule, Temperature
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
-from shardify._schema.errors import InputError, ShardifyWarning
 
 RUNS = np.array([[0, 0, 30], [1, 30, 10], [0, 40, 8], [2, 48, 8]])
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardify._schema.cores import usable_cores
+from shardify._core.cores import usable_cores
 
 VERSION_1 = {"cpu/job/cpu.cfs_quota_us": "300000\n", "cpu/job/cpu.cfs_period_us": "100000\n"}
 

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from shardify._core.errors import InputError
 from shardify._schema.encoders import Encoder, text_of
-from shardify._schema.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.encoders import Encoder
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.expressions import Expression
+from shardify._tables.expressions import Expression
 
 OBS = pd.DataFrame(
     {

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 
-from shardify._schema import frames
-from shardify._schema.errors import InputError
-from shardify._schema.frames import (
+from shardify._core.errors import InputError
+from shardify._tables import frames
+from shardify._tables.frames import (
     frame_columns,
     merge_frames,
     read_frame,

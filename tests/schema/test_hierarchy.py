@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from shardify._schema.errors import InputError
-from shardify._schema.hierarchy import Hierarchy, canonical_id
-from shardify._schema.tree import outline
+from shardify._core.errors import InputError
+from shardify._schema.hierarchy import Hierarchy, canonical_id, outline
 
 BLOOD = Hierarchy(
     values=("lymphocyte", "CD4 T", "T cell", "B"),
@@ -101,5 +100,5 @@ def test_a_hierarchy_survives_json():
 
 
 def test_importing_it_needs_neither_pandas_nor_torch():
-    code = "import sys, shardify._schema.tree; print({'pandas', 'torch'} & set(sys.modules))"
+    code = "import sys, shardify._schema.hierarchy; print({'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -6,7 +6,7 @@ import sys
 import pytest
 from builders import ROOT, write_adata
 
-HEAD = "from shardify._schema.kernels import kernel\n"
+HEAD = "from shardify._native.kernels import kernel\n"
 CALLER = HEAD + "from sums.callee import inner\n@kernel\ndef outer():\n    return inner()\n"
 PROGRAM = "from sums.caller import outer; print(outer(), sum(outer.stats.cache_hits.values()))"
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
+from shardify._core.errors import DamageError, InputError
 from shardify._schema.encoders import Encoder
-from shardify._schema.errors import DamageError, InputError
 from shardify._schema.fields import Field
 from shardify._schema.hierarchy import Hierarchy
 from shardify._schema.schema import Schema

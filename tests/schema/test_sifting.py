@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shardify._schema.sifting import STEP, sift
+from shardify._native.row_filter import STEP, sift
 
 SIZES = [0, 1, STEP - 1, STEP, STEP + 1, 5 * STEP + 7]
 

@@ -9,10 +9,10 @@ import pytest
 import scanpy
 from scipy import sparse
 
+from shardify._core.errors import InputError, MissingExtraError, ShardifyWarning
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import InputError, MissingExtraError, ShardifyWarning
-from shardify._schema.statistics import Cells, gene_statistics
-from shardify._schema.variable_genes import HighlyVariable, has_ranks, variable_columns
+from shardify._stats.statistics import CellBlock, gene_statistics
+from shardify._stats.variable_genes import HighlyVariable, has_ranks, variable_columns
 
 
 def counts(seed, cells=300, genes=400, level=2.5):
@@ -41,7 +41,9 @@ def statistics(matrix, var=None, *, panels=None, panel=None, batches=None, total
             cut = slice(start, start + block)
             part = matrix[cut]
             rows = SparseRows(part.indptr, part.indices, part.data, width)
-            yield Cells(rows, totals[cut], panel[cut], None if batches is None else batches[cut])
+            yield CellBlock(
+                rows, totals[cut], panel[cut], None if batches is None else batches[cut]
+            )
 
     by = {} if batches is None else {"batch": "donor", "n_batches": int(batches.max()) + 1}
     return gene_statistics(scan, genes(width) if var is None else var, panels, **by)
@@ -95,7 +97,7 @@ def test_no_cells_give_no_numbers():
 def test_memory_does_not_follow_the_cells():
     part = sparse.csr_matrix(counts(0, 200, 100))
     rows = SparseRows(part.indptr, part.indices, part.data, 100)
-    block = Cells(rows, np.full(200, 300.0), np.zeros(200, np.int64))
+    block = CellBlock(rows, np.full(200, 300.0), np.zeros(200, np.int64))
 
     def peak(blocks):
         tracemalloc.start()
@@ -190,7 +192,7 @@ def test_too_many_batches_are_refused_before_any_cell_is_read():
 
 def test_a_column_out_of_range_never_reaches_a_kernel():
     rows = SparseRows(np.array([0, 1]), np.array([5]), np.ones(1), 5)
-    block = Cells(rows, np.ones(1), np.zeros(1, np.int64))
+    block = CellBlock(rows, np.ones(1), np.zeros(1, np.int64))
     with pytest.raises(ValueError, match="does not fit"):
         gene_statistics(lambda: [block], genes(5), np.ones((1, 5), bool))
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of, written
 
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._sources.discover import describe, discover, revive
+from shardify._sources.options import ReadOptions
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 from other_inputs import mutations, obs_of, samples_of, sources_of, write_files
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 NAMES = ["a/my photo 1.jpg", "a/v1.b 2.JPG", "b/é.png", "b/4.jpg"]
 LABELS = ["NA", "01", "1", "St.Bernard dog"]
@@ -122,7 +122,7 @@ def test_repeated_and_empty_files_are_pointed_out(root):
     assert ["empty" in str(warned[0].message), "once" in str(warned[1].message)] == [True, True]
 
 
-@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 @pytest.mark.parametrize("name", ["plain.txt", "quoted.txt", "bare.csv", "named.csv"])
 def test_a_damaged_list_gives_listed_files_or_an_error_that_names_it(root, name):
     for data in mutations(SAVED[name].encode(), 120, b',;\t"\n\r #./\\a\xff\0'):

@@ -10,8 +10,8 @@ from aligner_outputs import run, save
 from cell_inputs import written
 
 from shardify import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error::shardify.ShardifyWarning")
 

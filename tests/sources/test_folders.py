@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from other_inputs import write_files
 
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 from shardify._sources.folders import places, split_in_name, walk
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from other_inputs import assert_same, samples_of, sources_of
 
-from shardify._schema.errors import InputError
-from shardify._sources.iterables import from_iterable
+from shardify._core.errors import InputError
+from shardify._sources.records.iterables import from_iterable
 
 
 def test_arrays_and_bytes_are_fields_and_the_rest_is_obs():

@@ -13,7 +13,7 @@ from other_inputs import (
     write_chunk,
 )
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.fields import merge_fields
 
 

@@ -10,7 +10,7 @@ import webdataset as wds
 from other_inputs import assert_same, write_chunk, write_files, write_session, write_tar
 
 from shardify import convert, wds_loader
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 
 def chunks(folder):

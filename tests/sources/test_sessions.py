@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from other_inputs import assert_same, blocks_of, obs_of, samples_of, sources_of, write_session
 
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.fields import merge_fields
 
 LATENTS = [np.full((n, 2), n, np.float32) for n in (3, 0, 5, 4)]

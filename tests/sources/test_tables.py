@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from other_inputs import mutations
 
-from shardify._schema.errors import InputError
-from shardify._sources.tables import find_column, read_table
+from shardify._core.errors import InputError
+from shardify._tables.user_tables import find_column, read_table
 
 PLAIN = 'cell,label\nc1,"naïve, CD4"\nc2,NA\nc3,None\nc4,01\nc5,1\nc6,\n'
 ROWS = [["c1", "naïve, CD4"], ["c2", "NA"], ["c3", "None"], ["c4", "01"], ["c5", "1"], ["c6", None]]
@@ -118,7 +118,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
     assert cells(read_table(tmp_path / "t", expect="abc")) == rows
 
 
-@pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 @pytest.mark.parametrize("header", [None, True, False])
 def test_damaged_tables_give_a_table_or_a_clear_error(read, header):
     frames = []

@@ -7,7 +7,7 @@ import webdataset as wds
 from other_inputs import mutations, samples_of, sources_of, write_tar
 
 from shardify import convert
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
 
 LONG = "dir.v2/" + "é" * 120
 MEMBERS = {

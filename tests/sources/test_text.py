@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._sources.text import read_lines, read_text
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._tables.text import read_lines, read_text
 
 TEXT = "naïve T\n\nB cell\n"
 

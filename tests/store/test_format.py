@@ -12,7 +12,7 @@ from shard_sets import convert_everything, manifest_of, same_sample
 
 import shardify
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 ENCODINGS = ["plain", "packed"]
 
 

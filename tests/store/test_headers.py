@@ -5,8 +5,9 @@ import zlib
 import numpy as np
 import pytest
 
-from shardify._store import checksum, npy, tar
-from shardify._store.pieces import Piece, join
+from shardify._native import crc as checksum
+from shardify._store.codec import npy, tar
+from shardify._store.codec.pieces import Piece, join
 
 SHAPES = [(), (0,), (7,), (10, 0), (3, 100), (2, 1, 4), (1,) * 6, (1,) * 12]
 

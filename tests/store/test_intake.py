@@ -8,8 +8,8 @@ import pytest
 
 from shardify import DamageError, convert, open_shards
 from shardify._store import reader
+from shardify._store.codec.members import MemberSlots
 from shardify._store.intake import PIECE_BYTES
-from shardify._store.members import Slots
 from shardify._store.shard_set import catalog_of
 
 SIZES = [1, 63, 64, 65, 100_000, 2 * PIECE_BYTES, *range(PIECE_BYTES - 4096, PIECE_BYTES, 512)] * 2
@@ -57,7 +57,7 @@ def test_reads_that_fall_short_or_fail_are_made_good(folder, good_calls, monkeyp
 def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
     samples = [{"bin": bytes(5000), "row": np.array([row])} for row in range(100)]
     catalog = catalog_of(convert(samples, tmp_path, no_label=True, quiet=True))
-    slots = Slots([field for field in catalog.manifest.fields if field.name == "row"])
+    slots = MemberSlots([field for field in catalog.manifest.fields if field.name == "row"])
 
     def read():
         storage = catalog.storage.fresh()

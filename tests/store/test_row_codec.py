@@ -5,9 +5,9 @@ import pytest
 from builders import ROOT
 from format_reader import decode_row as plain_decode
 
-from shardify._store import row_codec
-from shardify._store.row_codec import DTYPES, MAX_WIDTH, SHARED
-from shardify._store.row_lanes import LANES
+from shardify._store.codec import row_codec
+from shardify._store.codec.row_codec import DTYPES, MAX_WIDTH, SHARED
+from shardify._store.codec.row_simd import LANES
 
 
 def encode(columns, values, dtype="uint32"):

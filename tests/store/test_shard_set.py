@@ -14,7 +14,7 @@ from shard_sets import manifest_of, reseal, same_sample
 import shardify
 from shardify import DamageError, InputError, open_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify._schema.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
 
 
 @pytest.fixture(scope="module")

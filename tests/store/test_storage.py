@@ -9,9 +9,9 @@ from loader_cases import open_under
 from shard_sets import same_sample
 
 from shardify import DamageError, open_shards
+from shardify._native.addresses import c_function
 from shardify._store import entries, reader, storage, tables
-from shardify._store.native import c_function
-from shardify._store.storage import File, Folder, Ranges
+from shardify._store.storage import File, LocalStorage, Ranges
 
 WITHOUT = {
     "linux": [],
@@ -53,7 +53,7 @@ def test_a_missing_library_or_function_has_no_address():
 
 def test_any_stretch_of_ranges_comes_end_to_end(tmp_path, system):
     ranges, pieces = some_ranges(*write_files(tmp_path, 40), seed=0)
-    folder = pickle.loads(pickle.dumps(Folder(tmp_path)))
+    folder = pickle.loads(pickle.dumps(LocalStorage(tmp_path)))
     fetch = folder.fetch(ranges)
     for first, last in (0, 1), (1, 100), (100, 120):
         expected = np.concatenate(pieces[first:last])
@@ -66,7 +66,7 @@ def test_any_stretch_of_ranges_comes_end_to_end(tmp_path, system):
 
 def test_a_file_that_shrinks_while_it_is_open_is_named(tmp_path, system):
     (file,), _ = write_files(tmp_path, 1)
-    folder, out = Folder(tmp_path), np.empty(3000, np.uint8)
+    folder, out = LocalStorage(tmp_path), np.empty(3000, np.uint8)
     folder.fetch(Ranges.one(file, 0, 3000))(0, 1, out)
     os.truncate(tmp_path / "0", 2999)
     with pytest.raises(DamageError, match="0 is cut short"):
@@ -92,7 +92,7 @@ def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * before + 64, limits[1]))
     try:
-        folder = Folder(tmp_path)
+        folder = LocalStorage(tmp_path)
         with ThreadPoolExecutor(8) as pool:
             assert all(pool.map(read, range(16)))
     finally:
@@ -100,7 +100,7 @@ def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
     folder.close()
     assert not open_under(tmp_path)
 
-    folder = Folder(tmp_path)
+    folder = LocalStorage(tmp_path)
     assert read(0)
     assert 0 < open_under(tmp_path) <= storage.MAX_OPEN_FILES
     folder.close()
@@ -113,7 +113,7 @@ def test_entries_are_read_in_bounded_stretches_and_cannot_be_moved(tmp_path, mon
     raw = entries.seal(written, "a", 0).tobytes()
     for name, data in ("a", raw), ("b", raw):
         (tmp_path / name).write_bytes(data)
-    folder, rng = Folder(tmp_path), np.random.default_rng(0)
+    folder, rng = LocalStorage(tmp_path), np.random.default_rng(0)
 
     def read(name, numbers):
         try:

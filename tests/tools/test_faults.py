@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the campaign ne
 STRAY = """
 import numpy as np
 from campaign.guards import guarded
-from shardify._store.checksum import running_crcs
+from shardify._native.crc import running_crcs
 
 running_crcs(guarded(20, np.uint8), np.array([20]), 0)
 print("inside", flush=True)

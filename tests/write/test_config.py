@@ -3,8 +3,8 @@ from builders import files_of, run_cli, write_adata
 from stock import manifest_of
 
 from shardify import InputError
-from shardify._schema.options import Options
 from shardify._write.config import read_config
+from shardify._write.options import Options
 
 CONFIG = """\
 label = ["cell_type", "donor_id"]

@@ -18,10 +18,10 @@ from campaign.guards import guarded
 from campaign.reads import KINDS, READS, TOKENS, Specimen
 from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_trials
 from shardify import ShardifyError, unpack
-from shardify._loading.pool import Pool
-from shardify._store import row_codec
-from shardify._store.decode import Scanned
-from shardify._store.row_lanes import LANES
+from shardify._loading.buffers import Pool
+from shardify._store.codec import row_codec
+from shardify._store.codec.decode import SampleBuffer
+from shardify._store.codec.row_simd import LANES
 
 _NUMBERS = [
     -1,
@@ -55,11 +55,13 @@ def _guard_allocations(at_end: bool) -> None:
     allocate = partial(guarded, at_end=at_end)
     numpy = _GuardedNumpy(allocate)
     for name, module in list(sys.modules.items()):
-        if name.startswith(("shardify._store.", "shardify._collate.", "shardify._loading.")):
+        if name.startswith(
+            ("shardify._native.", "shardify._store.", "shardify._collate.", "shardify._loading.")
+        ):
             module.np = numpy
     Pool.empty = staticmethod(allocate)
-    defaults = Scanned.sparse.__defaults__
-    Scanned.sparse.__defaults__ = (*defaults[:-1], allocate)
+    defaults = SampleBuffer.sparse.__defaults__
+    SampleBuffer.sparse.__defaults__ = (*defaults[:-1], allocate)
 
 
 def _spoil(data: bytearray, at: int, rng: random.Random) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from shardify._cli.parts import GroupedCommand, conversion_options, given, quiet_option, speaking
-from shardify._schema.errors import InputError
-from shardify._schema.options import flag_of
+from shardify._core.errors import InputError
+from shardify._core.options import flag_of
 
 _paths = click.argument("paths", nargs=-1, metavar="INPUT... OUT")
 
@@ -26,7 +26,7 @@ def _inputs_and_out(paths: Sequence[str]) -> tuple[list[str], str]:
 @contextlib.contextmanager
 def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator[None]:
     """Where no label is obvious, end the error with a command to paste."""
-    from shardify._resolve.label_choice import NoLabelError
+    from shardify._resolve.labels.choice import NoLabelError
 
     try:
         yield

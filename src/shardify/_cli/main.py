@@ -11,8 +11,8 @@ import click
 
 from shardify._cli import converting, reviewing
 from shardify._cli.parts import format_groups
-from shardify._schema.errors import ShardifyError
-from shardify._schema.system_errors import TemporaryError, permission_message, raise_if_temporary
+from shardify._core.errors import ShardifyError
+from shardify._core.system_errors import TemporaryError, permission_message, raise_if_temporary
 
 _EXAMPLES = """\b
 Examples:

@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from shardify._schema.errors import ShardifyWarning, log
-from shardify._schema.options import Options, flag_of
+from shardify._core.errors import ShardifyWarning, log
+from shardify._core.options import flag_of
+from shardify._write.options import Options
 
 
 class GroupedOption(click.Option):

@@ -16,8 +16,8 @@ from shardify._cli.parts import (
     quiet_option,
     speaking,
 )
-from shardify._schema.errors import InputError
-from shardify._schema.options import flag_of
+from shardify._core.errors import InputError
+from shardify._core.options import flag_of
 
 if TYPE_CHECKING:
     from shardify._store.shard_set import ShardSet
@@ -124,7 +124,7 @@ def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
 @_overwrite_option
 def report(out: str, file: str, overwrite: bool) -> None:
     """Write one self-contained page that shows what is in OUT."""
-    from shardify._review.report import write_report
+    from shardify._review.report.writer import write_report
     from shardify._store.shard_set import open_shards
 
     with speaking():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Context:
+class ShardSetInfo:
     """What a collator learns once, when the loader is built.
 
     Attributes:
@@ -59,7 +59,7 @@ class Samples(Protocol):
         """float64 recorded total of each cell. Only for a `Collation` that `needs_totals`."""
 
     def panels(self) -> np.ndarray:
-        """int64 row of `Context.panels` for each sample."""
+        """int64 row of `ShardSetInfo.panels` for each sample."""
 
     def obs(self, column: str) -> np.ndarray:
         """Values, or int64 codes, of a column that the `Collation` names in `needs_obs`."""
@@ -97,5 +97,5 @@ class Collator(ABC):
     """A small picklable description of a batch, with a `repr` that is the same in every run."""
 
     @abstractmethod
-    def bind(self, context: Context) -> Collation:
+    def bind(self, context: ShardSetInfo) -> Collation:
         """Check that the data suits this collator, and precompute what its kernels need."""

@@ -5,8 +5,8 @@ from numbers import Integral
 
 import numpy as np
 
-from shardify._collate.base import Context
-from shardify._schema.errors import InputError, listing
+from shardify._collate.base import ShardSetInfo
+from shardify._core.errors import InputError, listing
 
 
 def check_count(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
@@ -24,7 +24,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise InputError(f"{name} must be one of {listing(choices)}, not {value!r}.")
 
 
-def check_keys(keys: Iterable[str], context: Context) -> None:
+def check_keys(keys: Iterable[str], context: ShardSetInfo) -> None:
     """Refuse to write `keys` into a batch where a field already has one of those names."""
     if taken := sorted({field.name for field in context.fields}.intersection(keys)):
         raise InputError(
@@ -33,6 +33,6 @@ def check_keys(keys: Iterable[str], context: Context) -> None:
         )
 
 
-def check_distinct(context: Context) -> None:
+def check_distinct(context: ShardSetInfo) -> None:
     if context.genes is not None and len(np.unique(context.genes)) < len(context.genes):
         raise InputError("genes= repeats a gene, perhaps by its id and its symbol. Name each once.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from shardify._collate.base import Collator
 from shardify._collate.matrices import Dense, Sparse
 from shardify._collate.pad import Pad
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardify._schema.errors import InputError
-from shardify._schema.kernels import i64, kernel
+from shardify._core.errors import InputError
+from shardify._native.kernels import i64, kernel
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 """NumPy has no bfloat16. An array of this type holds its bits, for the loader to hand to torch."""

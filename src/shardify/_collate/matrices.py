@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from shardify._collate.base import Collation, Context, Samples
+from shardify._collate.base import Collation, Samples, ShardSetInfo
 from shardify._collate.checks import check_choice, check_distinct, check_keys
 from shardify._collate.dtypes import BRAIN, DTYPES, overflow
 from shardify._collate.matrix_kernels import fill_dense, rewrite_sparse
 from shardify._collate.records import are_rows, bind_records
 from shardify._collate.scaling import CellCollator, new_memo
+from shardify._core.errors import InputError, warn
+from shardify._native.row_order import sort_scratch
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import InputError, warn
-from shardify._schema.row_order import sort_scratch
 
 Build = Callable[[SparseRows, np.ndarray, Samples], Any]
 """From one sparse field's rows and the cells' depths to its entry in the batch."""
@@ -34,12 +34,12 @@ class _Matrix(CellCollator):
             raise InputError(f"depth={self.depth!r} has no effect without normalize=. Add it.")
 
     @abstractmethod
-    def _builder(self, context: Context) -> Build: ...
+    def _builder(self, context: ShardSetInfo) -> Build: ...
 
-    def _row_bytes(self, context: Context) -> int:
+    def _row_bytes(self, context: ShardSetInfo) -> int:
         return 0
 
-    def bind(self, context: Context) -> Collation:
+    def bind(self, context: ShardSetInfo) -> Collation:
         records = bind_records(context)
         names = [field.name for field in context.fields if field.kind == "sparse"]
         if not names:
@@ -73,7 +73,7 @@ class _Matrix(CellCollator):
             row_bytes=row_bytes if are_rows(context) else None,
         )
 
-    def _panels(self, context: Context) -> np.ndarray | None:
+    def _panels(self, context: ShardSetInfo) -> np.ndarray | None:
         """The rows of the `measured` mask, if batches are to have it."""
         if self.measured is not None and not self.measured:
             return None
@@ -107,10 +107,10 @@ class Dense(_Matrix):
             is there when some input lacks a gene that is being loaded.
     """
 
-    def _row_bytes(self, context: Context) -> int:
+    def _row_bytes(self, context: ShardSetInfo) -> int:
         return _width(context) * DTYPES[self.dtype].itemsize
 
-    def _builder(self, context: Context) -> Build:
+    def _builder(self, context: ShardSetInfo) -> Build:
         subset, scaling = _subset(context), self._scaling
         dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
         width = _width(context)
@@ -133,7 +133,7 @@ class Dense(_Matrix):
 class Sparse(_Matrix):
     """Cells as a CSR tensor of cells by genes. It takes the options of `Dense`."""
 
-    def _builder(self, context: Context) -> Build:
+    def _builder(self, context: ShardSetInfo) -> Build:
         genes, subset, scaling = context.genes, _subset(context), self._scaling
         dtype, brain = DTYPES[self.dtype], BRAIN.get(self.dtype)
         if subset is None and scaling is None and dtype == np.float32:
@@ -157,11 +157,11 @@ class Sparse(_Matrix):
         return build
 
 
-def _width(context: Context) -> int:
+def _width(context: ShardSetInfo) -> int:
     return context.n_genes if context.genes is None else len(context.genes)
 
 
-def _subset(context: Context) -> np.ndarray | None:
+def _subset(context: ShardSetInfo) -> np.ndarray | None:
     if context.genes is None:
         return None
     check_distinct(context)

@@ -10,10 +10,10 @@ import numpy as np
 from shardify._collate.dtypes import narrow
 from shardify._collate.scaling import Scaling, rescale
 from shardify._collate.streaming import stream
-from shardify._schema.intrinsics import fence
-from shardify._schema.kernels import i64, inner, kernel, u64
-from shardify._schema.row_order import SortScratch, sort_row
-from shardify._schema.sifting import sift
+from shardify._native.intrinsics import fence
+from shardify._native.kernels import i64, inner_kernel, kernel, u64
+from shardify._native.row_filter import sift
+from shardify._native.row_order import SortScratch, sort_row
 
 
 @kernel
@@ -85,7 +85,7 @@ def rewrite_sparse(
     return False
 
 
-@inner
+@inner_kernel
 def _keep(
     columns: np.ndarray, values: np.ndarray, start: int, end: int, to: int, subset: np.ndarray
 ) -> int:

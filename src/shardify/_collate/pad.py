@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from shardify._collate.base import Collation, Collator, Context, Samples
+from shardify._collate.base import Collation, Collator, Samples, ShardSetInfo
 from shardify._collate.checks import check_choice, check_count, check_keys
 from shardify._collate.matrices import Dense
 from shardify._collate.records import Padding, are_rows, bind_records
-from shardify._schema.errors import InputError, suggest
+from shardify._core.errors import InputError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Pad(Collator):
         if isinstance(self.length, Real) and self.multiple != 1:
             raise InputError("multiple= has no effect when every field has a length=. Drop one.")
 
-    def bind(self, context: Context) -> Collation:
+    def bind(self, context: ShardSetInfo) -> Collation:
         ragged = [field.name for field in context.fields if field.kind == "ragged"]
         paddings = dict.fromkeys(ragged, Padding(truncate=self.truncate))
         for option in ("length", "multiple", "value"):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardify._collate.base import Context, Samples
+from shardify._collate.base import Samples, ShardSetInfo
 from shardify._collate.checks import check_keys
+from shardify._core.errors import InputError
+from shardify._native.kernels import kernel
 from shardify._schema.columns import Arrays, Blobs
-from shardify._schema.errors import InputError
 from shardify._schema.fields import Field
-from shardify._schema.kernels import kernel
 
 _FILLER_BYTES = 4096
 """A multiple of every type's size, so that copies of the filler can be laid end to end."""
@@ -42,13 +42,13 @@ class _Copy(NamedTuple):
     mask: np.ndarray
 
 
-def are_rows(context: Context) -> bool:
+def are_rows(context: ShardSetInfo) -> bool:
     """Whether no sample's neighbours in a batch decide how its other fields are delivered."""
     return all(f.kind == "sparse" or (f.kind == "array" and not f.optional) for f in context.fields)
 
 
 def bind_records(
-    context: Context, paddings: Mapping[str, Padding] | None = None
+    context: ShardSetInfo, paddings: Mapping[str, Padding] | None = None
 ) -> Callable[[Samples], dict[str, Any]]:
     """A function that gives a batch's entries for the array, ragged and bytes fields."""
     blobs = [field.name for field in context.fields if field.kind == "bytes"]
@@ -70,7 +70,7 @@ def bind_records(
 
 
 class _Stacker:
-    def __init__(self, field: Field, padding: Padding, context: Context) -> None:
+    def __init__(self, field: Field, padding: Padding, context: ShardSetInfo) -> None:
         self.field, self.padding = field, padding
         self.filler = _filler(field, padding.value)
         self.same_tails = None not in field.shape[1:]

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from shardify._collate.base import Collator, Context, Samples
+from shardify._collate.base import Collator, Samples, ShardSetInfo
 from shardify._collate.checks import check_choice
 from shardify._collate.dtypes import DTYPES, dtype_name
-from shardify._schema.errors import InputError
-from shardify._schema.kernels import inner, u64
+from shardify._core.errors import InputError
+from shardify._native.kernels import inner_kernel, u64
 
 Scaling = tuple[float, float]
 """The total to scale to, and what to multiply natural logs by. Either is 0 to skip that step."""
@@ -60,7 +60,7 @@ class CellCollator(Collator):
     def _needs_obs(self) -> tuple[str, ...]:
         return () if self.depth is None else (self.depth,)
 
-    def _check_counts(self, context: Context) -> None:
+    def _check_counts(self, context: ShardSetInfo) -> None:
         name = type(self).__name__
         if context.values != "counts" and not self.assume_counts:
             raise InputError(
@@ -91,7 +91,7 @@ def new_memo() -> np.ndarray:
     return np.empty(2 * _MEMO, np.uint32)
 
 
-@inner
+@inner_kernel
 def rescale(values: np.ndarray, depth: float, scaling: Scaling, memo: np.ndarray) -> None:
     """Normalise and log one cell's float32 values in place.
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shardify._collate.base import Collation, Collator, Context, Samples
+from shardify._collate.base import Collation, Collator, Samples, ShardSetInfo
 from shardify._collate.checks import check_keys
 from shardify._collate.collators import as_collator
+from shardify._core.errors import InputError, listing, suggest
 from shardify._schema.classes import UNKNOWN, ClassName
-from shardify._schema.errors import InputError, listing, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class SoftLabels(Collator):
                     f"The target of {name!r} must be a number or a pair of them, not {target!r}."
                 )
 
-    def bind(self, context: Context) -> Collation:
+    def bind(self, context: ShardSetInfo) -> Collation:
         self._check_score(context)
         check_keys(["target"], context)
         low, high = self._by_class(context.classes)
@@ -64,7 +64,7 @@ class SoftLabels(Collator):
 
         return replace(inner, collate=collate)
 
-    def _check_score(self, context: Context) -> None:
+    def _check_score(self, context: ShardSetInfo) -> None:
         fields = {field.name: field for field in context.fields}
         if self.score not in fields:
             raise InputError(

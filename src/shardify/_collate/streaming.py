@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shardify._schema.intrinsics import LINE, stream_line, stream_widened
-from shardify._schema.kernels import i64, inner
+from shardify._native.intrinsics import LINE, stream_line, stream_widened
+from shardify._native.kernels import i64, inner_kernel
 
 
-@inner
+@inner_kernel
 def stream(source: np.ndarray, target: np.ndarray) -> None:
     """Fill a row from the start of another, which is of its type, or int32 for an int64.
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardify._collate.base import Collation, Collator, Context
+from shardify._collate.base import Collation, Collator, ShardSetInfo
 from shardify._collate.collators import as_collator
 from shardify._collate.dtypes import BFLOAT16
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._loading.per_sample import PerSample
 from shardify._loading.samples import Drawn
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import InputError, ShardifyWarning
 from shardify._schema.fields import Field
 
 _MOST_BINDINGS = 64
@@ -56,7 +56,7 @@ class Recipe:
 class BatchMaker:
     """Threads call it at once. A copy in another process binds its collator again."""
 
-    def __init__(self, recipe: Recipe, context: Context) -> None:
+    def __init__(self, recipe: Recipe, context: ShardSetInfo) -> None:
         self.recipe, self.context = recipe, context
         recipe.per_sample.check(context)
         self.collator = as_collator(recipe.collate, context.fields)

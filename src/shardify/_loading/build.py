@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardify._collate.base import Context
+from shardify._collate.base import ShardSetInfo
+from shardify._core.errors import InputError, suggest, warn
 from shardify._loading.batches import BatchMaker, Recipe, obs_arrays
-from shardify._loading.course import Course
-from shardify._loading.feed import Feed, HeldFeed, ShardFeed
+from shardify._loading.buffers import Pool
+from shardify._loading.epoch_state import EpochState
 from shardify._loading.gene_choice import (
     check_measured,
     choose_genes,
@@ -18,18 +19,17 @@ from shardify._loading.gene_choice import (
     genes_digest,
     review_variable,
 )
-from shardify._loading.loader import Loader, Running
+from shardify._loading.loader import Loader, RuntimeOptions
 from shardify._loading.memory import check_in_memory
-from shardify._loading.pool import Pool
+from shardify._loading.readers import Feed, HeldFeed, ShardFeed
 from shardify._loading.samples import Surroundings
 from shardify._loading.selection import SelectedPlan, Selection
 from shardify._loading.stages import ReadStage
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
-from shardify._schema.errors import InputError, suggest, warn
 from shardify._schema.fields import Field
-from shardify._schema.variable_genes import HighlyVariable
+from shardify._stats.variable_genes import HighlyVariable
 from shardify._store.catalog import Catalog
 from shardify._store.shard_set import ShardSet, catalog_of, review_edits, stored_obs
 from shardify._store.totals import check_totals
@@ -98,9 +98,9 @@ def _schema(shards: ShardSet) -> "Schema":
 def shard_loader(
     shards: ShardSet,
     selection: Selection,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     wanted: Wanted,
-    running: Running,
+    running: RuntimeOptions,
     place: tuple[Any, Any],
     in_memory: bool,
 ) -> Loader:
@@ -114,11 +114,11 @@ def shard_loader(
     cursor = Cursor(
         [part.id for part in manifest.parts], plan_for, genes_digest(wanted.genes, genes)
     )
-    course = Course(cursor, *place)
+    course = EpochState(cursor, *place)
     for remark in cursor.plan().remarks():
         warn(remark)
 
-    context = Context(
+    context = ShardSetInfo(
         fields=choose_fields(manifest.fields, wanted.fields),
         classes=manifest.classes,
         values=manifest.values,

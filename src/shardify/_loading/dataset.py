@@ -7,10 +7,10 @@ from typing import Any
 import webdataset as wds
 from torch.utils.data import get_worker_info
 
-from shardify._loading.course import Course, PlanStage
+from shardify._core.errors import InputError
+from shardify._loading.epoch_state import EpochState, PlanStage
 from shardify._loading.stages import worker_share
 from shardify._sampling.plan import Window
-from shardify._schema.errors import InputError
 
 _WORKER_KEYS = {"start", "taken", "workers", "world_size"}
 
@@ -18,7 +18,7 @@ _WORKER_KEYS = {"start", "taken", "workers", "world_size"}
 class _Walk:
     """The first and last of our stages. The copies that `compose` makes share one."""
 
-    def __init__(self, course: Course) -> None:
+    def __init__(self, course: EpochState) -> None:
         self.course = course
         self._stage: PlanStage | None = None
         # The generation in which `start` made `_stage`, until an iteration takes it.
@@ -91,7 +91,7 @@ class _Walk:
 class Dataset(wds.DataPipeline):
     """Yields whole batches, so give a `DataLoader` `batch_size=None`."""
 
-    def __init__(self, course: Course, stages: Sequence[Callable[..., Any]]) -> None:
+    def __init__(self, course: EpochState, stages: Sequence[Callable[..., Any]]) -> None:
         course.share()
         self._walk = _Walk(course)
         super().__init__(self._walk.plan, *stages, self._walk.count)

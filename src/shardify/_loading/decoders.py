@@ -5,8 +5,8 @@ from typing import Any
 
 from webdataset import autodecode
 
+from shardify._core.errors import InputError, ShardifyError, listing, require, suggest, warn
 from shardify._loading.samples import Drawn
-from shardify._schema.errors import InputError, ShardifyError, listing, require, suggest, warn
 from shardify._schema.fields import Field
 
 _HARMLESS = ("cls", "id", "index", "json", "npy", "npz", "text", "txt")

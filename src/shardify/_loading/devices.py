@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from shardify._collate.base import Collation, Collator, Context
+from shardify._collate.base import Collation, Collator, ShardSetInfo
 from shardify._collate.collators import as_collator
 from shardify._collate.matrices import Dense, Sparse
-from shardify._loading.ahead import Job
-from shardify._schema.errors import InputError, ShardifyWarning
+from shardify._core.errors import InputError, ShardifyWarning
+from shardify._loading.prefetch import PrefetchTask
 
 HOST = torch.device("cpu")
 
@@ -42,7 +42,7 @@ class DenseOnDevice(Collator):
 
     dense: str | Collator
 
-    def bind(self, context: Context) -> Collation:
+    def bind(self, context: ShardSetInfo) -> Collation:
         dense = as_collator(self.dense, context.fields)
         # Bound in any case, so that errors and warnings speak of what the user asked for.
         collation = dense.bind(context)
@@ -103,7 +103,9 @@ class Move:
         return values.new_zeros(tensor.shape).index_put_((rows, columns), values)
 
 
-def pin(jobs: Generator[Job, None, None], index: int) -> Generator[Job, None, None]:
+def pin(
+    jobs: Generator[PrefetchTask, None, None], index: int
+) -> Generator[PrefetchTask, None, None]:
     """A stage that has each batch pinned by the thread that makes it."""
 
     def pinned(run: Callable[[], Any]) -> Any:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardify._collate.base import Context
+from shardify._collate.base import ShardSetInfo
+from shardify._core.errors import InputError, listing, warn
 from shardify._loading.selection import Selection
-from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.variable_genes import HighlyVariable, variable_columns
+from shardify._stats.variable_genes import HighlyVariable, variable_columns
 from shardify._store.shard_set import ShardSet, mask_of, stored_obs
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def default_medians(shards: ShardSet, is_filtered: bool) -> "pd.DataFrame":
     return shards.gene_statistics()
 
 
-def check_measured(context: Context, drawn_panels: Callable[[], np.ndarray]) -> None:
+def check_measured(context: ShardSetInfo, drawn_panels: Callable[[], np.ndarray]) -> None:
     """Refuse cells that would all be zeros because they measured none of the loaded genes.
 
     Args:

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 import webdataset as wds
 
-from shardify._loading.course import Course, PlanStage
+from shardify._core.errors import InputError
+from shardify._core.lazy import cached_property
 from shardify._loading.dataset import Dataset
 from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
-from shardify._loading.feed import Reads
+from shardify._loading.epoch_state import EpochState, PlanStage
 from shardify._loading.memory import check_memory
+from shardify._loading.readers import Reads
 from shardify._loading.stages import CollateStage, ReadStage
 from shardify._loading.workers import from_workers
 from shardify._sampling.policies import is_whole
 from shardify._sampling.state import checked_epoch
-from shardify._schema.errors import InputError
-from shardify._schema.lazy import cached_property
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True)
-class Running:
+class RuntimeOptions:
     """Where batches are made. None of it changes them. `wds_loader` documents the options."""
 
     num_workers: int = 0
@@ -50,7 +50,9 @@ class Loader:
         reads: Counts of the requests, bytes and samples read so far in this process.
     """
 
-    def __init__(self, course: Course, read: ReadStage, running: Running, reads: Reads) -> None:
+    def __init__(
+        self, course: EpochState, read: ReadStage, running: RuntimeOptions, reads: Reads
+    ) -> None:
         check_memory(course, read, running.num_workers, running.threads)
         self.reads = reads
         self._course, self._read, self._running = course, read, running

@@ -8,15 +8,15 @@ from contextlib import suppress
 
 from shardify._collate.matrices import Dense, Sparse
 from shardify._collate.pad import Pad
-from shardify._loading.ahead import LEAST_DEPTH, prefetch_depth
+from shardify._core.cgroups import memory_limit
+from shardify._core.cores import ranks_on_node
+from shardify._core.errors import InputError, warn
+from shardify._core.units import counted, in_bytes
 from shardify._loading.batches import BatchMaker
-from shardify._loading.course import Course
-from shardify._loading.feed import ShardFeed
+from shardify._loading.epoch_state import EpochState
+from shardify._loading.prefetch import LEAST_DEPTH, prefetch_depth
+from shardify._loading.readers import ShardFeed
 from shardify._loading.stages import ReadStage, thread_count
-from shardify._schema.cgroups import memory_limit
-from shardify._schema.cores import ranks_on_node
-from shardify._schema.errors import InputError, warn
-from shardify._schema.units import counted, in_bytes
 
 _LARGE_BATCH = 250_000_000
 _SAFE_SHARE = 0.8
@@ -60,7 +60,7 @@ def _row_bytes(batches: BatchMaker) -> int:
     return row_bytes or 0
 
 
-def check_memory(course: Course, read: ReadStage, workers: int, threads: int | None) -> None:
+def check_memory(course: EpochState, read: ReadStage, workers: int, threads: int | None) -> None:
     """Refuse batches that cannot fit. Warn if they are very large or the buffers may not fit."""
     plan, world_size = course.cursor.plan(), 1
     with suppress(InputError):  # The process group may not exist yet. Iterating asks again.

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardify._collate.base import Context
+from shardify._collate.base import ShardSetInfo
+from shardify._core.errors import InputError, suggest, warn
 from shardify._loading.decoders import Decoding
 from shardify._loading.samples import Drawn
 from shardify._schema.classes import ClassName
 from shardify._schema.columns import Arrays
-from shardify._schema.errors import InputError, suggest, warn
 from shardify._schema.fields import Field
 
 Columns = dict[str, list[Any]]
@@ -53,7 +53,7 @@ class PerSample:
     def __bool__(self) -> bool:
         return bool(self._decoding or self._by_field) or self._whole is not None
 
-    def check(self, context: Context) -> None:
+    def check(self, context: ShardSetInfo) -> None:
         names = [field.name for field in context.fields if field.kind != "sparse"]
         if self and not names:
             raise InputError(
@@ -77,7 +77,7 @@ class PerSample:
                 if not callable(function):
                     raise InputError(f"The transform of {name!r} is not a function: {function!r}.")
 
-    def apply(self, drawn: Drawn, context: Context) -> tuple["Transformed", dict[str, Any]]:
+    def apply(self, drawn: Drawn, context: ShardSetInfo) -> tuple["Transformed", dict[str, Any]]:
         """Samples for the collator, and the batch's entries that are not for it to handle."""
         columns = {
             field.name: self._column(field, drawn, context.classes)

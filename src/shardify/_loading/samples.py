@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardify._loading.feed import Feed, Request
-from shardify._loading.pool import Pool
+from shardify._loading.buffers import Pool
+from shardify._loading.readers import Feed, Request
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
-from shardify._store.decode import Scanned
+from shardify._store.codec.decode import SampleBuffer
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Drawn:
     """The draws `part` of a window."""
 
     around: Surroundings
-    scanned: Scanned
+    scanned: SampleBuffer
     request: Request
     window_seeds: np.ndarray
     part: slice

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing
 from shardify._sampling.mix import Mix
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._schema.classes import UNKNOWN, ClassName
-from shardify._schema.errors import InputError, listing
-from shardify._schema.where import checked_where
 from shardify._store.catalog import Catalog, Runs
 from shardify._store.shard_set import ShardSet, catalog_of, mask_of, stored_obs
 from shardify._store.storage import Storage
+from shardify._tables.where import checked_where
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,7 +117,7 @@ class SelectedPlan(Plan):
     """The plan over a selection from a shard set's first `parts` parts."""
 
     def __init__(
-        self, shards: ShardSet, selection: Selection, sampling: Sampling, parts: int
+        self, shards: ShardSet, selection: Selection, sampling: SamplingOptions, parts: int
     ) -> None:
         if selection.balance_by and not sampling.shuffle:
             raise InputError(

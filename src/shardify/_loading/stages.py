@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from shardify._loading.ahead import Failure, Job, run_ahead
+from shardify._core.cores import ranks_on_node, usable_cores
 from shardify._loading.batches import BatchMaker, Make
-from shardify._loading.feed import Feed, Request
+from shardify._loading.prefetch import Failure, PrefetchTask, run_ahead
+from shardify._loading.readers import Feed, Request
 from shardify._loading.samples import Drawn, Surroundings
 from shardify._sampling.plan import Window
-from shardify._schema.cores import ranks_on_node, usable_cores
 
 _MOST_THREADS = 8
 """Past this, threads mostly queue for the GIL."""
@@ -66,17 +66,18 @@ class _Load:
         self._made = itertools.count(1)
         self.released = threading.Event()
 
-    def reads(self) -> list[Job]:
+    def reads(self) -> list[PrefetchTask]:
         self._scanned, reads = self.request.start()
         self.pending = [Future() for _ in reads]
         pairs = zip(self.pending, reads, strict=True)
         return [
-            Job(partial(_settle, future, read), False, self._feed.close) for future, read in pairs
+            PrefetchTask(partial(_settle, future, read), False, self._feed.close)
+            for future, read in pairs
         ]
 
-    def batches(self, around: Surroundings, make: Make) -> Iterator[Job]:
+    def batches(self, around: Surroundings, make: Make) -> Iterator[PrefetchTask]:
         for offsets in self.groups:
-            yield Job(partial(self._batches, offsets, around, make), True)
+            yield PrefetchTask(partial(self._batches, offsets, around, make), True)
 
     def _batches(self, offsets: list[int], around: Surroundings, make: Make) -> Any:
         def together(edges: list[int]) -> tuple[list[Any], int]:
@@ -117,7 +118,7 @@ class ReadStage:
     batches: BatchMaker
     sample_bytes: int
 
-    def __call__(self, windows: Iterator[Window]) -> Generator[Job, None, None]:
+    def __call__(self, windows: Iterator[Window]) -> Generator[PrefetchTask, None, None]:
         feed, make = self.around.feed.open(), self.batches.maker()
         at_once = self.batches.at_once(self.sample_bytes)
 
@@ -125,9 +126,9 @@ class ReadStage:
             window = next(windows, None)
             return _Load(window, feed.request(window.positions), feed, at_once) if window else None
 
-        def looking() -> tuple[Future[_Load | None], Job]:
+        def looking() -> tuple[Future[_Load | None], PrefetchTask]:
             future: Future[_Load | None] = Future()
-            return future, Job(partial(_settle, future, look_up), False, feed.close)
+            return future, PrefetchTask(partial(_settle, future, look_up), False, feed.close)
 
         reading: list[Future[None]] = []
         try:
@@ -161,7 +162,9 @@ class ReadStage:
             feed.close()
 
 
-def _interleave(others: list[Job], batches: Iterator[Job], among: int) -> Iterator[Job]:
+def _interleave(
+    others: list[PrefetchTask], batches: Iterator[PrefetchTask], among: int
+) -> Iterator[PrefetchTask]:
     """All of both, with `others` spread over the first `among` batches."""
     given = 0
     for number, job in enumerate(others):
@@ -178,7 +181,7 @@ class CollateStage:
 
     threads: int | None
 
-    def __call__(self, jobs: Generator[Job, None, None]) -> Generator[Any, None, None]:
+    def __call__(self, jobs: Generator[PrefetchTask, None, None]) -> Generator[Any, None, None]:
         sharers = ranks_on_node() * worker_share()[1]
         with closing(run_ahead(jobs, thread_count(self.threads, sharers), sharers)) as groups:
             for group in groups:

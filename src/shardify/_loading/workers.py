@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import webdataset as wds
 
-from shardify._loading.course import PlanStage
-from shardify._schema.errors import ShardifyError
-from shardify._schema.system_errors import permission_message
+from shardify._core.errors import ShardifyError
+from shardify._core.system_errors import permission_message
+from shardify._loading.epoch_state import PlanStage
 
 _FEEDER_SECONDS = 1.0
 

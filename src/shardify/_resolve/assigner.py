@@ -5,18 +5,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardify._resolve.draws import draw
-from shardify._resolve.filters import Selection
-from shardify._resolve.groups import split_codes
-from shardify._resolve.labels import Labels, RollUp, in_order, report_lookalikes, report_unseen
-from shardify._resolve.leaks import report_splits
+from shardify._core.errors import ShardifyWarning
+from shardify._core.units import counted
+from shardify._resolve.diagnostics import Diagnostics, Problems
+from shardify._resolve.filters import KeptRows
+from shardify._resolve.labels.classes import (
+    Labels,
+    RollUp,
+    in_order,
+    report_lookalikes,
+    report_unseen,
+)
+from shardify._resolve.options import FilterOptions
 from shardify._resolve.outcome import Assignment, Existing, Measures
-from shardify._resolve.remarks import Problems, Remarks
-from shardify._resolve.splits import Splitter, tally
+from shardify._resolve.random_keys import draw
+from shardify._resolve.splits.groups import split_codes
+from shardify._resolve.splits.leaks import report_splits
+from shardify._resolve.splits.splitter import Splitter, tally
 from shardify._schema.classes import SPLITS, ClassName
-from shardify._schema.errors import ShardifyWarning
-from shardify._schema.options import FilterOptions
-from shardify._schema.units import counted
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Assigner:
     seed: int
     problems: Problems
 
-    def assign(self, measures: Measures | None, remarks: Remarks) -> Assignment:
+    def assign(self, measures: Measures | None, remarks: Diagnostics) -> Assignment:
         """Apply every filter, but those on the matrix only if there are `measures`."""
         selection = self._select()
         if measures is not None:
@@ -83,16 +89,16 @@ class Assigner:
         """Every row that the matrix filters, and the class filters after them, might keep."""
         selection = self._select()
         with warnings.catch_warnings(action="ignore", category=ShardifyWarning):
-            labels = self._classify(selection.rows, Remarks())
+            labels = self._classify(selection.rows, Diagnostics())
         return self._split(selection, labels)
 
-    def _select(self) -> Selection:
-        selection = Selection(np.arange(len(self.labels.codes), dtype=np.int64))
+    def _select(self) -> KeptRows:
+        selection = KeptRows(np.arange(len(self.labels.codes), dtype=np.int64))
         if self.where is not None:
             selection.keep(self.where, "where")
         return selection
 
-    def _classify(self, rows: np.ndarray, remarks: Remarks) -> Labels:
+    def _classify(self, rows: np.ndarray, remarks: Diagnostics) -> Labels:
         labels, known = self.labels.take(rows), self.known
         if self.roll_up is not None and len(rows):
             with self.problems.tolerated():
@@ -105,7 +111,7 @@ class Assigner:
     def _held(self, classes: tuple[ClassName, ...]) -> np.ndarray:
         return np.pad(self.known.counts, ((0, len(classes) - len(self.known.classes)), (0, 0)))
 
-    def _split(self, selection: Selection, labels: Labels) -> Assignment:
+    def _split(self, selection: KeptRows, labels: Labels) -> Assignment:
         rows = selection.rows
         new = list(labels.counts().keys() - set(self.known.classes))
         classes = (*self.known.classes, *in_order(new, self.label))

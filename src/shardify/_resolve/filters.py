@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardify._resolve.draws import choose
-from shardify._resolve.labels import Labels
+from shardify._core.errors import InputError, listing
+from shardify._core.options import flag_of
+from shardify._core.units import counted
+from shardify._resolve.diagnostics import Diagnostics
+from shardify._resolve.genes.vocabulary import Vocabulary
+from shardify._resolve.labels.classes import Labels
+from shardify._resolve.options import FilterOptions
 from shardify._resolve.outcome import Measures
-from shardify._resolve.remarks import Remarks
-from shardify._resolve.vocabulary import Vocabulary
+from shardify._resolve.random_keys import choose
 from shardify._schema.classes import ClassName
-from shardify._schema.errors import InputError, listing
-from shardify._schema.options import FilterOptions, flag_of
-from shardify._schema.units import counted
 
 
 def matrix_filters(options: FilterOptions) -> list[str]:
@@ -27,7 +28,7 @@ def require_measurable(
     cells: bool,
     sources: Sequence[str],
     genes: Vocabulary | None,
-    remarks: Remarks,
+    remarks: Diagnostics,
 ) -> None:
     """Refuse a filter on the matrix that could not drop what it is meant to."""
     if (flags := matrix_filters(options)) and not cells:
@@ -55,7 +56,7 @@ def require_measurable(
 
 
 @dataclass
-class Selection:
+class KeptRows:
     """The input rows that are left, and how many each filter dropped."""
 
     rows: np.ndarray
@@ -82,7 +83,7 @@ class Selection:
         held: Mapping[ClassName, int],
         options: FilterOptions,
         seed: int,
-        remarks: Remarks,
+        remarks: Diagnostics,
     ) -> Labels:
         """Filter by class size, and give the labels that are left.
 

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardify._resolve import positions
-from shardify._resolve.label_tables import read_renames
-from shardify._resolve.obo import read_hierarchy
+from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.options import pairs
+from shardify._resolve.genes import positions
+from shardify._resolve.labels.tables import read_renames
+from shardify._resolve.ontology.obo import read_hierarchy
+from shardify._resolve.options import GeneOptions, ResolveOptions
 from shardify._resolve.outcome import Existing
-from shardify._schema.errors import InputError, listing, note, warn
-from shardify._schema.options import GeneOptions, Options, pairs
 
 _MISSING, _CHANGED = "is no longer there", "has changed"
 
@@ -30,7 +31,7 @@ class OptionFiles:
     unusable: dict[str, str]
 
     @classmethod
-    def check(cls, options: Options, existing: Existing | None) -> "OptionFiles":
+    def check(cls, options: ResolveOptions, existing: Existing | None) -> "OptionFiles":
         """Compare the inherited files with the shard set, and say which cannot be used."""
         digests, unusable = {}, {}
         for path, option in named_files(options).items():
@@ -69,7 +70,7 @@ class OptionFiles:
         return options
 
 
-def named_files(options: Options) -> dict[str, str]:
+def named_files(options: ResolveOptions) -> dict[str, str]:
     """The flag of each file whose content the shard set keeps a part of."""
     labels, genes = options.labels, options.genes
     named = dict.fromkeys(pairs(labels.hierarchy).values(), "--hierarchy")
@@ -93,7 +94,7 @@ def _digest(path: str) -> str | None:
         return None
 
 
-def _agrees(path: str, options: Options, existing: Existing) -> bool:
+def _agrees(path: str, options: ResolveOptions, existing: Existing) -> bool:
     """For a shard set that recorded no digest: whether the file still gives what is stored."""
     schema = existing.schema
     try:

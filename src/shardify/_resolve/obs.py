@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from shardify._core.errors import listing, note, suggest
+from shardify._resolve.diagnostics import Problems
 from shardify._resolve.outcome import Assignment, Measures
-from shardify._resolve.remarks import Problems
 from shardify._schema.classes import SPLITS
 from shardify._schema.encoders import text_of
-from shardify._schema.errors import listing, note, suggest
-from shardify._schema.frames import merge_frames
 from shardify._sources.base import Source
+from shardify._tables.frames import merge_frames
 
 OWN_COLUMNS = ("_source", "_row", "_split", "_label", "_total_counts", "_n_genes")
 
@@ -21,7 +21,7 @@ _MEASURED_BY = {"_total_counts": "--min-counts", "_n_genes": "--min-genes"}
 
 
 @dataclass(frozen=True)
-class Samples:
+class InputSamples:
     """Every input row, counted through all sources in order.
 
     Attributes:
@@ -79,7 +79,7 @@ class Samples:
         return f"{self.names[source]} has no obs column {column!r}, which {flag} needs. {remedy}"
 
 
-def gather(sources: Sequence[Source], taken: Iterable[str], problems: Problems) -> Samples:
+def gather(sources: Sequence[Source], taken: Iterable[str], problems: Problems) -> InputSamples:
     """Read and merge every source's obs. `taken` are the source names already in use."""
     names = _distinct([source.name for source in sources], set(taken))
     sizes: list[int] = []
@@ -99,7 +99,7 @@ def gather(sources: Sequence[Source], taken: Iterable[str], problems: Problems) 
     codes = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
     obs["_source"] = pd.Categorical.from_codes(codes, categories=pd.Index(names))
     obs["_row"] = np.arange(len(obs)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return Samples(obs, names, tuple(sizes), tuple(columns))
+    return InputSamples(obs, names, tuple(sizes), tuple(columns))
 
 
 def _distinct(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
@@ -119,7 +119,9 @@ def _distinct(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def kept_obs(samples: Samples, assignment: Assignment, measures: Measures | None) -> pd.DataFrame:
+def kept_obs(
+    samples: InputSamples, assignment: Assignment, measures: Measures | None
+) -> pd.DataFrame:
     """The kept rows, with our columns last. `measures` is None where they are not of cells."""
     rows = assignment.rows
     whole = len(rows) == len(samples.obs)

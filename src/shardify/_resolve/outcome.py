@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.lazy import cached_property
 from shardify._schema.classes import ClassName
-from shardify._schema.lazy import cached_property
 from shardify._schema.schema import Schema
 
 GENE, MITOCHONDRIAL = 1, 2

@@ -5,24 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardify._core.errors import note, warn
+from shardify._core.lazy import cached_property
 from shardify._resolve.assigner import Assigner, Known
+from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.filters import matrix_filters, require_measurable
-from shardify._resolve.hierarchies import resolve_hierarchies
+from shardify._resolve.genes.vocabulary import Vocabulary, resolve_genes
 from shardify._resolve.inherited import OptionFiles
-from shardify._resolve.kept_codes import trimmed
-from shardify._resolve.labelling import Labelling
-from shardify._resolve.leaks import report_identical
+from shardify._resolve.labels.labelling import Labelling
 from shardify._resolve.obs import gather, kept_obs
+from shardify._resolve.ontology.hierarchies import resolve_hierarchies
+from shardify._resolve.ontology.kept_codes import trimmed
+from shardify._resolve.options import ResolveOptions
 from shardify._resolve.outcome import Assignment, Existing, Measures, Outcome
-from shardify._resolve.remarks import Problems, Remarks
 from shardify._resolve.rules import Rules
 from shardify._resolve.source_fields import common_fields, unstored_findings
+from shardify._resolve.splits.leaks import report_identical
 from shardify._resolve.values import Matrices, are_cells, require_one_kind_of_sample
-from shardify._resolve.vocabulary import Vocabulary, resolve_genes
-from shardify._schema.errors import note, warn
 from shardify._schema.fields import Field, merge_fields
-from shardify._schema.lazy import cached_property
-from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
 
@@ -47,15 +47,16 @@ class Resolver:
     def __init__(
         self,
         sources: Sequence[Source],
-        options: Options,
+        options: ResolveOptions,
         *,
+        seed: int = 0,
         existing: Existing | None = None,
         like: Schema | None = None,
         problems: list[str] | None = None,
     ) -> None:
         self._options, self._problems = options, Problems(problems)
         self._previous = existing.schema if existing else like
-        self._remarks, self._said = Remarks(), set[str]()
+        self._remarks, self._said = Diagnostics(), set[str]()
         taken = existing.obs["_source"].unique() if existing else ()
         self._samples = gather(sources, taken, self._problems)
         self.names, self.sizes = self._samples.names, self._samples.sizes
@@ -103,7 +104,7 @@ class Resolver:
         inherited = self._previous if existing or (like and self.label) else None
         self._schema = self._describe(inherited, labelling)
         rules = Rules(self._samples, self._schema, self._problems)
-        seed, defaults = options.output.seed, [source.default_split() for source in sources]
+        defaults = [source.default_split() for source in sources]
         self._assigner = Assigner(
             label=self.label,
             labels=labels,
@@ -130,13 +131,15 @@ class Resolver:
     def preview(self) -> Outcome:
         """What `finish` would give if no cell failed a filter on the matrix."""
         if flags := matrix_filters(self._options.filters):
-            self._say(Remarks(notes=[f"{', '.join(flags)}: not applied until the matrix is read."]))
+            self._say(
+                Diagnostics(notes=[f"{', '.join(flags)}: not applied until the matrix is read."])
+            )
         return self._outcome(*self._without_matrix, None, self._schema.values)
 
     def finish(self, measures: Measures) -> Outcome:
         """The final word, once every candidate has been read. Its rows are among theirs."""
         if matrix_filters(self._options.filters):
-            remarks = Remarks()
+            remarks = Diagnostics()
             assignment = self._assigner.assign(measures, remarks)
         else:
             assignment, remarks = self._without_matrix
@@ -148,8 +151,8 @@ class Resolver:
         return self._outcome(assignment, remarks, measures, values)
 
     @cached_property
-    def _without_matrix(self) -> tuple[Assignment, Remarks]:
-        remarks = Remarks()
+    def _without_matrix(self) -> tuple[Assignment, Diagnostics]:
+        remarks = Diagnostics()
         assignment = self._assigner.assign(None, remarks)
         self._say(remarks)
         return assignment, remarks
@@ -203,7 +206,7 @@ class Resolver:
     def _outcome(
         self,
         assignment: Assignment,
-        remarks: Remarks,
+        remarks: Diagnostics,
         measures: Measures | None,
         values: str | None,
     ) -> Outcome:
@@ -234,7 +237,7 @@ class Resolver:
             },
         )
 
-    def _say(self, remarks: Remarks) -> None:
+    def _say(self, remarks: Diagnostics) -> None:
         for say, messages in ((note, remarks.notes), (warn, remarks.warnings)):
             for message in messages:
                 if message not in self._said:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from shardify._resolve.given_splits import TEST, VAL
-from shardify._resolve.groups import Groups
-from shardify._resolve.obs import Samples
-from shardify._resolve.remarks import Problems, Remarks
-from shardify._resolve.splits import Splitter, check_options
-from shardify._schema.errors import InputError, listing
-from shardify._schema.expressions import Expression
-from shardify._schema.options import Options, SplitOptions
+from shardify._core.errors import InputError, listing
+from shardify._resolve.diagnostics import Diagnostics, Problems
+from shardify._resolve.obs import InputSamples
+from shardify._resolve.options import ResolveOptions, SplitOptions
+from shardify._resolve.splits.given import TEST, VAL
+from shardify._resolve.splits.groups import Groups
+from shardify._resolve.splits.splitter import Splitter, check_options
 from shardify._schema.schema import Schema
+from shardify._tables.expressions import Expression
 
 
-def columns_named(options: Options) -> list[str]:
+def columns_named(options: ResolveOptions) -> list[str]:
     """The obs columns that filters and splits refer to."""
     splits = options.splits
     columns = [*splits.split_by, *splits.test_by, *filter(None, [splits.split_column])]
@@ -33,7 +33,7 @@ def columns_named(options: Options) -> list[str]:
 class Rules:
     """In a dry run, an option that has a problem is reported and then ignored."""
 
-    samples: Samples
+    samples: InputSamples
     schema: Schema
     problems: Problems
 
@@ -52,7 +52,7 @@ class Rules:
         seed: int,
         defaults: Sequence[str | None],
         existing: pd.DataFrame | None,
-        remarks: Remarks,
+        remarks: Diagnostics,
     ) -> Splitter:
         """`defaults` are the sources' own split columns, and `existing` the appended-to obs."""
         own = list(dict.fromkeys(filter(None, defaults)))

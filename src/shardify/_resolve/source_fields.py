@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardify._resolve.remarks import Remarks
-from shardify._schema.errors import InputError, listing
+from shardify._core.errors import InputError, listing
+from shardify._resolve.diagnostics import Diagnostics
 from shardify._schema.fields import Field, check_field, merge_fields
 from shardify._sources.base import Source
-from shardify._sources.cells.source import Cells
+from shardify._sources.cells.source import CellSource
 
 Owned = tuple[str, Sequence[Field]]
 """The name of a source or a schema, and its fields."""
@@ -17,7 +17,7 @@ Owned = tuple[str, Sequence[Field]]
 def common_fields(
     before: Sequence[Owned],
     own: Sequence[Owned],
-    remarks: Remarks,
+    remarks: Diagnostics,
     *,
     appending: bool,
     frozen: bool,
@@ -53,13 +53,13 @@ def common_fields(
 
 def unstored_findings(sources: Sequence[Source]) -> dict[str, Any]:
     """For the manifest: the inputs' layers and obsm entries that no field holds."""
-    cells = [source for source in sources if isinstance(source, Cells)]
+    cells = [source for source in sources if isinstance(source, CellSource)]
     layers = sorted({name for source in cells for name in source.unstored_layers})
     obsm = sorted({key for source in cells for key in source.unstored_obsm})
     return {"not_stored": {"layers": layers, "obsm": obsm}} if layers or obsm else {}
 
 
-def _compare_names(named: Sequence[tuple[str, Field]], drop: bool, remarks: Remarks) -> None:
+def _compare_names(named: Sequence[tuple[str, Field]], drop: bool, remarks: Diagnostics) -> None:
     """Refuse a table whose columns are not those of the first, except for any to `drop`."""
     first, model = named[0]
     wanted, dropped = dict.fromkeys(model.columns or ()), dict[str, None]()
@@ -86,7 +86,7 @@ def _compare_names(named: Sequence[tuple[str, Field]], drop: bool, remarks: Rema
 
 
 def _compare_unnamed(
-    holders: Sequence[tuple[str, Field]], named: tuple[str, Field], remarks: Remarks
+    holders: Sequence[tuple[str, Field]], named: tuple[str, Field], remarks: Diagnostics
 ) -> None:
     first, model = named
     unnamed = [(owner, field) for owner, field in holders if field.columns is None]
@@ -104,7 +104,7 @@ def _compare_unnamed(
         )
 
 
-def _compare_shapes(holders: Sequence[tuple[str, Field]], remarks: Remarks) -> None:
+def _compare_shapes(holders: Sequence[tuple[str, Field]], remarks: Diagnostics) -> None:
     """Other samples often differ in length, but obsm entries that do are not the same thing."""
     obsm = [(owner, field) for owner, field in holders if field.on_request and field.shape]
     for owner, field in obsm[1:]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardify._resolve.remarks import Problems, Remarks
-from shardify._resolve.vocabulary import Vocabulary
-from shardify._schema.errors import InputError, listing
+from shardify._core.errors import InputError, listing
+from shardify._resolve.diagnostics import Diagnostics, Problems
+from shardify._resolve.genes.vocabulary import Vocabulary
 from shardify._schema.fields import Field
 from shardify._schema.schema import Schema
 
@@ -52,7 +52,7 @@ class Matrices:
     def sampled_kind(self, problems: Problems) -> str | None:
         return self._one_kind(dict(zip(self.names, self.sampled, strict=True)), problems)
 
-    def settle(self, seen: Sequence[str], kept: Sequence[int], remarks: Remarks) -> str | None:
+    def settle(self, seen: Sequence[str], kept: Sequence[int], remarks: Diagnostics) -> str | None:
         """The kind of the `kept` sources, now that all their values have been `seen`."""
         if not self.names:
             return None

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from shardify._core.errors import InputError, listing, note, warn
 from shardify._review.hdf5_output import whole_hdf5
 from shardify._schema.encoders import text
-from shardify._schema.errors import InputError, listing, note, warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._store.catalog import Catalog
-from shardify._store.decode import Scanned
+from shardify._store.codec.decode import SampleBuffer
 from shardify._store.shard_set import ShardSet, catalog_of
 from shardify._store.sweep import block_samples, read_block
 
@@ -122,7 +122,7 @@ class _SparseWriter:
             group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK,))
         group.create_dataset("indptr", (len(catalog) + 1,), np.int64)
 
-    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
         rows = scanned.sparse(self._field, picks, self._width, self._exact)
         group, before = self._group, len(self._group["data"])
         values = rows.values.astype(group["data"].dtype)
@@ -145,7 +145,7 @@ class _ArrayWriter:
         )
         self._array.attrs.update(_ARRAY)
 
-    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
         self._array[first : first + len(picks)] = np.stack(scanned.listed(self._field, picks))
 
 
@@ -173,7 +173,7 @@ class _TableWriter:
         for column in self._columns:
             column.attrs.update(_ARRAY)
 
-    def add(self, scanned: Scanned, picks: np.ndarray, first: int) -> None:
+    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
         block = np.stack(scanned.listed(self._field, picks), axis=1)
         for column, values in zip(self._columns, block, strict=True):
             column[first : first + len(picks)] = values

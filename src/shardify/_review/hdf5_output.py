@@ -16,8 +16,8 @@ from typing import Any
 
 import h5py
 
-from shardify._schema.atomic import aside
-from shardify._schema.errors import ShardifyError
+from shardify._core.atomic import aside
+from shardify._core.errors import ShardifyError
 
 
 class _Stream(io.RawIOBase):

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shardify._core.errors import listing
+from shardify._core.options import flag_of
+from shardify._core.units import counted, in_bytes
 from shardify._schema.classes import SPLITS, display
-from shardify._schema.errors import listing
-from shardify._schema.options import flag_of
-from shardify._schema.units import counted, in_bytes
 from shardify._store.manifest import VERSION, Manifest
 
 _PACK_FROM = 1_000_000

@@ -7,15 +7,16 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from shardify._schema.cores import usable_cores
-from shardify._schema.errors import DamageError
-from shardify._store import entries, tar
+from shardify._core.cores import usable_cores
+from shardify._core.errors import DamageError
+from shardify._native.crc import crc32
+from shardify._store import entries
 from shardify._store import manifest as names
 from shardify._store.catalog import Catalog, NoManifestError
-from shardify._store.checksum import crc32
-from shardify._store.manifest import Stored
+from shardify._store.codec import tar
+from shardify._store.manifest import StoredFile
 from shardify._store.shard_set import is_shard_set
-from shardify._store.storage import Folder, Ranges, Storage
+from shardify._store.storage import LocalStorage, Ranges, Storage
 from shardify._store.sweep import block_samples, read_block
 from shardify._store.tables import read_obs, read_schema
 
@@ -27,13 +28,13 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
     except DamageError as error:
         return 1, {names.NAME: str(error)}
     except NoManifestError as error:
-        if isinstance(storage, Folder) and is_shard_set(storage.url()):
+        if isinstance(storage, LocalStorage) and is_shard_set(storage.url()):
             return 1, {names.NAME: str(error)}
         raise
     manifest, damaged = catalog.manifest, dict[str, str]()
     files = list(manifest.files())
 
-    def attempt(stored: Stored, check: Callable[[], object]) -> int:
+    def attempt(stored: StoredFile, check: Callable[[], object]) -> int:
         try:
             storage.insist(check)
         except DamageError as error:
@@ -63,7 +64,7 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
     return len(files) + 1, dict(sorted(damaged.items()))
 
 
-def _whole(catalog: Catalog, stored: Stored) -> None:
+def _whole(catalog: Catalog, stored: StoredFile) -> None:
     for _ in catalog.blocks(stored):
         pass
 

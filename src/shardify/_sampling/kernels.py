@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify._schema.kernels import inner, kernel
+from shardify._native.kernels import inner_kernel, kernel
 
 SIZE, START, PARTIAL, BLOCK, KEY, FIRST_RUN, STOP_RUN = range(7)
 """The columns of a table of streams, which has a row for each class."""
@@ -47,7 +47,7 @@ def fill_hashes(key: np.uint64, out: np.ndarray) -> None:
         out[i] = _hash(key, i)
 
 
-@inner
+@inner_kernel
 def _below(key: np.uint64, counter: Any, bound: Any) -> Any:
     return np.int64(np.int64(_hash(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
 
@@ -60,7 +60,7 @@ def shuffle(values: np.ndarray, first: Any, stop: int, key: np.uint64) -> None:
         values[i], values[j] = values[j], values[i]
 
 
-@inner
+@inner_kernel
 def _permuted(index: int, size: int, key: np.uint64) -> Any:
     """Where a random permutation of `range(size)` sends `index`.
 
@@ -80,7 +80,7 @@ def _permuted(index: int, size: int, key: np.uint64) -> Any:
             return np.int64(x)
 
 
-@inner
+@inner_kernel
 def _scaled(value: int, part: int, whole: int) -> Any:
     """`value * part // whole` where the product may overflow: a float's guess, then corrected."""
     guess = np.int64(np.float64(value) * part / whole)
@@ -88,7 +88,7 @@ def _scaled(value: int, part: int, whole: int) -> Any:
     return guess + (left >= whole) - (left < 0)
 
 
-@inner
+@inner_kernel
 def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: Any) -> None:
     """Write the rows of a range of a class's samples, taking from each of its runs in proportion.
 
@@ -117,7 +117,7 @@ def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: Any) ->
         todo[depth, 2], todo[depth, 3] = left_first, left_stop
 
 
-@inner
+@inner_kernel
 def _stretch(streams: np.ndarray, c: int, place: int) -> tuple[int, int]:
     """The sample at a place in a class's stream, and for how many places the samples count up.
 

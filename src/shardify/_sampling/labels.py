@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardify._core.errors import InputError, warn
 from shardify._schema.classes import UNKNOWN, is_placeholder
-from shardify._schema.errors import InputError, warn
 
 
 def encode_labels(labels: Any) -> tuple[list[Hashable], np.ndarray]:

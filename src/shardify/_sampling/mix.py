@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing
+from shardify._core.lazy import cached_property
 from shardify._sampling.arithmetic import MAX_TOTAL, scale, systematic, whole_weights
 from shardify._sampling.fixed_rounding import fixed_draws
 from shardify._sampling.kernels import key_of, uniform
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.policies import MaxRepeats, MaxSamples, Ratios
 from shardify._sampling.population import Population
 from shardify._sampling.repeats import RepeatLimit, SingleRounding
 from shardify._sampling.weights import weigh
-from shardify._schema.errors import InputError, listing
-from shardify._schema.lazy import cached_property
 
 MAX_EPOCH_SIZE = 10**11
 MAX_BATCHES = 2 * 10**9
@@ -24,7 +24,7 @@ MAX_BATCHES = 2 * 10**9
 class Mix:
     """Integer weights by class, and the samples that an epoch is asked to hold."""
 
-    sampling: Sampling
+    sampling: SamplingOptions
     weights: np.ndarray
     asked: int
     held_back: int = 0
@@ -100,7 +100,9 @@ class Mix:
         return SingleRounding(self.weights, self.asked, full)
 
 
-def mix_of(ratios: Ratios, population: Population, sampling: Sampling, fixed_rounding: bool) -> Mix:
+def mix_of(
+    ratios: Ratios, population: Population, sampling: SamplingOptions, fixed_rounding: bool
+) -> Mix:
     base = ratios.ratios if isinstance(ratios, MaxRepeats) else ratios
     real = weigh(base, population)
     usual = int(real.sum()) if isinstance(base, MaxSamples) else len(population)
@@ -124,7 +126,7 @@ def mix_of(ratios: Ratios, population: Population, sampling: Sampling, fixed_rou
     return Mix(sampling, limit.weights_for(limited), limited, held_back, strict, shortened_by)
 
 
-def _checked_size(size: int, sampling: Sampling) -> int:
+def _checked_size(size: int, sampling: SamplingOptions) -> int:
     if size > min(MAX_EPOCH_SIZE, MAX_BATCHES * sampling.batch_size):
         raise InputError(
             f"An epoch of {size:,} samples is past the limit of {MAX_EPOCH_SIZE:,} samples and "
@@ -134,7 +136,7 @@ def _checked_size(size: int, sampling: Sampling) -> int:
 
 
 def _check_classes_fill_their_places(
-    weights: np.ndarray, population: Population, sampling: Sampling
+    weights: np.ndarray, population: Population, sampling: SamplingOptions
 ) -> None:
     small = (weights > 0) & (population.sizes < sampling.unit)
     if small.any():
@@ -150,7 +152,7 @@ def _check_classes_fill_their_places(
 
 
 def _integers(
-    real: np.ndarray, population: Population, sampling: Sampling
+    real: np.ndarray, population: Population, sampling: SamplingOptions
 ) -> tuple[np.ndarray, int]:
     """Integer weights, of which none is more than one place in a batch of distinct classes."""
     places = sampling.classes_per_batch
@@ -172,7 +174,7 @@ def _integers(
         full |= over
 
 
-def _size_by_rule(weights: np.ndarray, sizes: np.ndarray, sampling: Sampling) -> int:
+def _size_by_rule(weights: np.ndarray, sizes: np.ndarray, sampling: SamplingOptions) -> int:
     """The size at which the last class is drawn whole, or at which the first one is."""
     over, unit, batch = sampling.epoch_size == "oversample", sampling.unit, sampling.batch_size
     total, sizes, weights = int(weights.sum()), sizes[weights > 0], weights[weights > 0]

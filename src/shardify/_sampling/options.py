@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardify._core.errors import InputError, suggest
 from shardify._sampling.policies import Ratios, checked_ratios, is_number, is_whole
-from shardify._schema.errors import InputError, suggest
 
 MAX_WINDOW = 2**27
 """The most samples in a batch or a shuffle buffer."""
@@ -16,7 +16,7 @@ _EPOCH_SIZES = ("oversample", "undersample")
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingOptions:
     batch_size: int = 256
     ratios: Ratios = "natural"
     epoch_size: int | str | None = None

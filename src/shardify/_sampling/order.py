@@ -9,7 +9,7 @@ import numpy as np
 from shardify._sampling import kernels
 from shardify._sampling.arithmetic import edges_of, floor_sums
 from shardify._sampling.kernels import hashes, key_of, uniform
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.population import Population
 
 _MAX_BLOCK = 512
@@ -34,7 +34,7 @@ class StoredOrder:
     A sample has the same seed in every epoch.
     """
 
-    def __init__(self, population: Population, sampling: Sampling) -> None:
+    def __init__(self, population: Population, sampling: SamplingOptions) -> None:
         self._population, self._sampling = population, sampling
 
     def batches(self, first: int, stop: int) -> Iterator[Draws]:
@@ -71,7 +71,7 @@ class ShuffledOrder:
     def __init__(
         self,
         population: Population,
-        sampling: Sampling,
+        sampling: SamplingOptions,
         epoch: int,
         draws: tuple[np.ndarray, np.ndarray],
         before: np.ndarray,

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing, note
 from shardify._sampling.arithmetic import edges_of
 from shardify._sampling.mix import Mix, mix_of
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.order import Draws, ShuffledOrder, StoredOrder
 from shardify._sampling.policies import Ratios, Schedule
 from shardify._sampling.population import Population
 from shardify._sampling.state import Progress
 from shardify._sampling.steps import Steps, steps_of
-from shardify._schema.errors import InputError, listing, note
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +36,7 @@ class Window:
 
 
 class Plan:
-    def __init__(self, population: Population, sampling: Sampling) -> None:
+    def __init__(self, population: Population, sampling: SamplingOptions) -> None:
         if not len(population):
             raise InputError("There are no samples to draw from. Check the split and any filter.")
         self.population, self.sampling = population, sampling

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify._schema.errors import InputError, suggest
+from shardify._core.errors import InputError, suggest
 
 
 @dataclass(frozen=True)

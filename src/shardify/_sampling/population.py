@@ -8,11 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
+from shardify._core.errors import InputError, note
+from shardify._core.lazy import cached_property
 from shardify._sampling.arithmetic import edges_of, scale
 from shardify._sampling.kernels import key_of, shuffle, uniform
 from shardify._schema.classes import UNKNOWN
-from shardify._schema.errors import InputError, note
-from shardify._schema.lazy import cached_property
 
 
 class Naming(Protocol):

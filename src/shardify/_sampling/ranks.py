@@ -3,8 +3,8 @@
 import os
 import sys
 
+from shardify._core.errors import InputError, note
 from shardify._sampling.policies import is_whole
-from shardify._schema.errors import InputError, note
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardify._core.errors import InputError
+from shardify._core.lazy import cached_property
 from shardify._sampling.arithmetic import MAX_TOTAL, capped, edges_of, scale, systematic
-from shardify._sampling.options import Sampling
-from shardify._schema.errors import InputError
-from shardify._schema.lazy import cached_property
+from shardify._sampling.options import SamplingOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class RepeatLimit:
     repeats: int
     sizes: np.ndarray
     weights: np.ndarray
-    sampling: Sampling
+    sampling: SamplingOptions
 
     @cached_property
     def caps(self) -> np.ndarray:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from shardify._core.errors import note, warn
 from shardify._sampling.labels import encode_labels
-from shardify._sampling.options import Sampling
+from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.policies import Ratios
 from shardify._sampling.population import Population
 from shardify._sampling.ranks import find_rank
 from shardify._sampling.state import Cursor
-from shardify._schema.errors import note, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ class _Sampler:
     def __init__(
         self, labels: Any, rank: int | None, world_size: int | None, **arguments: Any
     ) -> None:
-        sampling = Sampling(**arguments)
+        sampling = SamplingOptions(**arguments)
         self._plan = Plan(Population.from_labels(*encode_labels(labels)), sampling)
         self._cursor = Cursor(["labels"], partial(_same_plan, self._plan))
         self._given_rank = rank, world_size

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from shardify._core.errors import InputError, warn
 from shardify._sampling.policies import MaxRepeats, Schedule, is_whole
-from shardify._schema.errors import InputError, warn
 
 if TYPE_CHECKING:
     from shardify._sampling.plan import Plan
@@ -35,7 +35,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class Checkpoint:
     """Progress through the plan of a shard set's first `parts` parts."""
 
     parts: int
@@ -65,11 +65,11 @@ class Cursor:
         self._parts = list(parts)
         self._plan_for = plan_for
         self._plans: dict[tuple[int, bool], Plan] = {}
-        self._at = Bookmark(len(self._parts), Progress())
+        self._at = Checkpoint(len(self._parts), Progress())
         # Where the next iteration starts. None stands for the epoch after `_at`'s.
-        self._next: Bookmark | None = self._at
+        self._next: Checkpoint | None = self._at
         # A loaded state, until a batch is delivered, and whether `set_epoch` has asked for it.
-        self._loaded: Bookmark | None = None
+        self._loaded: Checkpoint | None = None
         self._pinned = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Cursor:
         """The epoch in progress, or last set."""
         return self._at.progress.epoch
 
-    def plan(self, bookmark: Bookmark | None = None) -> "Plan":
+    def plan(self, bookmark: Checkpoint | None = None) -> "Plan":
         """The plan that `bookmark` is a place in; by default, that of all parts."""
         bookmark = bookmark or self._start_of(0)
         key = bookmark.parts, bookmark.fixed_rounding
@@ -92,7 +92,7 @@ class Cursor:
             )
         return self._plans[key]
 
-    def upcoming(self, world_size: int) -> Bookmark:
+    def upcoming(self, world_size: int) -> Checkpoint:
         """Where `begin` would start. Changes nothing."""
         start = self._next
         if start is None or (not self._pinned and self._is_over(start, world_size)):
@@ -105,7 +105,7 @@ class Cursor:
         bookmark = self._at if running else self.upcoming(world_size)
         return self.plan(bookmark).steps(bookmark.progress.epoch, world_size)
 
-    def begin(self, world_size: int) -> Bookmark:
+    def begin(self, world_size: int) -> Checkpoint:
         """Start an iteration. Until it delivers a batch, another would start at the same place."""
         self.warn_of_loss(world_size)
         self._at = self._next = self.upcoming(world_size)
@@ -120,7 +120,7 @@ class Cursor:
                 f"{lost:,} samples cannot be shared out among {world_size}: it ends without them."
             )
 
-    def reach(self, start: Bookmark, world_size: int, steps: int) -> None:
+    def reach(self, start: Checkpoint, world_size: int, steps: int) -> None:
         """Record that the iteration which began at `start` has delivered `steps` steps in all."""
         self._at = replace(start, progress=start.progress.advance(world_size, steps))
         self._loaded = None
@@ -169,7 +169,7 @@ class Cursor:
                 "HighlyVariable now gives other genes than when this state was saved, as it may "
                 "after an append. Pass the genes that the model knows as genes=[...]."
             )
-        bookmark = Bookmark(len(parts), progress)
+        bookmark = Checkpoint(len(parts), progress)
         unbiased = self.plan(bookmark)
         if _may_limit_repeats(unbiased) and "rounding" not in state:
             bookmark = replace(bookmark, fixed_rounding=True)
@@ -189,10 +189,10 @@ class Cursor:
         self._at = self._next = self._loaded = bookmark
         self._pinned = False
 
-    def _start_of(self, epoch: int) -> Bookmark:
-        return Bookmark(len(self._parts), Progress(epoch), self._at.fixed_rounding)
+    def _start_of(self, epoch: int) -> Checkpoint:
+        return Checkpoint(len(self._parts), Progress(epoch), self._at.fixed_rounding)
 
-    def _is_over(self, bookmark: Bookmark, world_size: int) -> bool:
+    def _is_over(self, bookmark: Checkpoint, world_size: int) -> bool:
         progress = bookmark.progress
         return bool(progress.stints) and not self.plan(bookmark).remaining(progress, world_size)
 

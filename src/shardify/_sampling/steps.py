@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardify._sampling.options import Sampling
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
+from shardify._sampling.options import SamplingOptions
 
 
 class Unshareable(InputError):
@@ -53,7 +53,7 @@ class Steps:
 
 
 def steps_of(
-    size: int, sampling: Sampling, stints: tuple[tuple[int, int], ...], world_size: int
+    size: int, sampling: SamplingOptions, stints: tuple[tuple[int, int], ...], world_size: int
 ) -> Steps:
     """The steps of an epoch of `size` samples on `world_size` ranks, after `stints`."""
     if not stints or stints[-1][0] != world_size:
@@ -87,14 +87,14 @@ def steps_of(
 
 
 def _after_full_steps(
-    size: int, sampling: Sampling, ranks: int, earlier: tuple[tuple[int, int, int], ...]
+    size: int, sampling: SamplingOptions, ranks: int, earlier: tuple[tuple[int, int, int], ...]
 ) -> Steps:
     full, closing, lost = _cut(size, sampling, ranks)
     batches = size // sampling.batch_size
     return Steps(batches, full, closing, lost=lost, earlier=earlier, pooled_from=full * ranks)
 
 
-def _cut(size: int, sampling: Sampling, ranks: int) -> tuple[int, int, int]:
+def _cut(size: int, sampling: SamplingOptions, ranks: int) -> tuple[int, int, int]:
     """The full steps, the closing steps, and the samples that fit in neither."""
     batch = sampling.batch_size
     full, pool = divmod(size, batch * ranks)
@@ -112,7 +112,7 @@ def _damaged() -> InputError:
     return InputError("This state is damaged: it has taken more steps than its epoch has.")
 
 
-def _unshareable(size: int, sampling: Sampling, ranks: int) -> Unshareable:
+def _unshareable(size: int, sampling: SamplingOptions, ranks: int) -> Unshareable:
     if sampling.whole_steps and sampling.epoch_size == "undersample":
         return Unshareable(
             "epoch_size='undersample' draws no sample twice, and that leaves too few for one step "

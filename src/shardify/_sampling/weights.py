@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing, suggest
+from shardify._core.lazy import cached_property
 from shardify._sampling.policies import Nested, Ratios, Subtree
 from shardify._sampling.population import Naming, Population
 from shardify._schema.classes import display
-from shardify._schema.errors import InputError, listing, suggest
-from shardify._schema.lazy import cached_property
 
 
 def weigh(ratios: Ratios, population: Population) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""What both halves mean: fields, classes, hierarchies, genes and filter expressions."""
+"""What a shard set's numbers mean: fields, classes, genes, encoders and hierarchies."""

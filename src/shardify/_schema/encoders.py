@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.errors import InputError, listing
+from shardify._core.lazy import cached_property
 from shardify._schema.classes import UNKNOWN, is_placeholder
-from shardify._schema.errors import InputError, listing
 from shardify._schema.hierarchy import canonical_id
-from shardify._schema.lazy import cached_property
 
 
 def text(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardify._schema.errors import InputError, listing
+from shardify._core.errors import InputError, listing
 
 MATRIX = "x"
 """The name of a cell's own sparse field."""

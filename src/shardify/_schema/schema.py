@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shardify._schema.atomic import whole_file
+from shardify._core.atomic import whole_file
+from shardify._core.errors import DamageError, InputError, listing, suggest
+from shardify._core.lazy import cached_property
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.encoders import Encoder
-from shardify._schema.errors import DamageError, InputError, listing, suggest
 from shardify._schema.fields import Field
-from shardify._schema.frames import read_frame, write_frame
 from shardify._schema.genes import EMBEDDING, stable_ids, stored_ids, strip_version
 from shardify._schema.hierarchy import Hierarchy, reach
-from shardify._schema.lazy import cached_property
+from shardify._tables.frames import read_frame, write_frame
 
 _VERSION = 1
 _DOCUMENT = "schema.json"

@@ -10,18 +10,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.options import FORMATS, FilterOptions, ReadOptions, flag_of
-from shardify._schema.system_errors import with_real_cause
+from shardify._core.errors import InputError, listing, warn
+from shardify._core.options import flag_of
+from shardify._core.system_errors import with_real_cause
+from shardify._resolve.options import FilterOptions
 from shardify._sources import folders, unread_files
 from shardify._sources.base import Source
 from shardify._sources.cells.droplets import min_genes_for, warn_of_droplets
 from shardify._sources.cells.duplicate_inputs import redundant_inputs
+from shardify._sources.cells.hdf5_guard import rehearse
 from shardify._sources.cells.objects import Live, is_anndata
-from shardify._sources.cells.rehearsal import rehearse
 from shardify._sources.cells.search import find_cells, name_parts
 from shardify._sources.cells.source import OPENERS, CellFile, CellObject
 from shardify._sources.cells.survey import Survey, announce, check_field_names, survey
+from shardify._sources.options import FORMATS, ReadOptions
 from shardify._sources.paths import expand, short_names
 
 _MODULES = {"sessions": "sessions", "npz": "npz", "webdataset": "tars", "files": "files"}
@@ -142,7 +144,7 @@ def discover(
 def describe(source: Source) -> dict[str, Any] | None:
     """What `revive` needs, fit for JSON. None for a source that exists only in this process."""
     kind: Any = type(source)
-    module = kind.__module__.removeprefix("shardify._sources.")
+    module = kind.__module__.removeprefix("shardify._sources.records.")
     if kind is CellFile:
         module = "cells"
     elif module not in _MODULES.values() or kind not in _module(module).SOURCES:
@@ -165,7 +167,7 @@ def revive(description: Mapping[str, Any]) -> Source:
 
 
 def _module(name: str) -> Any:
-    return importlib.import_module(f"shardify._sources.{name}")
+    return importlib.import_module(f"shardify._sources.records.{name}")
 
 
 def _identify(item: Any, options: ReadOptions, faults: _Faults) -> Iterator[_Input]:

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.system_errors import raise_if_temporary
+from shardify._core.errors import InputError, listing, warn
+from shardify._core.system_errors import raise_if_temporary
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _SPLITS = {
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
-class Place(NamedTuple):
+class FolderLabels(NamedTuple):
     split: str | None
     label: str | None
 
@@ -137,7 +137,7 @@ def split_in_name(file: Path) -> str | None:
     return _SPLITS.get(file.absolute().parent.name.lower())
 
 
-def places(root: Path, files: Sequence[Path]) -> list[Place]:
+def places(root: Path, files: Sequence[Path]) -> list[FolderLabels]:
     """Each file's split and class, from folders such as `train/cat/`, `cat/train/` or `cat/`."""
     depth = len(root.parts)
     folders = [file.parts[depth:-1] for file in files]
@@ -145,15 +145,15 @@ def places(root: Path, files: Sequence[Path]) -> list[Place]:
     level = _split_level(root, distinct)
     own = Path(os.path.normpath(root.absolute()))
 
-    def place(parts: tuple[str, ...]) -> Place:
+    def place(parts: tuple[str, ...]) -> FolderLabels:
         if level is not None:
             split = _SPLITS[parts[level].lower()] if len(parts) > level else None
-            return Place(split, next(iter(parts[:level] + parts[level + 1 :]), None))
+            return FolderLabels(split, next(iter(parts[:level] + parts[level + 1 :]), None))
         split = _SPLITS.get(own.name.lower())
         if split or any(distinct):
-            return Place(split, next(iter(parts), None))
+            return FolderLabels(split, next(iter(parts), None))
         # The input is itself one class's folder.
-        return Place(_SPLITS.get(own.parent.name.lower()), own.name)
+        return FolderLabels(_SPLITS.get(own.parent.name.lower()), own.name)
 
     known = {parts: place(parts) for parts in distinct}
     return [known[parts] for parts in folders]

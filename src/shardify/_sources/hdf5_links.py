@@ -5,7 +5,7 @@ from pathlib import Path
 
 import h5py
 
-from shardify._sources.signals import open_hdf5
+from shardify._sources.records.signals import open_hdf5
 
 
 def files_behind(node: h5py.Dataset | h5py.Group) -> set[str]:

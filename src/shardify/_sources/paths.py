@@ -10,7 +10,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from shardify._schema.errors import InputError, suggest
+from shardify._core.errors import InputError, suggest
 from shardify._sources import folders
 
 MAX_PATHS = 1_000_000
@@ -21,7 +21,7 @@ def expand(text: str) -> list[Path]:
     """The absolute paths of a name, a pattern or an `@list`: at least one, and all exist."""
     if not text.startswith("@") or os.path.lexists(text):
         return _matches(text)
-    from shardify._sources.text import read_lines
+    from shardify._tables.text import read_lines
 
     listed = _absolute(text[1:])
     if not listed.exists():

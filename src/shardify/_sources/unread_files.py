@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from shardify._schema.errors import InputError, listing, note, warn
-from shardify._schema.units import counted
+from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.units import counted
 from shardify._sources.folders import Bad
 
 

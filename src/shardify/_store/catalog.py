@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._core.errors import InputError, suggest
+from shardify._core.lazy import cached_property
+from shardify._core.system_errors import permission_message, raise_if_temporary
+from shardify._native.crc import crc32
 from shardify._schema.classes import SPLITS
-from shardify._schema.errors import InputError, suggest
-from shardify._schema.lazy import cached_property
-from shardify._schema.system_errors import permission_message, raise_if_temporary
 from shardify._store import entries
 from shardify._store import manifest as names
-from shardify._store.checksum import crc32
-from shardify._store.manifest import Manifest, Stored
+from shardify._store.manifest import Manifest, StoredFile
 from shardify._store.storage import Ranges, Storage, is_url
 
 _BLOCK_BYTES = 16 << 20
@@ -171,11 +171,11 @@ class Catalog:
         edges, panels = self._source_panels
         return panels[_holder(edges, rows)]
 
-    def read(self, stored: Stored) -> bytes:
+    def read(self, stored: StoredFile) -> bytes:
         """A whole file, checked."""
         return self.storage.insist(lambda: b"".join(block.data for block in self.blocks(stored)))
 
-    def blocks(self, stored: Stored) -> Iterator[np.ndarray]:
+    def blocks(self, stored: StoredFile) -> Iterator[np.ndarray]:
         """A whole file in blocks. If it is not what the manifest says, the last step raises."""
         storage, crc = self.storage.fresh(), 0
         try:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from shardify._core.errors import InputError, listing, warn
 from shardify._schema.encoders import text_of
-from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.frames import with_default_text
+from shardify._tables.frames import with_default_text
 
 FIXED_OBS = ("_label", "_split", "_total_counts")
 """Columns that show what every loader takes from the shards."""

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from shardify._schema.kernels import kernel
-from shardify._store.checksum import crc32, crc_at
-from shardify._store.native import address_of, copy, load_u32, store_32
+from shardify._native.addresses import address_of, copy, load_u32, store_32
+from shardify._native.crc import crc32, crc_at
+from shardify._native.kernels import kernel
 from shardify._store.storage import File, Ranges, Storage
 
 INDEX = np.dtype([("end", "<i8"), ("row", "<i8"), ("crc", "<u4"), ("check", "<u4")])

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from shardify._core.errors import InputError, note, warn
 from shardify._schema.encoders import Encoder
-from shardify._schema.errors import InputError, note, warn
 from shardify._schema.schema import Schema
-from shardify._schema.statistics import Cells, gene_statistics
-from shardify._schema.variable_genes import has_ranks
+from shardify._stats.statistics import CellBlock, gene_statistics
+from shardify._stats.variable_genes import has_ranks
 from shardify._store.catalog import Catalog
 from shardify._store.reader import read_totals
 from shardify._store.sweep import block_samples, read_block, stored_blocks
@@ -57,12 +57,12 @@ def compute_statistics(
         step = block_samples(catalog)
         return (chosen[first : first + step] for first in range(0, len(chosen), step))
 
-    def scan() -> Iterator[Cells]:
+    def scan() -> Iterator[CellBlock]:
         with closing(catalog.storage.fresh()) as storage:
             for positions in blocks():
                 scanned, picks, rows = read_block(catalog, storage, positions)
                 matrix = scanned.sparse(catalog.manifest.fields[0], picks, catalog.width)
-                yield Cells(
+                yield CellBlock(
                     matrix._replace(indptr=matrix.indptr.astype(np.int64)),
                     read_totals(catalog, storage, positions),
                     catalog.panels_of(rows),

@@ -7,10 +7,10 @@ larger than a piece gains nothing by that, and is read straight to a place of it
 
 import numpy as np
 
-from shardify._schema.intrinsics import LINE, fence, stream_line
-from shardify._schema.kernels import inner, kernel
-from shardify._store.native import address_of, claim, copy
-from shardify._store.scan import scan_samples
+from shardify._native.addresses import address_of, claim, copy
+from shardify._native.intrinsics import LINE, fence, stream_line
+from shardify._native.kernels import inner_kernel, kernel
+from shardify._store.codec.scan import scan_samples
 from shardify._store.storage import read_ranges
 
 PIECE_BYTES = 256 << 10
@@ -67,7 +67,7 @@ def take_in(
     return first, -1
 
 
-@inner
+@inner_kernel
 def _keep(origin: int, found: np.ndarray, target: int, used: int) -> None:
     size = 0
     for i in range(len(found)):

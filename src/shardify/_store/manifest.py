@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shardify._core.errors import DamageError, InputError
 from shardify._schema.classes import SPLITS, ClassName
-from shardify._schema.errors import DamageError, InputError
 from shardify._schema.fields import Field, merge_fields
 from shardify._store import entries
-from shardify._store.members import KEY_DIGITS, Slots
-from shardify._store.row_codec import MAX_WIDTH
+from shardify._store.codec.members import KEY_DIGITS, MemberSlots
+from shardify._store.codec.row_codec import MAX_WIDTH
 from shardify._store.storage import REMEDY, File
 
 NAME = "manifest.json"
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFile:
     """A file, under the keys that `wids` uses."""
 
     url: str
@@ -47,7 +47,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Shard(Stored):
+class Shard(StoredFile):
     """A tar. `label` is its class, or None where classes share it."""
 
     nsamples: int
@@ -56,7 +56,7 @@ class Shard(Stored):
 
 
 @dataclass(frozen=True)
-class Input:
+class InputRecord:
     """One source of a part, whose rows follow those of the source before it."""
 
     name: str
@@ -85,8 +85,8 @@ class Part:
     sample_bytes: int
     dtypes: dict[str, str]
     runs: dict[str, list[int]]
-    files: dict[str, Stored]
-    sources: tuple[Input, ...]
+    files: dict[str, StoredFile]
+    sources: tuple[InputRecord, ...]
     provenance: dict[str, Any]
 
 
@@ -100,9 +100,9 @@ class Manifest:
     values: str | None
     parts: tuple[Part, ...]
     shardlist: tuple[Shard, ...]
-    statistics: Stored | None = None
+    statistics: StoredFile | None = None
 
-    def files(self) -> Iterator[Stored]:
+    def files(self) -> Iterator[StoredFile]:
         yield from self.shardlist
         for part in self.parts:
             yield from part.files.values()
@@ -182,8 +182,8 @@ def from_json(content: dict[str, Any]) -> Manifest:
             Part,
             item,
             runs={column: item["runs"][column] for column in ("split", "label", "samples")},
-            files={name: _build(Stored, file) for name, file in item["files"].items()},
-            sources=tuple(_build(Input, source) for source in item["sources"]),
+            files={name: _build(StoredFile, file) for name, file in item["files"].items()},
+            sources=tuple(_build(InputRecord, source) for source in item["sources"]),
         )
 
     def field(item: dict[str, Any]) -> Field:
@@ -199,7 +199,7 @@ def from_json(content: dict[str, Any]) -> Manifest:
         values=content["values"],
         parts=tuple(map(part, content["parts"])),
         shardlist=tuple(_build(Shard, shard) for shard in content["shardlist"]),
-        statistics=None if statistics is None else _build(Stored, statistics),
+        statistics=None if statistics is None else _build(StoredFile, statistics),
     )
 
 
@@ -242,7 +242,7 @@ def _check_fields(fields: tuple[Field, ...]) -> None:
         _need(bool(field.extensions) == (field.kind == "bytes"), "a field's extensions")
         _need(_counts([n for n in field.shape if n is not None], 0), "a field's shape")
         _need((None in field.shape) == (field.kind == "ragged"), "a field's shape")
-    names = Slots(fields).names
+    names = MemberSlots(fields).names
     _need(len(set(names)) == len(names), "two fields share the name of a member")
 
 

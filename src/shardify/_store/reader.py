@@ -6,15 +6,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from shardify._schema.intrinsics import LINE
-from shardify._store import entries, manifest, scan
+from shardify._native.crc import ISAL_CRC
+from shardify._native.intrinsics import LINE
+from shardify._store import entries, manifest
 from shardify._store.catalog import Catalog
-from shardify._store.checksum import ISAL_CRC
-from shardify._store.decode import SLACK, Allocator, Scanned
+from shardify._store.codec import scan
+from shardify._store.codec.decode import SLACK, Allocator, SampleBuffer
+from shardify._store.codec.members import MemberSlots
+from shardify._store.codec.tar import BLOCK
 from shardify._store.intake import PIECE_BYTES, take_in
-from shardify._store.members import Slots
 from shardify._store.storage import PREAD, Ranges, Storage
-from shardify._store.tar import BLOCK
 
 CHUNK_BYTES = 8 << 20
 """What one thread reads in one go."""
@@ -73,21 +74,23 @@ class Reading:
         self._ranges = [*np.flatnonzero(opens_chunk[firsts]).tolist(), len(firsts)]
 
     def start(
-        self, slots: Slots, empty: Allocator = np.empty
-    ) -> tuple[Scanned, list[Callable[[], None]]]:
+        self, slots: MemberSlots, empty: Allocator = np.empty
+    ) -> tuple[SampleBuffer, list[Callable[[], None]]]:
         """The samples, which are there once all the calls beside them have returned.
 
         Their buffer is filled from its start, and the pages that are left over are never touched.
         """
         room = self.nbytes + LINE * max(len(slots), 1) * len(self.rows)
         buffer = empty((LINE + room + SLACK,), np.uint8)
-        scanned = Scanned(buffer, len(self.rows), slots, self._blame)
+        scanned = SampleBuffer(buffer, len(self.rows), slots, self._blame)
         large = (self._each.sizes + (LINE - 1) & -LINE) * (self._each.sizes > PIECE_BYTES)
         ends = large.cumsum() + -buffer.ctypes.data % LINE
         read = partial(self._read_chunk, scanned, ends - large, ends[-1:].copy())
         return scanned, [partial(read, chunk) for chunk in range(len(self._samples) - 1)]
 
-    def _read_chunk(self, into: Scanned, places: np.ndarray, used: np.ndarray, chunk: int) -> None:
+    def _read_chunk(
+        self, into: SampleBuffer, places: np.ndarray, used: np.ndarray, chunk: int
+    ) -> None:
         first, last = self._samples[chunk : chunk + 2]
         done, (_, _, offsets, sizes) = first, self._each
 
@@ -116,7 +119,7 @@ class Reading:
         if done < last:
             self._storage.insist(fetched)
 
-    def read(self, slots: Slots) -> Scanned:
+    def read(self, slots: MemberSlots) -> SampleBuffer:
         """All of it, on this thread."""
         scanned, reads = self.start(slots)
         for read in reads:

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing, suggest, warn
+from shardify._core.lazy import cached_property
 from shardify._schema.classes import UNKNOWN, ClassName, display
-from shardify._schema.errors import InputError, listing, suggest, warn
 from shardify._schema.fields import Field
-from shardify._schema.lazy import cached_property
-from shardify._schema.where import check_mask
 from shardify._store.catalog import Catalog
-from shardify._store.decode import Scanned
+from shardify._store.codec.decode import SampleBuffer
 from shardify._store.manifest import INDEX, NAME, ORDER
 from shardify._store.storage import is_url, open_storage
 from shardify._store.sweep import read_block
+from shardify._tables.where import check_mask
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,8 +110,8 @@ class ShardSet:
         Edits change only this table in memory. Loaders read the stored one, and raise or warn if
         they would ignore an edit.
         """
-        from shardify._schema.frames import with_default_text
         from shardify._store.tables import read_obs
+        from shardify._tables.frames import with_default_text
 
         obs = with_default_text(read_obs(self._catalog))
         self._obs_columns = tuple(obs.columns)
@@ -217,7 +217,7 @@ class ShardSet:
         columns["index"] = found.tolist()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def _values(self, scanned: Scanned, field: Field, picks: np.ndarray) -> list[Any]:
+    def _values(self, scanned: SampleBuffer, field: Field, picks: np.ndarray) -> list[Any]:
         if field.kind != "sparse":
             return scanned.listed(field, picks)
         indptr, indices, values, width = scanned.sparse(field, picks, self._catalog.width)
@@ -310,7 +310,7 @@ def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
         mask = np.asarray(where)
         check_mask(mask, len(shards))
         return mask
-    from shardify._schema.expressions import Expression
+    from shardify._tables.expressions import Expression
 
     expression = Expression(where)
     return expression.evaluate(stored_obs(shards, list(expression.columns)), shards.schema.encoders)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardify._schema.errors import DamageError, ShardifyError
-from shardify._schema.kernels import kernel
-from shardify._schema.system_errors import permission_message, raise_if_temporary
-from shardify._store.native import address_of, c_function, call_fadvise, call_pread
+from shardify._core.errors import DamageError, ShardifyError
+from shardify._core.system_errors import permission_message, raise_if_temporary
+from shardify._native.addresses import address_of, c_function, call_fadvise, call_pread
+from shardify._native.kernels import kernel
 
 T = TypeVar("T")
 
@@ -116,10 +116,10 @@ def is_url(place: object) -> bool:
 
 def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Storage:
     if is_url(place):
-        from shardify._store.remote import Remote
+        from shardify._store.remote.storage import RemoteStorage
 
-        return Remote(str(place), options or {})
-    return Folder(Path(place).expanduser().absolute())
+        return RemoteStorage(str(place), options or {})
+    return LocalStorage(Path(place).expanduser().absolute())
 
 
 @kernel
@@ -162,7 +162,7 @@ def _open_file_budget() -> int:
     return MAX_OPEN_FILES if limit < 0 else min(MAX_OPEN_FILES, limit // 4)
 
 
-class Folder(Storage):
+class LocalStorage(Storage):
     """A local or mounted folder. It keeps files open, up to a budget."""
 
     gap = 4096
@@ -176,10 +176,10 @@ class Folder(Storage):
         self._users: dict[str, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.root,)
+        return LocalStorage, (self.root,)
 
-    def fresh(self) -> "Folder":
-        return Folder(self.root)
+    def fresh(self) -> "LocalStorage":
+        return LocalStorage(self.root)
 
     def url(self, path: str = "") -> str:
         return str(self.root / path)

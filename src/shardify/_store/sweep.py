@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardify._store.catalog import Catalog, Runs
-from shardify._store.decode import Scanned
-from shardify._store.members import Slots
+from shardify._store.codec.decode import SampleBuffer
+from shardify._store.codec.members import MemberSlots
 from shardify._store.reader import Reading
 from shardify._store.storage import Storage
 
@@ -28,8 +28,8 @@ def stored_blocks(catalog: Catalog, runs: Runs) -> Iterator[np.ndarray]:
 
 def read_block(
     catalog: Catalog, storage: Storage, positions: np.ndarray
-) -> tuple[Scanned, np.ndarray, np.ndarray]:
+) -> tuple[SampleBuffer, np.ndarray, np.ndarray]:
     """Samples at positions in any order: the bytes, each sample's pick in them, and its row."""
     distinct, picks = np.unique(positions, return_inverse=True)
     reading = Reading(catalog, storage, distinct)
-    return reading.read(Slots(catalog.manifest.fields)), picks, reading.rows[picks]
+    return reading.read(MemberSlots(catalog.manifest.fields)), picks, reading.rows[picks]

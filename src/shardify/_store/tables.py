@@ -10,14 +10,14 @@ from typing import IO
 import pandas as pd
 import pyarrow as pa
 
-from shardify._schema.errors import InputError, ShardifyError, suggest
-from shardify._schema.frames import frame_columns, merge_frames, read_frame, with_default_text
+from shardify._core.errors import InputError, ShardifyError, suggest
+from shardify._core.system_errors import raise_if_temporary
 from shardify._schema.schema import Schema
-from shardify._schema.system_errors import raise_if_temporary
 from shardify._store import manifest as names
 from shardify._store.catalog import Catalog
-from shardify._store.manifest import Part, Stored
-from shardify._store.storage import Folder
+from shardify._store.manifest import Part, StoredFile
+from shardify._store.storage import LocalStorage
+from shardify._tables.frames import frame_columns, merge_frames, read_frame, with_default_text
 
 _SMALL = 32 << 20
 _UNPARSABLE = (
@@ -32,14 +32,14 @@ _UNPARSABLE = (
 
 
 @contextlib.contextmanager
-def _checked(catalog: Catalog, stored: Stored) -> Iterator[IO[bytes]]:
+def _checked(catalog: Catalog, stored: StoredFile) -> Iterator[IO[bytes]]:
     """The file, open, once all of it has passed its checksum. A large one is never in memory."""
     storage = catalog.storage
     with contextlib.ExitStack() as stack:
         stream: IO[bytes]
         if stored.filesize <= _SMALL:
             stream = io.BytesIO(catalog.read(stored))
-        elif isinstance(storage, Folder):
+        elif isinstance(storage, LocalStorage):
             for _ in catalog.blocks(stored):
                 pass
             stream = stack.enter_context((storage.root / stored.url).open("rb"))
@@ -55,18 +55,20 @@ def _checked(catalog: Catalog, stored: Stored) -> Iterator[IO[bytes]]:
             raise storage.damaged(stored.url, f"cannot be parsed ({error!s:.200})") from error
 
 
-def _download(catalog: Catalog, stored: Stored, stream: IO[bytes]) -> None:
+def _download(catalog: Catalog, stored: StoredFile, stream: IO[bytes]) -> None:
     stream.seek(0)
     stream.writelines(block.data for block in catalog.blocks(stored))
     stream.seek(0)
 
 
-def _read(catalog: Catalog, stored: Stored, rows: int) -> pd.DataFrame:
+def _read(catalog: Catalog, stored: StoredFile, rows: int) -> pd.DataFrame:
     with _checked(catalog, stored) as stream:
         return _of_length(catalog, stored, read_frame(stream), rows)
 
 
-def _of_length(catalog: Catalog, stored: Stored, frame: pd.DataFrame, rows: int) -> pd.DataFrame:
+def _of_length(
+    catalog: Catalog, stored: StoredFile, frame: pd.DataFrame, rows: int
+) -> pd.DataFrame:
     if len(frame) != rows:
         raise catalog.storage.damaged(stored.url, f"has {len(frame):,} rows, not {rows:,}")
     return frame

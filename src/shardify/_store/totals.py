@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardify._schema.errors import InputError, listing
+from shardify._core.errors import InputError, listing
 from shardify._schema.genes import WITHOUT_GENES, true_genes
 from shardify._store.catalog import Catalog
 

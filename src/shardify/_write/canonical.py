@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._core.errors import InputError
+from shardify._native.addresses import address_of
+from shardify._native.kernels import inner_kernel, kernel
+from shardify._native.row_order import SortScratch, sort_row, sort_scratch
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL, ColumnMap
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import InputError
-from shardify._schema.kernels import inner, kernel
-from shardify._schema.row_order import SortScratch, sort_row, sort_scratch
-from shardify._store import row_codec
-from shardify._store.native import address_of
-from shardify._store.pieces import Piece
+from shardify._store.codec import row_codec
+from shardify._store.codec.pieces import Piece
 
 TOTAL, GENES, MITO, NONZEROS, NEEDS = range(5)
 """Columns of `EncodedRows.facts`."""
@@ -22,7 +22,7 @@ class EncodedRows(NamedTuple):
     facts: np.ndarray
 
 
-@inner
+@inner_kernel
 def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
     faults = False
     for i in range(len(columns) - 1):
@@ -32,7 +32,7 @@ def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
     return not faults
 
 
-@inner
+@inner_kernel
 def _total(values: np.ndarray) -> float:
     """Four sums at once, which is faster, and in a fixed order, so the same on every machine."""
     a = b = c = d = 0.0
@@ -45,7 +45,7 @@ def _total(values: np.ndarray) -> float:
     return (a + b) + (c + d)
 
 
-@inner
+@inner_kernel
 def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, facts: np.ndarray) -> None:
     """`flags` is empty where every column is a gene and none is to be told apart."""
     total = mito = 0.0
@@ -63,7 +63,7 @@ def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, facts: 
     facts[TOTAL], facts[GENES], facts[MITO] = total, len(columns) - others, mito
 
 
-@inner
+@inner_kernel
 def _needs(values: np.ndarray, integers: bool) -> int:
     unusual, n = False, len(values)
     for i in range(n):

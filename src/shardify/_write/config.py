@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardify._schema.errors import InputError, suggest
-from shardify._schema.options import Options
-from shardify._sources.text import read_text
+from shardify._core.errors import InputError, suggest
+from shardify._tables.text import read_text
+from shardify._write.options import Options
 
 _PASTED = "\xa0\u2018\u2019\u201c\u201d"
 

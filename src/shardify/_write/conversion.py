@@ -14,23 +14,23 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify._core.errors import DamageError, InputError
 from shardify._resolve.resolver import Resolver
-from shardify._schema.errors import DamageError, InputError
-from shardify._schema.options import Options
 from shardify._sources.base import Source
 from shardify._sources.discover import revive
 from shardify._store import manifest as names
 from shardify._store.manifest import Manifest
-from shardify._write import disk, stamps
+from shardify._write import disk, fingerprints
 from shardify._write.executors import run_tasks
 from shardify._write.files import locked
 from shardify._write.job import JOB_FILE, Job, Task
 from shardify._write.layout import lay_out
+from shardify._write.options import Options
 from shardify._write.settings import resolver_for
 from shardify._write.spill import is_spilled
 from shardify._write.staging import stage_entries
-from shardify._write.target import Target, part_ids
-from shardify._write.tars import Layout
+from shardify._write.target import OutputFolder, part_ids
+from shardify._write.tars import TarLayout
 
 _WORTH_KEEPING_SECONDS = 60
 
@@ -40,7 +40,7 @@ class Conversion:
 
     def __init__(
         self,
-        target: Target,
+        target: OutputFolder,
         job: Job,
         sources: Sequence[Source] = (),
         resolver: Resolver | None = None,
@@ -51,7 +51,7 @@ class Conversion:
         self._resolver = resolver
 
     @classmethod
-    def reopen(cls, target: Target) -> "Conversion":
+    def reopen(cls, target: OutputFolder) -> "Conversion":
         job = Job.load(target.root)
         if job is None:
             done = (target.root / names.NAME).exists()
@@ -135,7 +135,7 @@ class Conversion:
         planned = (self.target.work / JOB_FILE).stat().st_mtime
         return time.time() - planned > _WORTH_KEEPING_SECONDS
 
-    def _is_done(self, stage: str, number: int, layout: Layout | None) -> bool:
+    def _is_done(self, stage: str, number: int, layout: TarLayout | None) -> bool:
         if stage == "encode":
             return is_spilled(self.job, number)
         shards = layout.addition.shardlist[slice(*layout.tasks[number])] if layout else ()
@@ -156,7 +156,7 @@ class Conversion:
 
     def _check_unchanged(self, number: int) -> None:
         source = self._sources[number]
-        if not stamps.still_holds(self.job.stamps[number], source):
+        if not fingerprints.still_holds(self.job.stamps[number], source):
             raise _changed(source.name)
 
     def _previous(self) -> Manifest | None:
@@ -166,30 +166,30 @@ class Conversion:
             raise _changed(self.job.out)
         return manifest if self.job.append else None
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> TarLayout:
         """Whoever comes first lays the part out, and the others wait for it."""
         job = self.job
         with locked(job.work / "layout.lock", None):
-            layout = Layout.load(job) or self._lay_out()
+            layout = TarLayout.load(job) or self._lay_out()
         missing = [s for s in layout.addition.shardlist if not (job.staged / s.url).exists()]
         disk.check([(job.work, sum(shard.filesize for shard in missing))])
         return layout
 
-    def _lay_out(self) -> Layout:
+    def _lay_out(self) -> TarLayout:
         job, previous = self.job, self._previous()
         sources = [self._source(number) for number in range(len(job.sizes))]
         # It holds all of obs, which the write pass has no room for.
         resolver, self._resolver = self._resolver, None
         if resolver is None:
             options = Options.of(**job.options, append=job.append)
-            if stamps.of_job(sources, job.stamps, options) != job.key:
+            if fingerprints.of_job(sources, job.stamps, options) != job.key:
                 raise _changed("A file that an option names, or shardify's version,")
             resolver = resolver_for(sources, options, self.target.root if job.append else None)
         return lay_out(job, resolver, sources, previous)
 
     def _complete(self, previous: Manifest | None) -> Manifest:
         """Stage the index, and give the manifest of the whole shard set."""
-        job, layout, crcs = self.job, Layout.load(self.job), list[int]()
+        job, layout, crcs = self.job, TarLayout.load(self.job), list[int]()
         if layout is None:
             raise InputError(f"The write pass has not run. Run `shardify task {job.out} write`.")
 

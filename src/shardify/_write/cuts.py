@@ -10,7 +10,7 @@ import numpy as np
 
 from shardify._resolve.outcome import Assignment
 from shardify._schema.classes import SPLITS, UNKNOWN, ClassName, display
-from shardify._store import tar
+from shardify._store.codec import tar
 from shardify._store.manifest import Shard
 from shardify._write.spill import batches
 

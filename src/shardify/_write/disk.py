@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._core.errors import InputError
+from shardify._core.units import in_bytes
 from shardify._resolve.resolver import Resolver
-from shardify._schema.errors import InputError
-from shardify._schema.options import Options
-from shardify._schema.units import in_bytes
 from shardify._sources.base import Source
-from shardify._write import stamps
+from shardify._write import fingerprints
 from shardify._write.job import first_rows
-from shardify._write.target import Target
+from shardify._write.options import Options
+from shardify._write.target import OutputFolder
 
 
 class Needs(NamedTuple):
@@ -68,11 +68,11 @@ def check(wanted: Iterable[tuple[Path, int]]) -> None:
             )
 
 
-def spill_name(target: Target) -> str:
+def spill_name(target: OutputFolder) -> str:
     """Named after the output, so that the next run finds what an abandoned one left."""
-    return f"shardify-{stamps.of_json(str(target.root))}"
+    return f"shardify-{fingerprints.of_json(str(target.root))}"
 
 
-def spill_folder(target: Target, options: Options) -> Path:
+def spill_folder(target: OutputFolder, options: Options) -> Path:
     tmp = options.run.tmp
     return (Path(tmp).expanduser().resolve() if tmp else target.work) / spill_name(target)

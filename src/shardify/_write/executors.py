@@ -18,9 +18,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from shardify._schema.cgroups import memory_limit
-from shardify._schema.errors import InputError, ShardifyError, require, warn
-from shardify._schema.units import in_bytes
+from shardify._core.cgroups import memory_limit
+from shardify._core.errors import InputError, ShardifyError, require, warn
+from shardify._core.units import in_bytes
 from shardify._sources.base import Source
 from shardify._write import spill, tars
 from shardify._write.files import explained

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
+from shardify._core.errors import InputError
 from shardify._resolve.outcome import Measures
-from shardify._schema.errors import InputError
-from shardify._store import row_codec
+from shardify._store.codec import row_codec
 from shardify._write.job import Job, first_rows
 from shardify._write.records import facts_dtype
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shardify._schema.atomic import TEMPORARIES, whole_file
-from shardify._schema.errors import InputError, ShardifyError, warn
-from shardify._schema.system_errors import permission_message, raise_if_temporary
+from shardify._core.atomic import TEMPORARIES, whole_file
+from shardify._core.errors import InputError, ShardifyError, warn
+from shardify._core.system_errors import permission_message, raise_if_temporary
 
 try:
     import fcntl

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardify._resolve.remarks import Problems
+from shardify._core.errors import InputError, listing, warn
+from shardify._core.system_errors import raise_if_temporary
+from shardify._resolve.diagnostics import Problems
 from shardify._schema.classes import SPLITS
-from shardify._schema.errors import InputError, listing, warn
-from shardify._schema.options import Options
-from shardify._schema.system_errors import raise_if_temporary
 from shardify._sources import folders
 from shardify._sources.discover import Discovery, discover
 from shardify._sources.paths import expand
-from shardify._sources.tars import TarSource
+from shardify._sources.records.tars import TarSource
 from shardify._store import manifest as names
 from shardify._store.shard_set import ShardSet, is_shard_set
-from shardify._write.target import Target
+from shardify._write.options import Options
+from shardify._write.target import OutputFolder
 
 
 class Inputs:
@@ -31,7 +31,7 @@ class Inputs:
         self,
         given: Sequence[Any],
         options: Options,
-        target: Target | None,
+        target: OutputFolder | None,
         problems: list[str] | None = None,
     ) -> None:
         self._as_tars = options.read.from_ == "webdataset"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 from shardify._sources.base import Source, Workspace
 from shardify._write.files import flush_folder, replacing, write_bytes

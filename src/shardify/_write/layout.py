@@ -13,27 +13,27 @@ import pyarrow.compute as pc
 
 from shardify._resolve.outcome import Outcome
 from shardify._resolve.resolver import Resolver
-from shardify._schema.options import Options
 from shardify._sources.base import Source
-from shardify._sources.cells.source import Cells
+from shardify._sources.cells.source import CellSource
 from shardify._store import entries
 from shardify._store import manifest as names
-from shardify._store.manifest import Input, Manifest, Part
-from shardify._store.pieces import Piece
+from shardify._store.codec.pieces import Piece
+from shardify._store.manifest import InputRecord, Manifest, Part
 from shardify._write import cuts, tars
 from shardify._write.facts import collect, dtypes_of, measures_of
 from shardify._write.job import Job, first_rows
+from shardify._write.options import Options
 from shardify._write.repeats import check_samples_are_new, input_digest, locate
 from shardify._write.spill import batches
 from shardify._write.staging import stage_entries, write_tables
-from shardify._write.tars import WHERE, Layout
+from shardify._write.tars import WHERE, TarLayout
 
 _MOST_TARS_A_TASK = 64
 
 
 def lay_out(
     job: Job, resolver: Resolver, sources: Sequence[Source], previous: Manifest | None
-) -> Layout:
+) -> TarLayout:
     """Decide the new part, stage its tables, and save what the write pass needs."""
     facts, tasks, spill_sizes = collect(job)
     _report_empty_cells(job, sources, facts)
@@ -96,7 +96,7 @@ def lay_out(
     schema = outcome.schema
     addition = Manifest(job.fields, schema.label, schema.classes, schema.values, (part,), shards)
     job.save_array("where", where)
-    layout = Layout(addition, spill_sizes, _write_tasks(job, where["size"], tar_cuts))
+    layout = TarLayout(addition, spill_sizes, _write_tasks(job, where["size"], tar_cuts))
     layout.save(job)
     return layout
 
@@ -119,13 +119,13 @@ def _report_empty_cells(job: Job, sources: Sequence[Source], facts: np.ndarray) 
         own = facts[edges[number] : edges[number + 1]]
         # A row that was not read has no size.
         empty = np.flatnonzero((own["size"] > 0) & (own["genes"] == 0))
-        if isinstance(source, Cells) and len(empty):
+        if isinstance(source, CellSource) and len(empty):
             source.report_empty_cells(empty)
 
 
 def _inputs(
     job: Job, resolver: Resolver, sources: Sequence[Source], outcome: Outcome, digests: np.ndarray
-) -> tuple[Input, ...]:
+) -> tuple[InputRecord, ...]:
     edges = first_rows(job.sizes)
     kept = np.diff(outcome.assignment.rows.searchsorted(edges)).tolist()
     cuts_at = np.cumsum([0, *kept])
@@ -137,7 +137,9 @@ def _inputs(
         panel = outcome.source_panels[number] if job.width else 0
         digest, read = input_digest(source, hashed.hexdigest()), job.sizes[number]
         inputs.append(
-            Input(resolver.names[number], *locate(source), digest, read, kept[number], int(panel))
+            InputRecord(
+                resolver.names[number], *locate(source), digest, read, kept[number], int(panel)
+            )
         )
     return tuple(inputs)
 

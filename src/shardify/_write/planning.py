@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shardify._core.cgroups import memory_limit
+from shardify._core.cores import usable_cores
+from shardify._core.errors import InputError, note, warn
+from shardify._core.units import in_bytes
 from shardify._resolve.resolver import Resolver
-from shardify._schema.cgroups import memory_limit
-from shardify._schema.cores import usable_cores
-from shardify._schema.errors import InputError, note, warn
-from shardify._schema.options import Options
-from shardify._schema.units import in_bytes
 from shardify._sources.base import Source
 from shardify._sources.discover import Discovery, describe
-from shardify._store.row_codec import MAX_WIDTH
-from shardify._write import disk, stamps
+from shardify._store.codec.row_codec import MAX_WIDTH
+from shardify._write import disk, fingerprints
 from shardify._write.cuts import stored_order
 from shardify._write.job import Job, first_rows
-from shardify._write.target import Target
+from shardify._write.options import Options
+from shardify._write.target import OutputFolder
 
 _INTERPRETER = 350_000_000
 _LEAST_TASK_MEMORY = 100_000_000
@@ -69,7 +69,7 @@ def width_of(resolver: Resolver) -> int:
 
 
 def plan_job(
-    target: Target,
+    target: OutputFolder,
     discovery: Discovery,
     stamped: list[str],
     resolver: Resolver,
@@ -95,7 +95,7 @@ def plan_job(
         out=str(target.root),
         spill=str(spill),
         name=name,
-        key=stamps.of_job(sources, stamped, options),
+        key=fingerprints.of_job(sources, stamped, options),
         base=base,
         options=options.flat(run=False),
         append=options.run.append,

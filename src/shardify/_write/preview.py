@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from shardify._resolve.remarks import Problems
-from shardify._schema.errors import InputError
-from shardify._schema.options import Options
-from shardify._store.manifest import Input, Manifest, Part
+from shardify._core.errors import InputError
+from shardify._resolve.diagnostics import Problems
+from shardify._store.manifest import InputRecord, Manifest, Part
 from shardify._write import append, cuts, disk, planning, repeats
 from shardify._write.inputs import Inputs
 from shardify._write.job import first_rows
 from shardify._write.layout import provenance
+from shardify._write.options import Options
 from shardify._write.protection import check_reads_survive
 from shardify._write.settings import check_is_free, resolver_for, settle
-from shardify._write.target import Target
+from shardify._write.target import OutputFolder
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Preview:
 
 
 def dry_run(
-    inputs: Sequence[Any], target: Target | None, given: dict[str, Any], config: Path | None
+    inputs: Sequence[Any], target: OutputFolder | None, given: dict[str, Any], config: Path | None
 ) -> Preview:
     problems: list[str] = []
     manifest = needs = previous = None
@@ -75,7 +75,9 @@ def dry_run(
             dtypes={},
             runs=cuts.runs_of(assignment.splits[order], assignment.labels[order]),
             files={},
-            sources=tuple(Input(name, None, 0, "", int(read), own, 0) for name, read, own in sizes),
+            sources=tuple(
+                InputRecord(name, None, 0, "", int(read), own, 0) for name, read, own in sizes
+            ),
             provenance=provenance(options.flat(run=False), discovery.skipped, outcome),
         )
         manifest = Manifest(schema.fields, schema.label, schema.classes, schema.values, (part,), ())

@@ -9,24 +9,24 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from shardify._schema.errors import InputError
-from shardify._schema.options import Options
+from shardify._core.errors import InputError
 from shardify._sources.base import Source
 from shardify._sources.cells.source import CellObject
 from shardify._sources.discover import Discovery, describe
-from shardify._sources.files import FilesSource
+from shardify._sources.records.files import FilesSource
 from shardify._store import manifest as names
 from shardify._store.manifest import Manifest
-from shardify._write import disk, stamps
+from shardify._write import disk, fingerprints
 from shardify._write.inputs import Inputs
 from shardify._write.job import Job
-from shardify._write.target import Target
+from shardify._write.options import Options
+from shardify._write.target import OutputFolder
 
 _Identity = tuple[int, int]
 
 
 def check_reads_survive(
-    target: Target,
+    target: OutputFolder,
     manifest: Manifest | None,
     options: Options,
     inputs: Inputs,
@@ -66,7 +66,7 @@ def check_is_not_part_of(path: Path, root: Path, manifest: Manifest) -> None:
 
 
 def _doomed(
-    target: Target, manifest: Manifest | None, options: Options, spill: Path
+    target: OutputFolder, manifest: Manifest | None, options: Options, spill: Path
 ) -> dict[_Identity, tuple[Path, str]]:
     """The files that the run may remove or replace, each with its path and the reason."""
     doomed: dict[_Identity, tuple[Path, str]] = {}
@@ -92,24 +92,24 @@ def _files_of_set(root: Path, manifest: Manifest) -> list[Path]:
     return [root / names.NAME, *(root / stored.url for stored in manifest.files())]
 
 
-def _named_files(options: Options, target: Target) -> Iterator[str | Path]:
+def _named_files(options: Options, target: OutputFolder) -> Iterator[str | Path]:
     for path in map(Path, options.files()):
         if not path.is_dir():
             yield path
         # --like OUT reads only the genes, classes and encoders, and the result holds those.
         elif not (target.root.exists() and path.samefile(target.root)):
             yield path / names.NAME
-            yield from stamps.files_under(path / "meta")
+            yield from fingerprints.files_under(path / "meta")
 
 
 def _files_of(source: Source) -> Iterator[str | Path]:
     if describe(source):
-        yield from stamps.files_read(source)
+        yield from fingerprints.files_read(source)
         return
     if isinstance(source, CellObject) and source.live.adata.filename:
         yield source.live.adata.filename
     for path in map(Path, source.files()):
-        yield from stamps.files_under(path) if path.is_dir() else [path]
+        yield from fingerprints.files_under(path) if path.is_dir() else [path]
 
 
 def _identities(path: str | Path, *, follow: bool = True) -> set[_Identity]:

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardify._core.errors import InputError, listing, warn
+from shardify._native.addresses import address_of, load_i64, load_u8
+from shardify._native.kernels import inner_kernel, kernel
 from shardify._resolve.outcome import ColumnMap
 from shardify._schema.columns import Arrays, SparseRows
-from shardify._schema.errors import InputError, listing, warn
 from shardify._schema.fields import MATRIX, Field
-from shardify._schema.kernels import inner, kernel
 from shardify._sources.base import Block, Column
-from shardify._store import npy, packed, tar
-from shardify._store.members import sections_of
-from shardify._store.native import address_of, load_i64, load_u8
-from shardify._store.pieces import Piece, total_sizes
-from shardify._store.scan import CLASS_BYTES
+from shardify._store.codec import npy, packed, tar
+from shardify._store.codec.members import sections_of
+from shardify._store.codec.pieces import Piece, total_sizes
+from shardify._store.codec.scan import CLASS_BYTES
 from shardify._write import canonical
 
 
@@ -178,7 +178,7 @@ def _encode_arrays(column: Any, field: Field, source: str) -> _Sections:
     return [(sections_of(field)[0], [npy.headers(dtype, shapes), content], present)]
 
 
-@inner
+@inner_kernel
 def _stir(state: int, word: int) -> int:
     state = (state ^ word) * -0x61C8864680B583EB
     return state ^ np.int64(np.uint64(state) >> np.uint64(29))  # type: ignore[return-value]

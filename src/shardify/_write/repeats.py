@@ -16,16 +16,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from shardify._resolve.remarks import Problems
-from shardify._schema.errors import InputError, listing, warn
+from shardify._core.errors import InputError, listing, warn
+from shardify._resolve.diagnostics import Problems
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Source
 from shardify._sources.discover import Discovery, describe
-from shardify._sources.files import FilesSource
+from shardify._sources.records.files import FilesSource
 from shardify._store.catalog import Catalog
-from shardify._store.decode import Scanned
-from shardify._store.manifest import Input, Part
-from shardify._store.members import Slots
+from shardify._store.codec.decode import SampleBuffer
+from shardify._store.codec.members import MemberSlots
+from shardify._store.manifest import InputRecord, Part
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._store.sweep import block_samples, read_block
 from shardify._store.tables import read_named_obs
@@ -39,7 +39,7 @@ _BLOCK_BYTES = 16 << 20
 class _Stored(NamedTuple):
     """An input of the shard set, with its rows in its part and the first row of that part."""
 
-    input: Input
+    input: InputRecord
     part: Part
     rows: slice
     offset: int
@@ -87,7 +87,7 @@ def _file_digest(source: Source) -> str:
     return hashed.hexdigest()[:16]
 
 
-def _repeated(name: str, old: Input, out: object) -> InputError:
+def _repeated(name: str, old: InputRecord, out: object) -> InputError:
     return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
 
 
@@ -103,12 +103,12 @@ def leave_out_stored(
     It is an error if one of the `given` paths has nothing new.
     """
     catalog, stored = catalog_of(open_shards(out)), list(_stored_inputs(parts))
-    by_digest: dict[str, list[Input]] = {}
+    by_digest: dict[str, list[InputRecord]] = {}
     for old in stored:
         by_digest.setdefault(old.input.digest.partition("-")[2], []).append(old.input)
     by_digest.pop("", None)
     named, fresh, fresh_paths = set(given), [], set()
-    repeats: list[tuple[Source, Input, Path | None]] = []
+    repeats: list[tuple[Source, InputRecord, Path | None]] = []
     for source in discovery.sources:
         place, origin = locate(source)[0], _origin(source, named)
         same = by_digest.get(_file_digest(source), [])
@@ -172,7 +172,11 @@ def _new_files(
 
 
 def check_samples_are_new(
-    job: Job, inputs: Sequence[Input], obs: pd.DataFrame, where: np.ndarray, spill_sizes: list[int]
+    job: Job,
+    inputs: Sequence[InputRecord],
+    obs: pd.DataFrame,
+    where: np.ndarray,
+    spill_sizes: list[int],
 ) -> None:
     """Refuse an input whose samples are all stored, and warn if some are.
 
@@ -235,7 +239,7 @@ def _named_alike(catalog: Catalog, obs: pd.DataFrame) -> tuple[list[np.ndarray],
     return rows, alike & (obs["_n_genes"].to_numpy() > 0 if columns else True)
 
 
-_Blocks = Iterator[tuple[Scanned, np.ndarray]]
+_Blocks = Iterator[tuple[SampleBuffer, np.ndarray]]
 
 
 def _read_stored(catalog: Catalog, rows: np.ndarray) -> _Blocks:
@@ -251,7 +255,10 @@ def _read_stored(catalog: Catalog, rows: np.ndarray) -> _Blocks:
 def _read_spilled(job: Job, where: np.ndarray, spill_sizes: list[int]) -> _Blocks:
     for some in batches(where["size"], _BLOCK_BYTES):
         records = gather(job, spill_sizes, where[some], np.empty(0, np.uint8))
-        yield Scanned.of_records(records, Slots(job.fields)), np.arange(len(records.sizes))
+        yield (
+            SampleBuffer.of_records(records, MemberSlots(job.fields)),
+            np.arange(len(records.sizes)),
+        )
 
 
 def _hashes(blocks: _Blocks, fields: Sequence[Field], width: int) -> np.ndarray:
@@ -263,7 +270,9 @@ def _hashes(blocks: _Blocks, fields: Sequence[Field], width: int) -> np.ndarray:
     return np.array(hashes, np.int64)
 
 
-def _values(scanned: Scanned, field: Field, picks: np.ndarray, width: int) -> list[bytes | None]:
+def _values(
+    scanned: SampleBuffer, field: Field, picks: np.ndarray, width: int
+) -> list[bytes | None]:
     if field.kind != "sparse":
         values = scanned.listed(field, picks)
         return [value.tobytes() if isinstance(value, np.ndarray) else value for value in values]

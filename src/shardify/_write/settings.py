@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shardify._core.errors import InputError
 from shardify._resolve.resolver import Resolver
-from shardify._schema.errors import InputError
-from shardify._schema.options import Options
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
 from shardify._store.manifest import Manifest
 from shardify._store.shard_set import open_shards
 from shardify._write import append
-from shardify._write.target import Target
+from shardify._write.options import Options
+from shardify._write.target import OutputFolder
 
 
-def settle(given: dict[str, Any], manifest: Manifest | None, target: Target | None) -> Options:
+def settle(
+    given: dict[str, Any], manifest: Manifest | None, target: OutputFolder | None
+) -> Options:
     """Paths become absolute, so that a task or a later append may run in any folder."""
     options = Options.of(**given).anchored()
     if options.run.tmp:
@@ -29,14 +31,14 @@ def settle(given: dict[str, Any], manifest: Manifest | None, target: Target | No
     return Options.of(**append.inherit(typed, manifest, target.root))
 
 
-def _check_tmp(tmp: Path, target: Target | None) -> None:
+def _check_tmp(tmp: Path, target: OutputFolder | None) -> None:
     if target and tmp.is_relative_to(target.root):
         raise InputError(f"--tmp {tmp} is inside the output. Leave it out: that is the default.")
     if any(path.is_file() for path in (tmp, *tmp.parents)):
         raise InputError(f"--tmp {tmp} is a file, or inside one. Give a folder.")
 
 
-def check_is_free(target: Target, manifest: Manifest | None, options: Options) -> None:
+def check_is_free(target: OutputFolder, manifest: Manifest | None, options: Options) -> None:
     if manifest and not (options.run.overwrite or options.run.append):
         raise InputError(
             f"{target.root} already holds a shard set. Add --overwrite to replace it, or --append "
@@ -60,4 +62,6 @@ def resolver_for(
         like = open_shards(place).schema
     elif place:
         raise InputError(f"--like {place} does not exist. Give a shard set or a saved schema.")
-    return Resolver(sources, options, existing=existing, like=like, problems=problems)
+    return Resolver(
+        sources, options, seed=options.output.seed, existing=existing, like=like, problems=problems
+    )

@@ -11,12 +11,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from shardify._core.errors import DamageError, InputError, ShardifyError
 from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
-from shardify._schema.errors import DamageError, InputError, ShardifyError
 from shardify._schema.fields import column_orders
-from shardify._store.decode import SLACK
-from shardify._store.pieces import Piece, join
-from shardify._store.storage import File, Folder, Ranges
+from shardify._store.codec.decode import SLACK
+from shardify._store.codec.pieces import Piece, join
+from shardify._store.storage import File, LocalStorage, Ranges
 from shardify._write.files import replacing
 from shardify._write.job import Job, Task, first_rows
 from shardify._write.records import (
@@ -134,7 +134,7 @@ def gather(job: Job, files: list[int], where: np.ndarray, buffer: np.ndarray) ->
     firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
     listed = [File(_name(task), size) for task, size in enumerate(files)]
     ranges = Ranges(listed, tasks[firsts], offsets[firsts], np.diff(starts[firsts], append=total))
-    folder = Folder(Path(job.spill), open_files=0)
+    folder = LocalStorage(Path(job.spill), open_files=0)
     try:
         folder.fetch(ranges)(0, len(firsts), buffer)
     except DamageError:

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from shardify._native.crc import crc32
 from shardify._resolve.outcome import Outcome
-from shardify._schema.frames import write_frame
 from shardify._store import entries
 from shardify._store import manifest as names
-from shardify._store.checksum import crc32
-from shardify._store.manifest import Stored
+from shardify._store.manifest import StoredFile
+from shardify._tables.frames import write_frame
 from shardify._write.files import replacing
 from shardify._write.job import Job
 
 
-def stage_entries(job: Job, part: str, name: str, blocks: Iterable[np.ndarray]) -> Stored:
+def stage_entries(job: Job, part: str, name: str, blocks: Iterable[np.ndarray]) -> StoredFile:
     """Stage one of a part's files of entries, from consecutive blocks of them."""
     path, count, size, crc = f"meta/{part}/{name}", 0, 0, 0
     with replacing(job.staged / path, durable=True) as stream:
@@ -28,7 +28,7 @@ def stage_entries(job: Job, part: str, name: str, blocks: Iterable[np.ndarray]) 
             raw = entries.seal(block, path, count)
             stream.write(raw.data)
             count, size, crc = count + len(block), size + len(raw), crc32(raw, crc)
-    return Stored(path, size, crc)
+    return StoredFile(path, size, crc)
 
 
 class Tables:
@@ -36,7 +36,7 @@ class Tables:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files: dict[str, Stored] = {}
+        self._files: dict[str, StoredFile] = {}
         self._hash = hashlib.sha256()
 
     @property
@@ -54,9 +54,9 @@ class Tables:
             while block := written.read(1 << 21):
                 size, crc = size + len(block), crc32(block, crc)
                 self._hash.update(block)
-        self._files[name] = Stored(name, size, crc)
+        self._files[name] = StoredFile(name, size, crc)
 
-    def stage(self, job: Job, part: str) -> dict[str, Stored]:
+    def stage(self, job: Job, part: str) -> dict[str, StoredFile]:
         (job.staged / "meta" / part).mkdir(parents=True, exist_ok=True)
         for name in self._files:
             (self._folder / name).replace(job.staged / "meta" / part / name)

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardify._schema.errors import note
-from shardify._schema.options import Options
+from shardify._core.errors import note
 from shardify._sources.discover import describe
 from shardify._store.manifest import Manifest
-from shardify._write import append, disk, planning, repeats, stamps
+from shardify._write import append, disk, fingerprints, planning, repeats
 from shardify._write.conversion import Conversion
 from shardify._write.files import remove_temporaries
 from shardify._write.inputs import Inputs
 from shardify._write.job import JOB_FILE, Job
+from shardify._write.options import Options
 from shardify._write.protection import check_reads_survive
 from shardify._write.settings import check_is_free, resolver_for, settle
-from shardify._write.target import Target, part_ids
+from shardify._write.target import OutputFolder, part_ids
 
 
 def start(
-    target: Target, inputs: Sequence[Any], given: dict[str, Any], config: Path | None
+    target: OutputFolder, inputs: Sequence[Any], given: dict[str, Any], config: Path | None
 ) -> Conversion:
     """An unfinished job is given up only once the new command is known to be sound."""
     named = Inputs(inputs, Options.of(**given), target)
@@ -39,8 +39,8 @@ def start(
         parts = base.parts[:-1] if published else base.parts
         discovery = repeats.leave_out_stored(discovery, named.paths, target.root, parts)
     sources = discovery.sources
-    stamped = [stamps.of_source(source) for source in sources]
-    same = old is not None and old.key == stamps.of_job(sources, stamped, options)
+    stamped = [fingerprints.of_source(source) for source in sources]
+    same = old is not None and old.key == fingerprints.of_job(sources, stamped, options)
     if old and same and (published or _can_go_on(old, target, manifest, options)):
         note("Carrying on from the tasks that an earlier run finished.")
         remove_temporaries(old.work, Path(old.spill))
@@ -50,7 +50,7 @@ def start(
     if base and published:
         discovery = repeats.leave_out_stored(discovery, named.paths, target.root, base.parts)
         sources = discovery.sources
-        stamped = [stamps.of_source(source) for source in sources]
+        stamped = [fingerprints.of_source(source) for source in sources]
     resolver = resolver_for(sources, options, target.root if base else None)
     if base:
         append.check_fields(resolver.fields, base, str(target.root))
@@ -70,7 +70,7 @@ def start(
     return Conversion(target, job, sources, resolver)
 
 
-def _can_go_on(job: Job, target: Target, manifest: Manifest | None, options: Options) -> bool:
+def _can_go_on(job: Job, target: OutputFolder, manifest: Manifest | None, options: Options) -> bool:
     """Whether a job of the same command also suits the folder, --tmp and --memory as they are."""
     if job.base != part_ids(manifest):
         return False

@@ -5,16 +5,16 @@ import io
 import shutil
 from dataclasses import replace
 
-from shardify._schema.frames import write_frame
-from shardify._store.checksum import crc32
+from shardify._native.crc import crc32
 from shardify._store.gene_passes import with_statistics
-from shardify._store.manifest import Stored
+from shardify._store.manifest import StoredFile
 from shardify._store.shard_set import catalog_of, open_shards
+from shardify._tables.frames import write_frame
 from shardify._write.files import write_bytes
-from shardify._write.target import Target
+from shardify._write.target import OutputFolder
 
 
-def store_statistics(target: Target, batch: str | None) -> None:
+def store_statistics(target: OutputFolder, batch: str | None) -> None:
     """Compute them afresh. They hold until the next append, which drops them."""
     with target.held():
         shards = open_shards(target.root)
@@ -24,7 +24,7 @@ def store_statistics(target: Target, batch: str | None) -> None:
         data = stream.getvalue()
         path = f"meta/statistics-{hashlib.sha256(data).hexdigest()[:12]}.parquet"
         staged = target.work / "statistics"
-        manifest = replace(catalog.manifest, statistics=Stored(path, len(data), crc32(data)))
+        manifest = replace(catalog.manifest, statistics=StoredFile(path, len(data), crc32(data)))
         try:
             write_bytes(staged / path, data, durable=True)
             target.publish(manifest, staged)

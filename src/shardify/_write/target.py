@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from shardify._schema.errors import DamageError, InputError, listing
+from shardify._core.errors import DamageError, InputError, listing
 from shardify._store import manifest as names
 from shardify._store.manifest import Manifest
 from shardify._write.files import explained, flush_folder, locked, write_bytes
@@ -17,7 +17,7 @@ WORK = ".shardify"
 _HARMLESS = {WORK, ".DS_Store", "lost+found"}
 
 
-class Target:
+class OutputFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.work = root / WORK

@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from shardify._native.crc import crc32, running_crcs
 from shardify._schema.classes import ClassName
-from shardify._store import entries, npy, scan, tar
+from shardify._store import entries
 from shardify._store import manifest as names
-from shardify._store.checksum import crc32, running_crcs
-from shardify._store.decode import SLACK, Scanned
+from shardify._store.codec import npy, scan, tar
+from shardify._store.codec.decode import SLACK, SampleBuffer
+from shardify._store.codec.members import PACKED, MemberSlots, own_member, plain_pair, sections_of
+from shardify._store.codec.pieces import Piece, join
 from shardify._store.manifest import Manifest, Shard
-from shardify._store.members import PACKED, Slots, own_member, plain_pair, sections_of
-from shardify._store.pieces import Piece, join
 from shardify._write.files import replacing, write_bytes
 from shardify._write.job import Job, Task
 from shardify._write.spill import batches, gather
@@ -33,7 +34,7 @@ _MEMBER_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Layout:
+class TarLayout:
     """What the write pass works from.
 
     Attributes:
@@ -50,7 +51,7 @@ class Layout:
         write_bytes(job.work / "layout.json", json.dumps(asdict(self)).encode(), durable=True)
 
     @classmethod
-    def load(cls, job: Job) -> "Layout | None":
+    def load(cls, job: Job) -> "TarLayout | None":
         path = job.work / "layout.json"
         if not path.exists():
             return None
@@ -105,8 +106,8 @@ def _plain_members(
     records: Piece, where: np.ndarray, named: Piece, addition: Manifest
 ) -> list[Piece]:
     fields, part, keys = addition.fields, addition.parts[0], where["row"]
-    slots, everyone = Slots(fields), np.arange(len(keys))
-    scanned = Scanned.of_records(records, slots)
+    slots, everyone = MemberSlots(fields), np.arange(len(keys))
+    scanned = SampleBuffer.of_records(records, slots)
     pieces = []
     for field in fields:
         found = scanned.found[:, slots.of[field.name]]
@@ -129,7 +130,7 @@ def _plain_members(
     return pieces + tar.member(keys, own_member("json", fields), [opening, named, closings])
 
 
-def _samples(task: Task, layout: Layout, first: int, edges: np.ndarray) -> Iterator[Piece]:
+def _samples(task: Task, layout: TarLayout, first: int, edges: np.ndarray) -> Iterator[Piece]:
     """The tar bytes of the samples from position `first` on, in pieces that cross no edge."""
     job, addition = task.job, layout.addition
     where = job.array("where", slice(first, first + edges[-1]))
@@ -157,7 +158,7 @@ def _samples(task: Task, layout: Layout, first: int, edges: np.ndarray) -> Itera
 
 def write(task: Task) -> None:
     """Stage the task's tars, and record their checksums and their entries of the index."""
-    job, layout = task.job, Layout.load(task.job)
+    job, layout = task.job, TarLayout.load(task.job)
     assert layout is not None
     begin, end = layout.tasks[task.number]
     shards = layout.addition.shardlist[begin:end]

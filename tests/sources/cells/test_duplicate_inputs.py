@@ -7,9 +7,9 @@ from scipy import sparse
 
 import shardify
 from shardify import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
 from shardify._sources.cells.tenx import Market
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error::shardify.ShardifyWarning")
 

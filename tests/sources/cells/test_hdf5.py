@@ -115,8 +115,8 @@ def test_a_new_process_loads_plugins_on_demand_and_nothing_else_that_is_heavy(tm
     script = """
 import sys
 from pathlib import Path
-from shardify._schema.errors import MissingExtraError
-from shardify._schema.options import ReadOptions
+from shardify._core.errors import MissingExtraError
+from shardify._write.options import ReadOptions
 from shardify._sources.base import Workspace
 from shardify._sources.discover import discover
 sys.modules["hdf5plugin"] = None
@@ -128,7 +128,8 @@ del sys.modules["hdf5plugin"]
 (source,) = discover(sys.argv[1:], ReadOptions()).sources
 source.obs(), source.genes()
 print(next(source.read(0, 60, Workspace(10**8, Path())))["x"].values.sum())
-print({"anndata", "zarr", "torch", "scipy.sparse", "shardify._sources.npz"} & set(sys.modules))
+print({"anndata", "zarr", "torch", "scipy.sparse", "shardify._sources.records.npz"}
+      & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
     assert output.split() == ["True", str(counts().sum()), "set()"]

@@ -16,7 +16,7 @@ from cell_inputs import (
 )
 from scipy import sparse
 
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 from shardify._sources.base import Workspace
 
 FORMS = {"csr": sparse.csr_matrix, "csc": sparse.csc_matrix, "dense": lambda m: m.toarray()}

@@ -4,7 +4,7 @@ import pytest
 import zarr
 from cell_inputs import assert_same, prepared, read_fields, read_matrix, source_of
 
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

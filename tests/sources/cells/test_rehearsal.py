@@ -9,9 +9,9 @@ from aligner_outputs import gzipped
 from cell_inputs import source_of, written
 
 from shardify import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
-from shardify._sources.cells import rehearsal
+from shardify._sources.cells import hdf5_guard as rehearsal
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 
 def test_damage_that_hangs_or_crashes_hdf5_is_an_error_even_with_threads(tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ import pytest
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of, written
 from scipy import sparse
 
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 LOGGED = counts().log1p()
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 from cell_inputs import assert_same, counts, read_matrix, source_of
 
-from shardify._schema.errors import InputError
+from shardify._core.errors import InputError
 
 HEADER = "%%MatrixMarket matrix coordinate integer general\n% a comment\n"
 

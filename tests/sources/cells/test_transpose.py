@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cell_inputs import annotated, assert_same, counts, prepared, read_fields, source_of
 
-from shardify._schema.errors import InputError, ShardifyError
+from shardify._core.errors import InputError, ShardifyError
 from shardify._sources.base import Workspace
 from shardify._sources.cells.transpose import sort_by_row
 

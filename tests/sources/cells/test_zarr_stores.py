@@ -5,9 +5,9 @@ import pytest
 import zarr
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of
 
-from shardify._schema.errors import InputError, ShardifyWarning
-from shardify._schema.options import ReadOptions
+from shardify._core.errors import InputError, ShardifyWarning
 from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,7 +6,7 @@ from remote_cases import NAME, NOISE, NOISE_FILE, Served
 from servers import BUCKET, HOST, Proxy, from_folder, from_port, s3_server, upload
 
 from shardify import convert
-from shardify._store import remote_link
+from shardify._store.remote import event_loop as remote_link
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from servers import BUCKET, SECRET, Proxy, from_folder
 from werkzeug.serving import generate_adhoc_ssl_context
 
 from shardify import InputError, open_shards
-from shardify._schema.errors import MissingExtraError
-from shardify._store.remote_place import RemoteError
+from shardify._core.errors import MissingExtraError
+from shardify._store.remote.location import RemoteError
 
 pytestmark = pytest.mark.timeout(120)
 

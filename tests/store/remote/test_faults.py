@@ -23,8 +23,8 @@ from remote_cases import (
 from servers import BUCKET, upload
 
 from shardify import DamageError, ShardifyWarning, open_shards
-from shardify._store import remote_link
-from shardify._store.remote_place import RemoteError
+from shardify._store.remote import event_loop as remote_link
+from shardify._store.remote.location import RemoteError
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -20,7 +20,7 @@ from remote_cases import (
 )
 
 from shardify import open_shards
-from shardify._store import remote
+from shardify._store.remote import storage as remote
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -24,7 +24,7 @@ from shardify._sources.cells.elements import (
 )
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
-from shardify._sources.cells.matrices import Csc, Csr, Dense, Matrix
+from shardify._sources.cells.matrices import Csc, Csr, DenseMatrix, Matrix
 
 X, RAW, LAYER = "X", "raw.X", "layers/"
 ORGANISM = ("organism_ontology_term_id", "organism")
@@ -72,7 +72,7 @@ class Container(ABC):
         return False
 
 
-class Stored(Container):
+class StoredAnnData(Container):
     """An h5ad file or a zarr store."""
 
     def __init__(self, root: Node, array: Callable[[Node], Array]) -> None:
@@ -136,12 +136,12 @@ class Stored(Container):
 @contextmanager
 def open_h5ad(path: Path) -> Iterator[Container]:
     with open_hdf5(path) as root, FileIO(str(path)) as handle:
-        yield Stored(root, partial(hdf5_array, handle=handle))
+        yield StoredAnnData(root, partial(hdf5_array, handle=handle))
 
 
 def stored_matrix(key: str, node: Node, array: Callable[[Node], Array]) -> Matrix:
     if not is_group(node):
-        return Dense(key, array(node))
+        return DenseMatrix(key, array(node))
     encoding = attribute(node, "encoding-type") or attribute(node, "h5sparse_format")
     kind = SPARSE.get(str(encoding).removesuffix("_matrix"))
     if kind is None:

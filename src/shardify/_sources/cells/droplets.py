@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shardify._schema.errors import listing, warn
+from shardify._core.errors import listing, warn
 from shardify._sources.cells.matrices import ByRow, Csr, Entries, Matrix, Scattered
-from shardify._sources.cells.source import Cells
+from shardify._sources.cells.source import CellSource
 
 _USUAL_MIN_GENES = 200
 _BLOCK = 1 << 18
@@ -36,7 +36,7 @@ def genes_per_cell(matrix: Matrix) -> np.ndarray:
     return genes
 
 
-def min_genes_for(source: Cells) -> int | None:
+def min_genes_for(source: CellSource) -> int | None:
     """The `--min-genes` to advise if most of the input's barcodes are empty, and else None."""
     with source.open() as container:
         matrix = container.matrix(source.matrix)

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from shardify._schema.errors import InputError, listing, note, warn
-from shardify._schema.lazy import cached_property
+from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.lazy import cached_property
 from shardify._sources.cells.containers import Container
 from shardify._sources.cells.droplets import entries_of, genes_per_cell
 from shardify._sources.cells.matrices import Csr, Entries, Matrix

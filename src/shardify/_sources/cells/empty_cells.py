@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify._schema.units import counted
+from shardify._core.units import counted
 from shardify._sources.cells.containers import LAYER, RAW, Container, X, counts_name
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.matrices import ByRow, Matrix, Scattered

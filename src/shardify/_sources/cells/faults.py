@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardify._schema.errors import InputError, ShardifyError
-from shardify._schema.system_errors import permission_message, raise_if_temporary
+from shardify._core.errors import InputError, ShardifyError
+from shardify._core.system_errors import permission_message, raise_if_temporary
 
 
 class Unusable(Exception):

@@ -17,9 +17,9 @@ import numpy as np
 from h5py import h5d, h5t, h5z
 from isal import igzip_lib
 
-from shardify._schema.errors import require
-from shardify._schema.kernels import kernel
-from shardify._schema.lazy import cached_property
+from shardify._core.errors import require
+from shardify._core.lazy import cached_property
+from shardify._native.kernels import kernel
 from shardify._sources.cells.arrays import Array, Buffer, Sliced
 from shardify._sources.cells.gzip_file import SeekableGzip, is_gzipped
 

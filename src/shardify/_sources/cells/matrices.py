@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._native.kernels import kernel
 from shardify._schema.columns import SparseRows
-from shardify._schema.kernels import kernel
 from shardify._sources.cells.arrays import BLOCK_BYTES, Array, Buffer, Sliced, native
 from shardify._sources.cells.faults import Unusable
 
@@ -170,7 +170,7 @@ class Csc(_Compressed, Scattered):
             )
 
 
-class Dense(ByRow):
+class DenseMatrix(ByRow):
     def __init__(self, name: str, array: Array) -> None:
         super().__init__(name, array.shape, array.dtype)
         self.array = array

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardify._schema.errors import listing, suggest
+from shardify._core.errors import listing, suggest
 from shardify._sources.cells.containers import LAYER, RAW, Container, X, counts_name
 from shardify._sources.cells.empty_cells import Gap, find_gap, is_value, rows_with
 from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.matrices import Csr, Dense, Matrix
+from shardify._sources.cells.matrices import Csr, DenseMatrix, Matrix
 
 _READ_WHOLE = 1 << 21
 """A file's matrix of up to this many stored values is read whole, to find its empty cells."""
@@ -96,7 +96,9 @@ def _look_at(container: Container, key: str, in_memory: bool) -> Candidate:
 
 def _suspects(matrix: Matrix) -> np.ndarray:
     """The rows to check now. A large matrix is checked again once the conversion has read it."""
-    stored = matrix.shape[0] * matrix.shape[1] if isinstance(matrix, Dense) else matrix.nonzeros()
+    stored = (
+        matrix.shape[0] * matrix.shape[1] if isinstance(matrix, DenseMatrix) else matrix.nonzeros()
+    )
     if stored <= _READ_WHOLE:
         return np.arange(matrix.shape[0])
     return matrix.unstored_rows() if isinstance(matrix, Csr) else np.empty(0, np.int64)

@@ -30,7 +30,7 @@ from shardify._sources.cells.elements import (
 )
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.hdf5 import hdf5_array
-from shardify._sources.cells.matrices import Dense, Matrix
+from shardify._sources.cells.matrices import DenseMatrix, Matrix
 
 
 class Live:
@@ -73,7 +73,7 @@ class InMemory(Container):
         if isinstance(value, h5py.Dataset) or hasattr(value, "group"):
             return stored_matrix(key, getattr(value, "group", value), self._array)
         if isinstance(value, np.ndarray):
-            return Dense(key, unmasked(key, value))
+            return DenseMatrix(key, unmasked(key, value))
         if getattr(value, "format", None) not in SPARSE:
             raise Unusable(
                 f"holds a {type(value).__name__} in {key}. Make it a NumPy array or a SciPy CSR "

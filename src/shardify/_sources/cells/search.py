@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardify._schema.errors import InputError, note, warn
+from shardify._core.errors import InputError, note, warn
 from shardify._sources import folders
 from shardify._sources.cells.faults import reading
 from shardify._sources.cells.hdf5 import open_hdf5
-from shardify._sources.cells.rehearsal import rehearse
+from shardify._sources.cells.hdf5_guard import rehearse
 from shardify._sources.cells.tenx import list_names, matrix_groups
 from shardify._sources.cells.zarr_stores import zipped_root
 from shardify._sources.unread_files import looks_like_data, relative, report_passed_over

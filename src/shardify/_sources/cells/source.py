@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.errors import warn
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import warn
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Block, Genes, Source, Workspace
 from shardify._sources.cells.arrays import native
@@ -36,7 +36,7 @@ OPENERS = {"h5ad": open_h5ad, "zarr": open_zarr, "10x": open_10x, "mtx": open_mt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cells(Source):
+class CellSource(Source):
     """What was decided about an input. All else is read from it when it is asked for.
 
     Attributes:
@@ -165,7 +165,7 @@ class Cells(Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellFile(Cells):
+class CellFile(CellSource):
     path: str
     format: str
 
@@ -190,7 +190,7 @@ class CellFile(Cells):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellObject(Cells):
+class CellObject(CellSource):
     """An AnnData object. Even if backed, it may have been edited, so no file vouches for it."""
 
     live: Live

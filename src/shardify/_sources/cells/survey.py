@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from shardify._schema.errors import InputError, listing, note, suggest, warn
+from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._schema.fields import MATRIX
-from shardify._schema.options import ReadOptions
 from shardify._sources.cells.containers import LAYER, RAW, Container, column_names, counts_name
 from shardify._sources.cells.empty_cells import Gap
 from shardify._sources.cells.faults import Unusable
 from shardify._sources.cells.gene_names import blank_ids, gene_ids, id_column, is_only_numbered
 from shardify._sources.cells.matrix_choice import Candidate, choose_matrix
-from shardify._sources.cells.source import CellObject, Cells
+from shardify._sources.cells.source import CellObject, CellSource
+from shardify._sources.options import ReadOptions
 
 
 @dataclass(frozen=True)
 class Survey:
     """A source, with sentences about it in which `{}` stands for the inputs that they apply to."""
 
-    source: Cells
+    source: CellSource
     notes: list[str]
     warnings: list[str]
 
@@ -35,7 +35,7 @@ def check_field_names(options: ReadOptions) -> None:
             )
 
 
-def survey(blank: Cells, options: ReadOptions, *, thorough: bool) -> Survey:
+def survey(blank: CellSource, options: ReadOptions, *, thorough: bool) -> Survey:
     """Fill in a source's decisions. If `thorough`, read obs too, to find its faults now."""
     with blank.open() as container:
         in_memory = isinstance(blank, CellObject)
@@ -121,7 +121,7 @@ def _layers(container: Container) -> list[str]:
 
 
 def _table_columns(
-    source: Cells, container: Container, warnings: list[str]
+    source: CellSource, container: Container, warnings: list[str]
 ) -> dict[str, tuple[str, ...]]:
     """The names by which the columns of each obsm table can be matched."""
     columns = {}
@@ -145,7 +145,7 @@ def _table_columns(
     return columns
 
 
-def _check_fields(source: Cells, container: Container) -> None:
+def _check_fields(source: CellSource, container: Container) -> None:
     layers = _layers(container)
     for name in source.layers:
         if name not in layers:

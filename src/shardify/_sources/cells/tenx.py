@@ -262,7 +262,7 @@ def _agreed_rows(paths: list[Path]) -> list[list[str]]:
 
 
 def _rows(path: Path) -> list[list[str]]:
-    from shardify._sources.tables import read_lines
+    from shardify._tables.user_tables import read_lines
 
     lines = (line for line in read_lines(path) if line.strip())
     return [[cell.strip().strip('"') for cell in line.split("\t")] for line in lines]

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shardify._schema.atomic import whole_file
+from shardify._core.atomic import whole_file
+from shardify._core.errors import ShardifyError
+from shardify._native.kernels import kernel
 from shardify._schema.columns import SparseRows
-from shardify._schema.errors import ShardifyError
-from shardify._schema.kernels import kernel
 from shardify._sources.cells.arrays import Buffer
 from shardify._sources.cells.matrices import Entries, Scattered, in_memory, spans_within
 

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardify._schema.errors import require
+from shardify._core.errors import require
 from shardify._sources.cells.arrays import Sliced
 from shardify._sources.cells.containers import (
     Container,
-    Stored,
+    StoredAnnData,
 )
 from shardify._sources.cells.elements import (
     Node,
@@ -19,7 +19,7 @@ from shardify._sources.cells.elements import (
 )
 
 
-class ZarrStore(Stored):
+class ZarrStore(StoredAnnData):
     def lacks_chunks(self, key: str) -> bool:
         # zarr also leaves out chunks of zeros. Those are rare in a matrix, and usual in a table.
         node: Node = self._node(key)

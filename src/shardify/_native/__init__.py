@@ -1,0 +1,1 @@
+"""Support for numba kernels: their decorators and cache, intrinsics, and CRC-32."""

@@ -1,0 +1,1 @@
+"""Which genes a shard set has, and where each input's columns go among them."""

@@ -1,0 +1,1 @@
+"""Which class each sample has."""

@@ -1,0 +1,1 @@
+"""The encoders and hierarchies of obs columns."""

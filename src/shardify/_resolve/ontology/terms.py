@@ -1,0 +1,166 @@
+"""Where terms come from: a user's file, or the ontologies of cellxgene-ontology-guide."""
+
+import importlib
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from shardify._core.lazy import cached_property
+from shardify._schema.hierarchy import canonical_id
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    parents: tuple[str, ...] = ()
+    obsolete: bool = False
+    replacement: str | None = None
+
+
+class Ontology(Protocol):
+    def get(self, term: str) -> Term | None: ...
+
+    def named(self, label: str) -> list[str]:
+        """The terms with this name; failing that, with it as a synonym or in another case."""
+
+    def release(self, term: str) -> dict[str, str]:
+        """The name and release of what defines a known term."""
+
+
+class Names:
+    """Finds terms by name. The first kind of match that there is wins."""
+
+    def __init__(self, terms: Iterable[tuple[str, str, Iterable[str]]]) -> None:
+        self._exact: dict[str, list[str]] = {}
+        self._folded: dict[str, list[str]] = {}
+        self._synonyms: dict[str, list[str]] = {}
+        for term, name, synonyms in terms:
+            self._exact.setdefault(name, []).append(term)
+            self._folded.setdefault(fold(name), []).append(term)
+            # A synonym's case is kept: many are abbreviations.
+            for synonym in dict.fromkeys(synonyms):
+                self._synonyms.setdefault(synonym, []).append(term)
+
+    def find(self, label: str) -> list[str]:
+        found = self._exact.get(label) or self._folded.get(fold(label))
+        found = found or self._synonyms.get(label)
+        # Ontologies rename a term in this way when they retire it.
+        return found or self._folded.get(f"obsolete {fold(label)}", [])
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass
+class FileOntology:
+    terms: dict[str, Term]
+    synonyms: dict[str, list[str]]
+    origin: dict[str, str]
+
+    def get(self, term: str) -> Term | None:
+        return self.terms.get(term)
+
+    def named(self, label: str) -> list[str]:
+        return self._names.find(label)
+
+    def release(self, term: str) -> dict[str, str]:
+        return self.origin
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names((t, about.name, self.synonyms.get(t, ())) for t, about in self.terms.items())
+
+
+# Organisms, chemicals and proteins are left out: those ontologies take gigabytes to load.
+_OWN = "CL UBERON MONDO PATO EFO HANCESTRO HsapDv MmusDv FBbt FBdv ZFA WBbt WBls CVCL"
+_BY_PREFIX = {name: name for name in _OWN.split()} | {"AfPO": "HANCESTRO", "ZFS": "ZFA"}
+_BY_COLUMN = {
+    "cell_type": ("CL",),
+    "tissue": ("UBERON",),
+    "disease": ("PATO", "MONDO"),
+    "assay": ("EFO",),
+    "development_stage": ("HsapDv", "MmusDv"),
+    "self_reported_ethnicity": ("HANCESTRO",),
+}
+# Real ids have seven digits, which tells them from clusters called CL_1, CL_2, ...
+_REAL_ID = re.compile(rf"\s*({'|'.join(_BY_PREFIX)})[:_](?:[0-9]{{7}}|(?<=CVCL.)[0-9A-Z]{{4}}\b)")
+
+
+def ontologies_of(column: str, values: Iterable[str]) -> tuple[str, ...]:
+    """The guide's ontologies that a column draws on, told without loading any."""
+    found = {_BY_PREFIX[match[1]] for match in map(_REAL_ID.match, values) if match}
+    if not found and column.endswith("_ontology_term_id"):
+        return _BY_COLUMN.get(column.removesuffix("_ontology_term_id"), ())
+    return tuple(sorted(found))
+
+
+class Guide:
+    """The ontologies of cellxgene-ontology-guide, each loaded when first asked about."""
+
+    def __init__(self, catalogue: Any) -> None:
+        self._catalogue = catalogue
+        self._names: dict[str, Names] = {}
+
+    def terms(self, ontology: str | None) -> dict[str, Any]:
+        supported = ontology in self._catalogue.supported_ontologies
+        return self._catalogue.ontology(ontology) if supported else {}
+
+    def names(self, ontology: str) -> Names:
+        if ontology not in self._names:
+            terms = self.terms(ontology).items()
+            self._names[ontology] = Names((t, e["label"], e.get("synonyms", ())) for t, e in terms)
+        return self._names[ontology]
+
+    def version(self, ontology: str) -> str:
+        return self._catalogue.supported_ontologies[ontology]["version"]
+
+
+@contextmanager
+def open_guide() -> Iterator[Guide | None]:
+    """None where the package is not installed."""
+    try:
+        versions = importlib.import_module("cellxgene_ontology_guide.supported_versions")
+    except ImportError:
+        yield None
+        return
+    try:
+        yield Guide(versions.CXGSchema())
+    finally:
+        # The package would hold 150 MB for the rest of the conversion.
+        versions.clear_ontology_file_cache()
+
+
+@dataclass
+class GuideOntology:
+    """The guide as one column sees it: any id, but only the names in its own ontologies."""
+
+    guide: Guide
+    ontologies: tuple[str, ...]
+
+    def get(self, term: str) -> Term | None:
+        terms = self.guide.terms(_ontology_of(term))
+        if term not in terms:
+            return None
+        entry, parents, covered = terms[term], [], set()
+        # A path through another ontology's terms leaves an ancestor with no parent leading to it.
+        for ancestor, steps in sorted(entry["ancestors"].items(), key=lambda item: item[::-1]):
+            if ancestor != term and (steps == 1 or ancestor not in covered):
+                parents.append(ancestor)
+                covered.update(terms.get(ancestor, {}).get("ancestors", ()))
+        return Term(entry["label"], tuple(parents), entry["deprecated"], entry.get("replaced_by"))
+
+    def named(self, label: str) -> list[str]:
+        found = [term for name in self.ontologies for term in self.guide.names(name).find(label)]
+        return [t for t in found if (about := self.get(t)) and about.name == label] or found
+
+    def release(self, term: str) -> dict[str, str]:
+        ontology = _ontology_of(term)
+        return {ontology: self.guide.version(ontology)} if ontology else {}
+
+
+def _ontology_of(term: str) -> str | None:
+    return _BY_PREFIX.get(re.split("[:_]", term)[0]) if canonical_id(term) else None

@@ -1,0 +1,152 @@
+"""The options that decide labels, genes, filters and splits."""
+
+from dataclasses import dataclass, field
+
+from shardify._core import parsers
+from shardify._core.options import OptionGroup, declare_flag, declare_option
+from shardify._sources.options import ReadOptions
+
+
+@dataclass(frozen=True)
+class LabelOptions(OptionGroup):
+    """Labels"""
+
+    label: tuple[str, ...] = declare_option(
+        (), parsers.texts, "COL", "The obs column that gives the class. Repeat for a joint class."
+    )
+    no_label: bool = declare_flag("Put every sample in one class.")
+    labels: str | None = declare_option(
+        None, parsers.text, "FILE", "Join a table to obs on the sample's name."
+    )
+    rename_labels: str | None = declare_option(
+        None, parsers.text, "FILE", "A table of old and new labels."
+    )
+    hierarchy: tuple[str, ...] = declare_option(
+        (),
+        parsers.assignments,
+        "COL=FILE",
+        "A column's hierarchy: an OBO file or a child-parent table.",
+    )
+    no_ontology: bool = declare_flag("Do not look ontology ids up.")
+    add_term: tuple[str, ...] = declare_option(
+        (), parsers.texts, "TERM", "Add a grouping term that no cell carries to its hierarchy."
+    )
+    roll_up: tuple[str, ...] = declare_option(
+        (),
+        parsers.terms,
+        "TERM|N",
+        "Merge classes into these ancestors, or until each has N samples.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._exclusive("no_label", "label", "rename_labels", "roll_up")
+
+
+@dataclass(frozen=True)
+class GeneOptions(OptionGroup):
+    """Genes"""
+
+    genes: str | None = declare_option(
+        None,
+        parsers.text_or_number,
+        "WHICH",
+        "union (default), intersection, the share of files that measure a gene, or a FILE.",
+    )
+    like: str | None = declare_option(
+        None,
+        parsers.text,
+        "PATH",
+        "Take genes, classes and encoders from a shard set or a saved schema.",
+    )
+    gene_positions: tuple[str, ...] = declare_option(
+        (), parsers.texts, "FILE", "A GTF, GFF3, BED or table of positions. One for each organism."
+    )
+    position_tolerance: int = declare_option(
+        10_000, parsers.whole(0), "BASES", "The gap that opens a new position bin. Default: 10000."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._exclusive("like", "genes")
+
+
+@dataclass(frozen=True)
+class FilterOptions(OptionGroup):
+    """Filters"""
+
+    where: str | None = declare_option(
+        None, parsers.text, "EXPR", "Keep samples whose obs satisfy this."
+    )
+    min_genes: int | None = declare_option(
+        None, parsers.whole(0), "N", "Drop cells with fewer genes."
+    )
+    min_counts: float | None = declare_option(
+        None, parsers.number, "N", "Drop cells with a lower total."
+    )
+    max_mito: float | None = declare_option(
+        None, parsers.fraction, "FRACTION", "Drop cells with a larger mitochondrial share."
+    )
+    min_class_size: int | None = declare_option(
+        None, parsers.whole(1), "N", "Drop smaller classes."
+    )
+    max_per_class: int | None = declare_option(
+        None, parsers.whole(1), "N", "Keep a random N of larger classes."
+    )
+
+
+@dataclass(frozen=True)
+class SplitOptions(OptionGroup):
+    """Splits"""
+
+    val: float | None = declare_option(
+        None, parsers.amount, "N", "Validation: a fraction below 1, else a count."
+    )
+    test: float | None = declare_option(
+        None, parsers.amount, "N", "Test: a fraction below 1, else a count."
+    )
+    split_by: tuple[str, ...] = declare_option(
+        (), parsers.texts, "COL", "Keep each group of this column (or _source) in one split."
+    )
+    test_by: tuple[str, ...] = declare_option(
+        (), parsers.texts, "COL", "The test split's own grouping."
+    )
+    val_where: str | None = declare_option(
+        None, parsers.text, "EXPR", "Hold these samples out for validation."
+    )
+    test_where: str | None = declare_option(
+        None, parsers.text, "EXPR", "Hold these samples out for test."
+    )
+    split_column: str | None = declare_option(
+        None, parsers.text, "COL", "Take the splits from this column."
+    )
+    split_blocks: tuple[int, ...] | None = declare_option(
+        None,
+        parsers.blocks,
+        "TRAIN,VAL,TEST,GAP",
+        "Repeat blocks of these lengths along each input.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        others = ("val", "test", "split_by", "test_by", "val_where", "test_where")
+        self._exclusive("split_column", "split_blocks", *others)
+        self._exclusive("split_blocks", *others)
+        self._exclusive("val", "val_where")
+        self._exclusive("test", "test_where")
+
+
+@dataclass(frozen=True)
+class ResolveOptions:
+    """The groups of options that the resolver reads.
+
+    `inherited_files` is not an option. It lists the paths that an append took from the shard set's
+    record and not from its own command, and which may therefore be missing or out of date.
+    """
+
+    read: ReadOptions = field(default_factory=ReadOptions)
+    labels: LabelOptions = field(default_factory=LabelOptions)
+    genes: GeneOptions = field(default_factory=GeneOptions)
+    filters: FilterOptions = field(default_factory=FilterOptions)
+    splits: SplitOptions = field(default_factory=SplitOptions)
+    inherited_files: tuple[str, ...] = ()

@@ -1,0 +1,168 @@
+"""Hold out whole groups, coming as close as we can to every class's share.
+
+The cost of a choice is the mean, over classes, of the squared error in the class's held-out share,
+plus a term for the error in the total. With few groups every choice is tried. With more, the
+search starts from a random choice of about the right size, and makes the best single addition,
+removal or swap until none lowers the cost.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardify._resolve.random_keys import shuffled
+
+_FEW = 18
+"""The most groups for which every choice is tried."""
+
+_WIDTH = 256
+"""The most groups that are weighed against each other at once."""
+
+_EFFORT = 2048
+"""Fresh starts times groups, since a search among fewer groups is cheaper, and stalls more."""
+
+_ROUNDS = 24
+
+_SLACK = 0.1
+"""Past this relative error in the total, the total outweighs the classes."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What to hold out.
+
+    Attributes:
+        counts: The samples of each class that the chosen groups should hold.
+        sizes: All samples of each class, the measure of an error in its count.
+        total: The samples that the chosen groups should hold.
+        fewest: The fewest groups to choose.
+        most: The most groups to choose.
+    """
+
+    counts: np.ndarray
+    sizes: np.ndarray
+    total: int
+    fewest: int
+    most: int
+
+
+def hold_out_groups(
+    groups: np.ndarray, strata: np.ndarray, goal: Goal, seed: int, purpose: str
+) -> np.ndarray:
+    """Mark the chosen groups, given each sample's group (numbered from 0, no gaps) and class."""
+    search = _Search(groups, strata, goal)
+    count = len(search.sizes)
+    if count <= _FEW:
+        return search.best_of_all(shuffled(count, seed, purpose))
+    if count > _WIDTH:
+        return search.in_rounds(search.start(seed, purpose))
+    everyone = np.arange(count)
+    products = search.products(everyone)
+    tries = [search.start(seed, f"{purpose} {attempt}") for attempt in range(_EFFORT // count)]
+    for chosen in tries:
+        search.descend(chosen, everyone, products)
+    return min(tries, key=lambda chosen: round(search.cost(chosen), 12))
+
+
+def _subset_sums(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(1, values.dtype)
+    for value in values:
+        sums = np.append(sums, sums + value)
+    return sums
+
+
+class _Search:
+    """Sums avoid BLAS, whose results depend on the number of threads."""
+
+    def __init__(self, groups: np.ndarray, strata: np.ndarray, goal: Goal) -> None:
+        from scipy import sparse
+
+        self.goal = goal
+        self.sizes = np.bincount(groups)
+        # No choice comes near the share of a class of a few samples, so it counts for less.
+        weights = goal.sizes / (goal.sizes + 10)
+        scale = np.sqrt(weights / weights.sum()) / np.maximum(goal.sizes, 1)
+        shape = len(self.sizes), len(goal.sizes)
+        counts = sparse.csr_array((np.ones(len(groups), np.int32), (groups, strata)), shape=shape)
+        self.shares = sparse.csr_array(
+            (counts.data * scale[counts.indices], counts.indices, counts.indptr), shape=shape
+        )
+        self.target = goal.counts * scale
+
+    def start(self, seed: int, purpose: str) -> np.ndarray:
+        order = shuffled(len(self.sizes), seed, purpose)
+        totals = np.append(0, np.cumsum(self.sizes[order]))
+        count = int(np.abs(totals - self.goal.total).argmin())
+        chosen = np.zeros(len(order), bool)
+        chosen[order[: min(max(count, self.goal.fewest), self.goal.most)]] = True
+        return chosen
+
+    def errors(self, chosen: np.ndarray) -> np.ndarray:
+        return self.shares.T @ chosen.astype(float) - self.target
+
+    def total_cost(self, total: np.ndarray) -> np.ndarray:
+        error = np.abs(total - self.goal.total)
+        beyond = np.maximum(error / max(self.goal.total, 1) - _SLACK, 0)
+        samples = self.goal.sizes.sum()
+        return (error / samples) ** 2 + 10 * self.goal.total / samples * beyond**2
+
+    def cost(self, chosen: np.ndarray) -> float:
+        return float((self.errors(chosen) ** 2).sum() + self.total_cost(self.sizes[chosen].sum()))
+
+    def products(self, some: np.ndarray) -> np.ndarray:
+        """The groups' inner products, and a last row and column of zeros for "no group"."""
+        shares = self.shares[some]
+        return np.pad((shares @ shares.T).toarray(), (0, 1))
+
+    def best_of_all(self, order: np.ndarray) -> np.ndarray:
+        """Bit `i` of a choice's number stands for group `order[i]`, so `order` breaks ties."""
+        products, slopes = self.products(order), -2 * (self.shares @ self.target)[order]
+        costs = np.zeros(1)
+        for i, slope in enumerate(slopes):
+            gain = slope + products[i, i] + 2 * _subset_sums(products[i, :i])
+            costs = np.append(costs, costs + gain)
+        costs += self.total_cost(_subset_sums(self.sizes[order]))
+        counts = _subset_sums(np.ones(len(order), np.int8))
+        costs[(counts < self.goal.fewest) | (counts > self.goal.most)] = np.inf
+        chosen = np.zeros(len(order), bool)
+        chosen[order] = costs.round(14).argmin() >> np.arange(len(order)) & 1
+        return chosen
+
+    def in_rounds(self, chosen: np.ndarray) -> np.ndarray:
+        """Search among the groups whose move looks best, afresh in each round."""
+        squares = self.shares.multiply(self.shares).sum(axis=1)
+        for _ in range(_ROUNDS):
+            slopes = 2 * (self.shares @ self.errors(chosen))
+            order = np.argsort(squares + np.where(chosen, -slopes, slopes), kind="stable")
+            inside, outside = order[chosen[order]], order[~chosen[order]]
+            some = np.append(inside[: _WIDTH // 2], outside[: _WIDTH // 2])
+            if not self.descend(chosen, some, self.products(some)):
+                break
+        return chosen
+
+    def descend(self, chosen: np.ndarray, some: np.ndarray, products: np.ndarray) -> bool:
+        """Improve `chosen` in place by moves among `some` groups. True if there was any."""
+        nobody = len(some)
+        sizes, squares = np.append(self.sizes[some], 0), products.diagonal()
+        slopes = np.append(2 * (self.shares @ self.errors(chosen))[some], 0)
+        total, count = self.sizes[chosen].sum(), int(chosen.sum())
+        for step in range(4 * nobody):
+            leave = np.append(np.flatnonzero(chosen[some]), nobody)
+            enter = np.append(np.flatnonzero(~chosen[some]), nobody)
+            changes = (squares - slopes)[leave, None] + (squares + slopes)[enter]
+            changes -= 2 * products[np.ix_(leave, enter)]
+            changes += self.total_cost(total - sizes[leave, None] + sizes[enter])
+            changes -= self.total_cost(total)
+            if count <= self.goal.fewest:
+                changes[:, -1] = np.inf
+            if count >= self.goal.most:
+                changes[-1, :] = np.inf
+            row, column = divmod(int(changes.round(14).argmin()), len(enter))
+            if changes[row, column] > -1e-13:
+                return step > 0
+            for group, sign in ((leave[row], -1), (enter[column], 1)):
+                if group != nobody:
+                    chosen[some[group]] = sign > 0
+                    slopes += 2 * sign * products[group]
+                    total, count = total + sign * sizes[group], count + sign
+        return True

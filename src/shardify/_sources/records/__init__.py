@@ -1,0 +1,1 @@
+"""Inputs that are not cells: files, npz chunks, sessions, tars and iterables."""

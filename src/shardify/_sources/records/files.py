@@ -1,0 +1,215 @@
+"""Files with labels: images, audio or anything else, stored byte for byte."""
+
+import os
+import re
+import uuid
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from shardify._core.errors import InputError, listing, note, warn
+from shardify._schema.fields import Field
+from shardify._sources import folders
+from shardify._sources.base import Block, Source, Workspace
+from shardify._sources.options import ReadOptions
+from shardify._sources.records import common as records
+from shardify._sources.records.file_lists import AUDIO, IMAGES, list_files, locate
+
+_LISTS = (".txt", ".lst", ".list", ".csv", ".tsv", ".parquet")
+_EXTENSION = re.compile(r"[^./\\]\.((?:[a-z][a-z0-9]{0,7}\.(?=gz$))?[a-z0-9_]{1,16})$")
+_MOST_NAMED = 200
+
+
+@dataclass(frozen=True)
+class FilesSource(Source):
+    """One list, table or folder.
+
+    Attributes:
+        root: Where its relative paths start.
+        listed: How many files it names.
+        skipped: The places in it of those that --skip-bad left out, or that an append has stored.
+    """
+
+    path: str
+    title: str
+    root: str
+    listed: int
+    skipped: Sequence[int]
+    size: int
+    extensions: Sequence[str]
+    label: str | None
+    split: str | None
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def fields(self) -> list[Field]:
+        kinds = set(self.extensions)
+        name = "image" if kinds <= IMAGES else "audio" if kinds <= AUDIO else "file"
+        return [Field(name, "bytes", extensions=tuple(self.extensions))]
+
+    def obs(self) -> pd.DataFrame:
+        obs = list_files(Path(self.path)).obs
+        if len(obs) != self.listed:
+            raise InputError(f"{self.path} changed while it was being read. Run again.")
+        return obs[~pd.RangeIndex(len(obs)).isin(self.skipped)]
+
+    def preparations(self, memory: int) -> int:
+        return 1
+
+    def prepare(self, task: int, workspace: Workspace) -> None:
+        """Save the paths, so that no task has to walk the folder or parse the list again."""
+        table = pa.table({"path": pa.array(self.obs().index, pa.large_string())})
+        workspace.scratch.mkdir(parents=True, exist_ok=True)
+        draft = workspace.scratch / uuid.uuid4().hex
+        with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+        draft.replace(workspace.scratch / "paths.arrow")
+
+    def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
+        name = self.fields()[0].name
+        with pa.memory_map(str(workspace.scratch / "paths.arrow")) as file:
+            paths = pa.ipc.open_file(file).read_all()["path"][start:stop]
+            yield from records.blocks(({name: self._load(p.as_py())} for p in paths), workspace)
+
+    def _load(self, written: str) -> bytes | tuple[str, bytes]:
+        data = self.content(written)
+        return (_extension(written), data) if len(self.extensions) > 1 else data
+
+    def content(self, written: str) -> bytes:
+        """The bytes of the file that the list or folder calls `written`."""
+        try:
+            return Path(locate(self.root, written) or Path(self.root, written)).read_bytes()
+        except OSError as error:
+            raise InputError(
+                f"{error.filename or written}, of {self.title}, can no longer be read: "
+                f"{error.strerror}. Run again."
+            ) from None
+
+    def sample_files(self) -> list[str]:
+        """The files that the list or folder names as it is now, and that exist."""
+        located = (locate(self.root, name) for name in list_files(Path(self.path)).obs.index)
+        return [file for file in located if file]
+
+    def without(self, names: Collection[str], nbytes: int) -> "FilesSource":
+        """Less some of its samples, which take `nbytes` in all."""
+        rows = np.flatnonzero(list_files(Path(self.path)).obs.index.isin(names)).tolist()
+        return replace(self, skipped=sorted({*self.skipped, *rows}), size=self.size - nbytes)
+
+    def default_label(self) -> tuple[str, ...]:
+        return (self.label,) if self.label else ()
+
+    def default_split(self) -> str | None:
+        return self.split
+
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
+
+    def nbytes(self) -> int:
+        return self.size
+
+
+SOURCES = (FilesSource,)
+
+
+def recognises(path: Path) -> bool:
+    if not path.is_dir():
+        return path.name.lower().removesuffix(".gz").endswith(_LISTS)
+    return any(
+        file.parent != path or _extension(file.name) in IMAGES | AUDIO
+        for file in folders.walk(path)
+    )
+
+
+def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+    try:
+        found = list_files(path)
+        written = found.obs.index.tolist()
+        root = _root(path, written, options)
+        sizes = [_size(root, name) for name in written]
+        skipped = [row for row, size in enumerate(sizes) if size is None]
+        if skipped and (not options.skip_bad or len(skipped) == len(written)):
+            raise _missing(path, root, [written[row] for row in skipped], len(written))
+    except InputError as error:
+        bad(path, error)
+        return []
+    for row in skipped:
+        file = Path(root, written[row])
+        bad(file, InputError(f"{file}, named in {path}, is missing or unreadable."))
+    kept = {name: size for name, size in zip(written, sizes, strict=True) if size is not None}
+    extensions = Counter(map(_extension, kept))
+    source = FilesSource(
+        path=str(path.absolute()),
+        title=path.name,
+        root=root,
+        listed=len(written),
+        skipped=skipped,
+        size=sum(filter(None, sizes)),
+        extensions=sorted(extensions),
+        label=found.label,
+        split=found.split,
+    )
+    for remark in found.remarks:
+        note(remark)
+    counted = ", ".join(f"{count:,} {kind}" for kind, count in extensions.most_common(8))
+    note(f"{path}: the files are the field {source.fields()[0].name!r} ({counted}).")
+    if empty := [name for name, size in kept.items() if not size]:
+        warn(f"{path}: {len(empty):,} files are empty, and are stored so: {listing(empty)}.")
+    if len(again := found.obs.index[found.obs.index.duplicated()].unique()):
+        warn(f"{path} names {len(again):,} files more than once, each a sample: {listing(again)}.")
+    return [source]
+
+
+def _extension(name: str) -> str:
+    match = _EXTENSION.search(name.lower())
+    return match[1] if match else "bin"
+
+
+def _root(path: Path, written: list[str], options: ReadOptions) -> str:
+    if path.is_dir():
+        if options.root:
+            warn(f"--root is for lists and tables, and has no effect on the folder {path}.")
+        return str(path.absolute())
+    if options.root:
+        if not Path(options.root).is_dir():
+            raise InputError(f"--root {options.root} is not a folder.")
+        return str(Path(options.root).absolute())
+    own, here = str(path.absolute().parent), str(Path.cwd())
+    some = written[:100]
+    pairs = [(locate(own, name), locate(here, name)) for name in some]
+    if not any(beside for beside, _ in pairs) and any(working for _, working in pairs):
+        note(f"The paths in {path} start at the current folder.")
+        return here
+    if any(beside and working and not Path(beside).samefile(working) for beside, working in pairs):
+        warn(
+            f"The paths in {path} fit both its own folder and the current one, which hold "
+            f"different files. Those under {own} are taken. To choose, give --root."
+        )
+    return own
+
+
+def _size(root: str, written: str) -> int | None:
+    file = locate(root, written)
+    return Path(file).stat().st_size if file and os.access(file, os.R_OK) else None
+
+
+def _missing(path: Path, root: str, missing: list[str], listed: int) -> InputError:
+    if len(missing) == listed:
+        return InputError(
+            f"None of the {listed:,} files that {path} names is under {root}: "
+            f"{listing(missing, 3)}. Pass --root with the folder where its paths start."
+        )
+    lines = missing[:_MOST_NAMED]
+    if len(missing) > _MOST_NAMED:
+        lines.append(f"and {len(missing) - _MOST_NAMED:,} more")
+    return InputError(
+        f"{len(missing):,} of the {listed:,} files that {path} names are missing or unreadable "
+        f"under {root}. Restore them, or pass --skip-bad to leave them out:\n  "
+        + "\n  ".join(lines)
+    )

@@ -1,0 +1,103 @@
+"""The arrays of an npz file, read a few rows at a time and never unpickled."""
+
+import math
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shardify._core.errors import InputError
+
+_CHUNK = 1 << 20
+# What zipfile and NumPy's header parser raise on damaged bytes.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+class Rows:
+    """One array's rows, from the first on."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+        self._stream = archive.open(member)
+        first = npy.read_magic(self._stream) == (1, 0)
+        header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        self.shape, fortran, self._stored = header(self._stream)
+        if self._stored.hasobject:
+            raise InputError(
+                f"{archive.filename}: {member.filename.removesuffix('.npy')!r} is an object array, "
+                "and reading it could run code. Save it as numbers or as fixed-width text."
+            )
+        self.dtype = self._stored.newbyteorder("=")
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        if self._stream.tell() + self.nbytes != member.file_size:
+            raise ValueError(f"{member.filename} is not the size that its header gives")
+        self.by_columns = fortran and len(self.shape) > 1
+        self._rest: np.ndarray | None = None
+
+    def take(self, rows: int) -> np.ndarray:
+        """The next rows, C-ordered. An array that is stored by columns has to be held whole."""
+        if not self.by_columns:
+            return self._read((rows, *self.shape[1:]))
+        if self._rest is None:
+            self._rest = self._read(self.shape[::-1]).T
+        taken, self._rest = self._rest[:rows], self._rest[rows:]
+        return np.ascontiguousarray(taken)
+
+    def whole(self) -> np.ndarray:
+        return self.take(self.shape[0] if self.shape else 1).reshape(self.shape)
+
+    def finish(self) -> None:
+        """Read to the end, where zipfile checks the CRC."""
+        while self._stream.read(_CHUNK):
+            pass
+
+    def _read(self, shape: tuple[int, ...]) -> np.ndarray:
+        raw = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        for start in range(0, len(raw), _CHUNK):
+            size = min(_CHUNK, len(raw) - start)
+            data = self._stream.read(size)
+            if len(data) < size:
+                raise EOFError("an array ends early")
+            raw[start : start + size] = np.frombuffer(data, np.uint8)
+        return raw.view(self._stored).reshape(shape).astype(self.dtype, copy=False)
+
+
+@contextmanager
+def open_npz(path: str | Path) -> Iterator[dict[str, Rows]]:
+    """Its arrays by name. Damage met inside the block becomes an error that names the file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            _check_count(Path(path), len(members))
+            yield {m.filename.removesuffix(".npy"): Rows(archive, m) for m in members}
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is not a readable npz file ({error}). Replace it, or pass --skip-bad."
+        ) from None
+
+
+def _check_count(path: Path, found: int) -> None:
+    """Damage to a zip's directory can hide members, and zipfile does not count them."""
+    with path.open("rb") as file:
+        file.seek(-22, os.SEEK_END)
+        end = file.read()
+    if end.startswith(b"PK\x05\x06") and int.from_bytes(end[10:12], "little") != min(found, 0xFFFF):
+        raise ValueError("its directory leaves out an array")

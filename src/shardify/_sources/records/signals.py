@@ -1,0 +1,149 @@
+"""A signal's array for each trial, from a session's own file or from one beside it."""
+
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from shardify._core.errors import InputError, listing, suggest
+from shardify._sources.cells import hdf5
+from shardify._sources.cells.faults import reading
+from shardify._sources.cells.hdf5_guard import rehearse
+from shardify._sources.records.npy import open_npz
+
+_TRIAL = re.compile(r"[^0-9]*([0-9]{1,18})")
+
+Trials = Mapping[int, Any]
+"""By trial number, an array or an HDF5 dataset."""
+
+
+class _Datasets(Mapping[int, Any]):
+    """Opens a dataset when it is asked for, since an open one keeps a cache of chunks."""
+
+    def __init__(self, group: h5py.Group, names: Mapping[int, str]) -> None:
+        self._group, self._names = group, names
+
+    def __getitem__(self, trial: int) -> h5py.Dataset:
+        dataset = self._group[self._names[trial]]
+        hdf5.load_filters(dataset)
+        return dataset
+
+    def __contains__(self, trial: object) -> bool:
+        return trial in self._names
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@contextmanager
+def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
+    """Damage met inside the block becomes an error that names the file."""
+    with reading(str(path)):
+        _rehearse_once(Path(path), Path(path).stat().st_mtime_ns)
+        with hdf5.open_hdf5(path) as file:
+            yield file
+
+
+@lru_cache(maxsize=1 << 14)
+def _rehearse_once(path: Path, modified: int) -> None:
+    """As deep as the trials. A session is opened many times, and checked again only if changed."""
+    rehearse(path, depth=2)
+
+
+def trials_of(group: Any) -> Trials | None:
+    """A group's datasets, if they are named as trials are."""
+    if not isinstance(group, h5py.Group):
+        return None
+    names = _numbered(list(group), f"{group.file.filename}: {group.name!r}")
+    if names and all(group.get(name, getclass=True) is h5py.Dataset for name in names.values()):
+        return _Datasets(group, names)
+    return None
+
+
+def _numbered(names: Sequence[str], where: str) -> dict[int, str]:
+    matches = [match for name in names if (match := _TRIAL.fullmatch(str(name)))]
+    if len(matches) < len(names):
+        return {}
+    numbered: dict[int, str] = {}
+    for match in matches:
+        if (first := numbered.setdefault(int(match[1]), match[0])) != match[0]:
+            raise InputError(f"{where} has {first!r} and {match[0]!r} for one trial. Remove one.")
+    return numbered
+
+
+@contextmanager
+def open_joined(
+    path: str, signal: str, trials: Sequence[int], allow_pickle: bool
+) -> Iterator[Trials]:
+    """A signal kept apart: a list with an array for each trial, or arrays named by trial."""
+    try:
+        with Path(path).open("rb") as file:
+            magic = file.read(6)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if h5py.is_hdf5(path):
+        with open_hdf5(path) as file:
+            found = trials_of(file.get(signal, file)) or _by_trial(file, signal, trials, path)
+            yield _within(found, trials, path)
+    elif magic.startswith(b"PK"):
+        with open_npz(path) as arrays:
+            loaded = {name: array.whole() for name, array in arrays.items()}
+        yield _within(_by_trial(loaded, signal, trials, path), trials, path)
+    else:
+        found = _by_trial(_unpickle(path, allow_pickle), signal, trials, path)
+        yield _within(found, trials, path)
+
+
+def _unpickle(path: str, allowed: bool) -> Any:
+    if not allowed:
+        raise InputError(
+            f"{path} is not npz or HDF5. If it is a pickle, reading it can run code: "
+            "pass --allow-pickle if you trust it."
+        )
+    try:
+        with Path(path).open("rb") as file:
+            return pickle.load(file)
+    except Exception as error:  # A pickle may raise anything.
+        raise InputError(f"{path} is not a readable pickle ({error!r}). Replace it.") from None
+
+
+def _by_trial(found: Any, signal: str, trials: Sequence[int], path: str) -> Trials:
+    if isinstance(found, Mapping):
+        names = {} if signal in found else _numbered(list(found), path)
+        if signal not in found and not names:
+            raise InputError(f"{path} has no signal {signal!r}. {suggest(signal, found)}")
+        if names and not all(name.startswith("arr_") for name in names.values()):
+            by_name = {str(name): value for name, value in found.items()}
+            return {trial: _array(by_name[name], path) for trial, name in names.items()}
+        # np.savez(file, *arrays) numbers them by position.
+        found = [found[names[k]] for k in sorted(names)] if names else found[signal]
+    if not (isinstance(found, list | tuple) or getattr(found, "ndim", 0) > 0):
+        raise InputError(f"{path}: {signal!r} must be a list with an array for each trial.")
+    if len(found) != len(trials):
+        raise InputError(
+            f"{path} has {len(found):,} arrays of {signal!r}, and its session {len(trials):,} "
+            "trials. Give one for each trial, empty where there is none."
+        )
+    return {trial: _array(values, path) for trial, values in zip(trials, found, strict=True)}
+
+
+def _array(values: Any, path: str) -> np.ndarray:
+    try:
+        return np.asarray([] if values is None else values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path}: a trial's values are not an array ({error}).") from None
+
+
+def _within(found: Trials, trials: Sequence[int], path: str) -> Trials:
+    if extra := sorted(set(found).difference(trials)):
+        raise InputError(f"{path} has trials that its session lacks: {listing(extra)}.")
+    return found

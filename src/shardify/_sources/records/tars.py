@@ -1,0 +1,216 @@
+"""Existing WebDataset tars. Every member is kept, and none is extracted."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from shardify._core.errors import InputError, listing, note, warn
+from shardify._schema.fields import RESERVED, Field
+from shardify._sources import folders
+from shardify._sources.base import Block, Source, Workspace
+from shardify._sources.options import ReadOptions
+from shardify._sources.records import common as records
+from shardify._sources.records.common import ObsBuilder, Scalar, field_name
+from shardify._sources.records.tar_samples import Sample, samples
+
+_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_DESCRIBING = ("cls", "json")
+
+
+@dataclass(frozen=True)
+class TarSource(Source):
+    """One tar.
+
+    Attributes:
+        members: How many samples have each extension.
+        strays: How many files belong to no sample, and the first one's name.
+        split: What its name or folder says.
+        json_split: Whether its JSON has a key `split`, which then has the obs column of that name.
+    """
+
+    path: str
+    title: str
+    rows: int
+    size: int
+    members: Mapping[str, int]
+    strays: tuple[int, str]
+    label: str | None
+    split: str | None
+    json_split: bool
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def fields(self) -> list[Field]:
+        return [
+            Field(field_name(extension), "bytes", extensions=(extension,), optional=n < self.rows)
+            for extension, n in self.members.items()
+        ]
+
+    def obs(self) -> pd.DataFrame:
+        builder = ObsBuilder(self.title)
+        for sample in samples(self.path, _DESCRIBING.__contains__, []):
+            builder.add(sample.key, _row(sample, self.title))
+        frame = builder.frame()
+        if "cls" in self.members:
+            frame["cls"] = records.numbers_if_exact(frame["cls"])
+        if column := self.default_split():
+            frame[column] = records.constant(self.split, len(frame))
+        return frame
+
+    def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
+        chosen = islice(samples(self.path, lambda extension: True, []), start, stop)
+        renamed = ({field_name(k): data for k, data in s.data.items()} for s in chosen)
+        return records.blocks(renamed, workspace)
+
+    def default_label(self) -> tuple[str, ...]:
+        return (self.label,) if self.label else ()
+
+    def default_split(self) -> str | None:
+        return self.split and ("tar_split" if self.json_split else "split")
+
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
+
+    def nbytes(self) -> int:
+        return self.size
+
+    def seekable(self) -> bool:
+        return False
+
+
+SOURCES = (TarSource,)
+
+# By path, from opening until `review`: it spares a pass over every tar, and is too big to describe.
+_key_hashes: dict[str, np.ndarray] = {}
+
+
+def recognises(path: Path) -> bool:
+    return folders.mostly(path, _SUFFIXES)
+
+
+def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+    return folders.open_each(folders.find(path, _SUFFIXES), lambda file: _open(file, path), bad)
+
+
+def review(sources: Sequence[Source]) -> None:
+    """Say once what holds for all tars, and look for keys that several of them use."""
+    own = [source for source in sources if isinstance(source, TarSource)]
+    if strays := [source for source in own if source.strays[0]]:
+        note(
+            f"{sum(source.strays[0] for source in strays):,} files in the tars are hidden or not "
+            f"named KEY.EXTENSION, and are left out, such as {strays[0].strays[1]!r} in "
+            f"{strays[0].name}."
+        )
+    if dotted := [(source, names) for source in own if (names := _ends_of_keys(source))]:
+        source, names = dotted[0]
+        warn(
+            f"{listing((source.name for source, _ in dotted), 3)} may have keys that hold dots, "
+            f"which would merge samples or hide their labels: {source.name} has the extensions "
+            f"{listing(names, 3)}.{_dots_hint('KEY', names)}"
+        )
+    if unused := [source.name for source in own if source.json_split]:
+        note(
+            f"The JSON key 'split' in {listing(unused, 3)} gives the splits only with "
+            "--split-column split."
+        )
+    for name in sorted({name for source in own for name in source.members if name in RESERVED}):
+        note(f"The .{name} members are the field {field_name(name)!r}: a batch has its own {name}.")
+    hashes = [(s, _key_hashes.pop(s.path)) for s in own if s.path in _key_hashes]
+    if len(hashes) < 2:
+        return
+    ordered = np.sort(np.concatenate([keys for _, keys in hashes]))
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(repeated):
+        holders = [(source, keys) for source, keys in hashes if repeated[0] in keys]
+        key = holders[0][0].obs().index[np.argmax(holders[0][1] == repeated[0])]
+        warn(
+            f"{len(repeated):,} samples have a key that another tar also uses, such as "
+            f"{key!r} in {listing((source.name for source, _ in holders), 3)}. "
+            "All are kept: if they are copies, leave those tars out."
+        )
+
+
+def _ends_of_keys(source: TarSource) -> list[str]:
+    """Extensions such as `v2.cls` or `0001.jpg`, which start with what may be part of a key.
+
+    Others with a dot, such as `seg.png`, recur from sample to sample, beside a plain label.
+    """
+    members = source.members
+    if members.get("cls", 0) == source.rows:
+        return []
+    last = {name: name.rpartition(".")[2] for name in members if "." in name}
+    once = Counter(end for name, end in last.items() if members[name] == 1)
+    labels = ("cls",) if members.get("json", 0) == source.rows else _DESCRIBING
+    return [n for n, end in last.items() if end in labels or (members[n] == 1 and once[end] > 1)]
+
+
+def _dots_hint(key: str, extensions: Sequence[str]) -> str:
+    if not extensions:
+        return ""
+    return (
+        f" A key ends at a name's first dot, so {f'{key}.{extensions[0]}'!r} belongs to the sample "
+        f"{key!r}. If that dot is part of the key, rename the members with _ in its place."
+    )
+
+
+def _open(file: Path, given: Path) -> Source:
+    keys: dict[str, None] = {}
+    members: Counter[str] = Counter()
+    columns: set[str] = set()
+    strays: list[str] = []
+    size = 0
+    for sample in samples(str(file), _DESCRIBING.__contains__, strays):
+        if sample.key in keys:
+            raise InputError(
+                f"{file} repeats the key {sample.key!r}. A sample's members must be adjacent "
+                "(tar --sort=name), and each sample needs its own key."
+                + _dots_hint(sample.key, [name for name in sample.sizes if "." in name])
+            )
+        keys[sample.key] = None
+        members.update(sample.sizes.keys())
+        columns |= _row(sample, str(file)).keys() & {"cls", "label", "split"}
+        size += sum(sample.sizes.values())
+        if len(members) > records.MOST_FIELDS:
+            raise InputError(
+                f"{file} has over {records.MOST_FIELDS} extensions, such as "
+                f"{listing(sample.sizes)}. Give its samples the same few members."
+                + _dots_hint(sample.key, [name for name in members if "." in name])
+            )
+    source = TarSource(
+        path=str(file.absolute()),
+        title=folders.title(file, given),
+        rows=len(keys),
+        size=size,
+        members=dict(members),
+        strays=(len(strays), next(iter(strays), "")),
+        label=next((name for name in ("cls", "label") if name in columns), None),
+        split=folders.split_in_name(file),
+        json_split="split" in columns,
+    )
+    _key_hashes[source.path] = pd.util.hash_array(np.array(list(keys), dtype=object))
+    return source
+
+
+def _row(sample: Sample, tar: str) -> dict[str, Scalar]:
+    row = {}
+    try:
+        if "json" in sample.data and isinstance(found := json.loads(sample.data["json"]), dict):
+            row = {key: value for key, value in found.items() if isinstance(value, Scalar)}
+        if "cls" in sample.data:
+            if "cls" in row:
+                row["json_cls"] = row["cls"]
+            row["cls"] = sample.data["cls"].decode("utf-8-sig").strip()
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{tar}: the json or cls member of {sample.key!r} cannot be read ({error}). "
+            "Write it again, or pass --skip-bad."
+        ) from None
+    return row

@@ -1,0 +1,1 @@
+"""Gene statistics, medians, and highly variable genes. Nothing here reads a file."""

@@ -1,0 +1,239 @@
+"""Statistics of each gene over the cells in which it was measured. Nothing here reads a file."""
+
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from shardify._core.errors import InputError, require, warn
+from shardify._native.kernels import kernel
+from shardify._schema.columns import SparseRows
+from shardify._schema.genes import organism_groups, ranked_features, true_genes
+from shardify._stats.medians import PASSES, Medians
+from shardify._stats.variable_genes import PURPOSE, expected_variance, rank_column
+
+MOST_PAIRS = 100_000_000
+"""Of batches and genes. Each takes about 30 bytes while the statistics are computed."""
+
+
+class CellBlock(NamedTuple):
+    """A block of cells.
+
+    Attributes:
+        rows: Over all stored columns, with no column twice in a row.
+        totals: Each cell's recorded total.
+        panels: Each cell's row of the panels.
+        batches: Each cell's batch, or -1 where it is in none. None if there are no batches.
+    """
+
+    rows: SparseRows
+    totals: np.ndarray
+    panels: np.ndarray
+    batches: np.ndarray | None = None
+
+
+def gene_statistics(
+    scan: Callable[[], Iterable[CellBlock]],
+    var: pd.DataFrame,
+    panels: np.ndarray,
+    *,
+    batch: str | None = None,
+    n_batches: int = 0,
+) -> pd.DataFrame:
+    """A row for each gene of `var`, from `PASSES` calls of `scan`, which all give the same cells.
+
+    Args:
+        panels: bool, panels by genes: which genes were measured.
+        batch: The name of the obs column that `CellBlock.batches` encodes, with `n_batches` codes.
+
+    Returns:
+        `mean` and `variance` of the stored values, `n_measured`, `n_expressing`, and the
+        `nonzero_median` of `value / total * 1e4`. With scikit-misc, also `seurat_v3`'s
+        `variance_norm` and the ranks that `variable_columns` reads.
+    """
+    if n_batches * len(var) > MOST_PAIRS:
+        raise InputError(
+            f"{batch!r} has {n_batches:,} values, and with {len(var):,} genes the limit is "
+            f"{MOST_PAIRS // len(var):,}. Give a coarser batch column."
+        )
+    if batch is not None:
+        require("skmisc.loess", "hvg", PURPOSE)
+    moments, medians = _Moments(panels, 1 + n_batches), Medians(len(var))
+    ranked = find_spec("skmisc") is not None
+    has_genes = true_genes(var).any()
+    for turn in range(PASSES):
+        for cells in scan():
+            cells = _checked(cells, panels, n_batches)
+            medians.add(cells.rows, cells.totals if has_genes else _feature_totals(cells))
+            if turn == 0:
+                moments.add(cells)
+            elif turn == 1 and ranked:
+                moments.add_clipped(cells)
+        medians.end_pass()
+        if turn == 0:
+            columns = moments.summary()
+            if ranked:
+                moments.fit(_organisms(var))
+    columns["nonzero_median"] = medians.values
+    if ranked:
+        columns |= _ranks(moments, _organisms(var), batch)
+    return pd.DataFrame(columns, index=var.index)
+
+
+@kernel
+def _add_powers(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    groups: np.ndarray,
+    sums: np.ndarray,
+    squares: np.ndarray,
+    expressing: np.ndarray,
+) -> None:
+    for cell in range(len(groups)):
+        group = groups[cell]
+        for at in range(indptr[cell], indptr[cell + 1]):
+            gene, value = indices[at], np.float64(values[at])
+            sums[0, gene] += value
+            squares[0, gene] += value * value
+            expressing[gene] += abs(value) > 0
+            if group:
+                sums[group, gene] += value
+                squares[group, gene] += value * value
+
+
+@kernel
+def _add_clipped(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    groups: np.ndarray,
+    means: np.ndarray,
+    limits: np.ndarray,
+    excess: np.ndarray,
+) -> None:
+    """Add what each clipped value's squared deviation is over that of a zero."""
+    for cell in range(len(groups)):
+        group = groups[cell]
+        for at in range(indptr[cell], indptr[cell + 1]):
+            gene = indices[at]
+            value = min(np.float64(values[at]), limits[0, gene])
+            excess[0, gene] += value * (value - 2 * means[0, gene])
+            if group:
+                value = min(np.float64(values[at]), limits[group, gene])
+                excess[group, gene] += value * (value - 2 * means[group, gene])
+
+
+class _Moments:
+    """Sums for each group and gene. Group 0 is all cells, and group `k + 1` is batch `k`."""
+
+    def __init__(self, panels: np.ndarray, n_groups: int) -> None:
+        self.panels = panels
+        self.cells = np.zeros((n_groups, len(panels)), np.int64)
+        self.expressing = np.zeros(panels.shape[1], np.int64)
+        # After `fit` these hold the means, the limits and the clipped sums: there may be 10^8.
+        self.sums, self.squares, self.excess = np.zeros((3, n_groups, panels.shape[1]))
+
+    def add(self, cells: CellBlock) -> None:
+        groups = _groups(cells)
+        np.add.at(self.cells[0], cells.panels, 1)
+        np.add.at(self.cells, (groups, cells.panels), groups > 0)
+        _add_powers(*cells.rows[:3], groups, self.sums, self.squares, self.expressing)
+
+    def measured(self, group: int) -> np.ndarray:
+        sizes = np.zeros(self.panels.shape[1], np.int64)
+        for panel in np.flatnonzero(self.cells[group]):
+            sizes += self.cells[group, panel] * self.panels[panel]
+        return sizes
+
+    def summary(self) -> dict[str, np.ndarray]:
+        sizes = self.measured(0)
+        mean, variance = _mean_variance(self.sums[0], self.squares[0], sizes)
+        counts = {"n_measured": sizes, "n_expressing": self.expressing}
+        return {"mean": mean, "variance": variance, **counts}
+
+    def fit(self, organisms: list[np.ndarray]) -> None:
+        """Fit variance to mean, and clip at the square root of the cells, in deviations."""
+        for group in range(len(self.cells)):
+            sizes = self.measured(group)
+            mean, variance = _mean_variance(self.sums[group], self.squares[group], sizes)
+            expected = np.full(len(sizes), np.nan)
+            for genes in organisms:
+                expected[genes] = expected_variance(mean[genes], variance[genes])
+            self.sums[group], self.squares[group] = mean, mean + np.sqrt(expected * sizes)
+
+    def add_clipped(self, cells: CellBlock) -> None:
+        _add_clipped(*cells.rows[:3], _groups(cells), self.sums, self.squares, self.excess)
+
+    def standardised(self, group: int) -> np.ndarray:
+        """The variance of the clipped values over the expected one. NaN where there is no fit."""
+        sizes, mean = self.measured(group), self.sums[group]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            expected = (self.squares[group] - mean) ** 2 / sizes
+            return (sizes * mean**2 + self.excess[group]) / ((sizes - 1) * expected)
+
+
+def _ranks(
+    moments: _Moments, organisms: list[np.ndarray], batch: str | None
+) -> dict[str, np.ndarray]:
+    columns, unfit = {"variance_norm": moments.standardised(0)}, 0
+    for group, cells in enumerate(moments.cells.sum(axis=1)):
+        scores = moments.standardised(group)
+        ranks = np.full(len(scores), -1, np.int32)
+        for genes in organisms:
+            genes = genes[np.isfinite(scores[genes])]
+            ranks[genes[np.argsort(-scores[genes], kind="stable")]] = np.arange(len(genes))
+        if group == 0 or cells:
+            columns[rank_column(None if group == 0 else batch, group - 1)] = ranks
+        unfit += bool(group and cells and ranks.max() < 0)
+    if unfit:
+        warn(f"Too few counts to rank genes in {unfit:,} of the {batch!r} batches: left out.")
+    return columns
+
+
+def _mean_variance(
+    sums: np.ndarray, squares: np.ndarray, sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        mean = sums / sizes
+        variance = np.maximum(squares / sizes - mean**2, 0) * (sizes / (sizes - 1))
+    return mean, np.where(sizes > 1, variance, np.nan)
+
+
+def _organisms(var: pd.DataFrame) -> list[np.ndarray]:
+    """The columns of each organism's genes."""
+    groups, ranked = organism_groups(var), ranked_features(var)
+    return [np.flatnonzero(ranked & (groups == group)) for group in np.unique(groups[ranked])]
+
+
+def _feature_totals(cells: CellBlock) -> np.ndarray:
+    """The totals of cells without genes, for which earlier releases recorded too little."""
+    indptr, _, values = cells.rows[:3]
+    sums = np.append(0, values[indptr[0] : indptr[-1]].cumsum(dtype=np.float64))
+    return np.maximum(cells.totals, np.diff(sums[indptr - indptr[0]]))
+
+
+def _groups(cells: CellBlock) -> np.ndarray:
+    if cells.batches is None:
+        return np.zeros(len(cells.totals), np.int64)
+    return np.asarray(cells.batches, np.int64) + 1
+
+
+def _checked(cells: CellBlock, panels: np.ndarray, n_batches: int) -> CellBlock:
+    """The block in the kernels' one signature, with nothing that points out of bounds."""
+    dtypes = (np.int64, np.int32, np.float32, np.float64)
+    indptr, indices, values, totals = (
+        np.require(array, dtype, ("C", "W"))
+        for array, dtype in zip((*cells.rows[:3], cells.totals), dtypes, strict=True)
+    )
+    groups, used = _groups(cells), indices[indptr[0] : indptr[-1]]
+    if not (
+        len(indptr) - 1 == len(totals) == len(groups)
+        and (np.diff(indptr, prepend=0, append=min(len(indices), len(values))) >= 0).all()
+        and used.view(np.uint32).max(initial=0) < panels.shape[1]
+        and 0 <= groups.min(initial=0) <= groups.max(initial=0) <= n_batches
+    ):
+        raise ValueError("A block of cells does not fit its genes or batches.")
+    return cells._replace(rows=SparseRows(indptr, indices, values, panels.shape[1]), totals=totals)

@@ -1,0 +1,1 @@
+"""How samples are encoded as tar members, and decoded again."""

@@ -1,0 +1,132 @@
+"""The inner step of decoding a row, in vector operations that LLVM does not find by itself.
+
+This is portable IR, in which few bytes cross between a vector's halves, as that is slow.
+`row_codec` says what the bytes mean.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from shardify._native.intrinsics import permute, shuffle, spread
+
+LANES = 32
+"""How many bytes `unpack_lanes` may read at each address, and how many entries it writes."""
+
+GAP_ESCAPES = 4
+"""So many of a code's highest gaps stand for the high bits of a gap, and call for its low byte."""
+
+_HALF = LANES // 2
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_BYTES, _INTS = ir.VectorType(_I8, LANES), ir.VectorType(_I32, LANES)
+_SHORTS = ir.VectorType(_I16, _HALF)
+
+
+def _load(builder: Any, address: Any, count: int) -> Any:
+    return builder.load(builder.inttoptr(address, ir.VectorType(_I8, count).as_pointer()), align=1)
+
+
+def _escapes_before(builder: Any, gaps: Any, counts: Any) -> list[Any]:
+    """For each lane, how many lanes before it in its half escape. Both sums share a byte."""
+
+    def moved(vector: Any, step: int) -> Any:
+        lanes = (i - step if i % _HALF >= step else LANES for i in range(LANES))
+        return shuffle(builder, vector, _BYTES(None), lanes)
+
+    ones = builder.select(gaps, _BYTES(1), _BYTES(None))
+    sums = moved(builder.or_(ones, builder.select(counts, _BYTES(16), _BYTES(None))), 1)
+    for step in (1, 2, 4, 8):
+        sums = builder.add(sums, moved(sums, step))
+    return [builder.and_(sums, _BYTES(15)), builder.lshr(sums, _BYTES(4))]
+
+
+def _low_bytes(
+    context: Any, builder: Any, own: Any, escapes: Any, places: Any, address: Any
+) -> tuple[Any, Any]:
+    """`own`, with the bytes from `address` on in the lanes that escape, and where those end."""
+    mask = builder.zext(builder.bitcast(escapes, ir.IntType(LANES)), _I64)
+    middle = builder.add(address, builder.ctpop(builder.and_(mask, _I64((1 << _HALF) - 1))))
+    first, second = (_load(builder, at, _HALF) for at in (address, middle))
+    extras = shuffle(builder, first, second, range(LANES))
+    low = builder.select(escapes, permute(context, builder, extras, places), own)
+    return low, builder.add(address, builder.ctpop(mask))
+
+
+def _running_sums(builder: Any, low: Any, high: Any) -> Any:
+    """Of one more than each number, as 16-bit numbers."""
+
+    def plus(sums: Any, source: Any, lanes: Iterable[int]) -> Any:
+        return builder.add(sums, shuffle(builder, source, _SHORTS(None), lanes))
+
+    # The first vector has quarters 0 and 2 of the lanes, and the second 1 and 3.
+    pair = []
+    for first in (0, 8):
+        lanes = (first + i // _HALF * _HALF + i % _HALF // 2 + i % 2 * LANES for i in range(LANES))
+        sums = builder.add(builder.bitcast(shuffle(builder, low, high, lanes), _SHORTS), _SHORTS(1))
+        for step in (1, 2, 4):
+            # Each lane adds the last lane of the block before its own, in blocks that double.
+            lasts = (i // step * step - 1 if i // step % 2 else _HALF for i in range(_HALF))
+            sums = plus(sums, sums, lasts)
+        pair.append(sums)
+    pair[1] = plus(pair[1], pair[0], [7] * 8 + [15] * 8)
+    pair = [plus(sums, pair[1], [_HALF] * 8 + [7] * 8) for sums in pair]
+    return shuffle(builder, pair[0], pair[1], (at + i for at in (0, 16, 8, 24) for i in range(8)))
+
+
+def _store(context: Any, builder: Any, kind: Any, array: Any, first: Any, numbers: Any) -> None:
+    result = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    if isinstance(kind.dtype, types.Float):
+        numbers = builder.sitofp(numbers, result)
+    elif result != _INTS:
+        numbers = (builder.zext if kind.dtype.bitwidth > 32 else builder.trunc)(numbers, result)
+    target = builder.gep(context.make_array(kind)(context, builder, array).data, [first])
+    builder.store(numbers, builder.bitcast(target, result.as_pointer()), align=1)
+
+
+def _unpack_lanes(
+    typing: Any, columns: Any, values: Any, first: Any, live: Any, codes: Any, bits: Any, state: Any
+) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def bytes_of(number: Any) -> Any:
+            return spread(builder, builder.trunc(number, _I8), LANES)
+
+        start, count_bits = args[2], args[5]
+        before, gap_at, count_at = (builder.extract_value(args[6], i) for i in range(3))
+        alive = builder.icmp_signed("<", _BYTES(list(range(LANES))), bytes_of(args[3]))
+        code = _load(builder, builder.add(args[4], start), LANES)
+        code = builder.select(alive, code, _BYTES(None))
+
+        top = builder.sub(builder.shl(_I64(1), count_bits), _I64(1))
+        long_gap = bytes_of(builder.sub(builder.lshr(_I64(256), count_bits), _I64(GAP_ESCAPES)))
+        gaps, counts = builder.lshr(code, bytes_of(count_bits)), builder.and_(code, bytes_of(top))
+        long = builder.icmp_unsigned(">=", gaps, long_gap)
+        # Without count bits, no count escapes.
+        large = builder.icmp_unsigned("==", counts, bytes_of(builder.or_(top, _I64(1))))
+        places = _escapes_before(builder, long, large)
+
+        low, gap_at = _low_bytes(context, builder, gaps, long, places[0], gap_at)
+        high = builder.select(long, builder.sub(gaps, long_gap), _BYTES(None))
+        sums = _running_sums(builder, low, high)
+        offset = spread(builder, builder.trunc(before, _I32), LANES)
+        placed = builder.add(builder.zext(sums, _INTS), offset)
+        _store(context, builder, columns, args[0], start, placed)
+
+        counts = builder.add(counts, _BYTES(1))
+        counts, count_at = _low_bytes(context, builder, counts, large, places[1], count_at)
+        _store(context, builder, values, args[1], start, builder.zext(counts, _INTS))
+        total = builder.zext(builder.extract_element(sums, _I32(LANES - 1)), _I64)
+        return context.make_tuple(builder, triple, [builder.add(before, total), gap_at, count_at])
+
+    triple = types.UniTuple(types.int64, 3)
+    return triple(columns, values, *[types.int64] * 4, triple), generate
+
+
+unpack_lanes: Any = intrinsic(_unpack_lanes)
+"""`(columns, values, first, live, codes, bits, state)`: decode the codes from `first` on.
+
+Lanes past the first `live` get rubbish. `state` is the column before, and the addresses of the
+next extra bytes of gaps and of counts. Returns the next state.
+"""

@@ -1,0 +1,121 @@
+"""Finding each sample's members in bytes that were read, and checking them on the way.
+
+Both scans fill `found[sample, slot]` with the start and size of what they meet, and leave
+-1 and 0 elsewhere. They trust nothing in the bytes.
+"""
+
+import numpy as np
+
+from shardify._native.addresses import address_of, load_u8, load_u32
+from shardify._native.crc import crc_at
+from shardify._native.kernels import inner_kernel, kernel
+from shardify._store.codec.members import KEY_DIGITS
+from shardify._store.codec.tar import BLOCK, SIZE_AT, SIZE_DIGITS
+
+CLASS_BYTES = 4
+"""A packed sample opens with its class."""
+
+ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(4)
+"""Columns of the table that `scan_samples` takes."""
+
+
+@inner_kernel
+def _slot_of(name: int, length: int, text: np.ndarray, edges: np.ndarray) -> int:
+    for slot in range(len(edges) - 1):
+        if edges[slot + 1] - edges[slot] == length:
+            j = 0
+            while j < length and load_u8(name + j) == text[edges[slot] + j]:
+                j += 1
+            if j == length:
+                return slot
+    return -1
+
+
+@inner_kernel
+def _number(at: int, digits: int, base: int) -> int:
+    value = 0
+    for j in range(digits):
+        digit = load_u8(at + j) - 48
+        if not 0 <= digit < base:
+            return -1
+        value = value * base + digit
+    return value
+
+
+@inner_kernel
+def _find_sections(
+    base: int, at: int, end: int, text: np.ndarray, edges: np.ndarray, found: np.ndarray, i: int
+) -> bool:
+    at += CLASS_BYTES
+    while at < end:
+        length = load_u8(base + at)
+        start = at + 1 + length + 4
+        if start > end:
+            return False
+        size = load_u32(base + start - 4)
+        slot = _slot_of(base + at + 1, length, text, edges)
+        if slot >= 0:
+            found[i, slot, 0], found[i, slot, 1] = start, size
+        at = start + size
+    return at == end
+
+
+@inner_kernel
+def _clear(found: np.ndarray, i: int) -> None:
+    for slot in range(found.shape[1]):
+        found[i, slot, 0], found[i, slot, 1] = -1, 0
+
+
+@kernel
+def scan_records(
+    buffer: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    text: np.ndarray,
+    edges: np.ndarray,
+    found: np.ndarray,
+) -> int:
+    """Scan packed samples without their tar headers. Return the first malformed one, or -1."""
+    for i in range(len(starts)):
+        _clear(found, i)
+        end = starts[i] + sizes[i]
+        if not _find_sections(address_of(buffer), starts[i], end, text, edges, found, i):
+            return i
+    return -1
+
+
+@inner_kernel
+def scan_samples(
+    crc_function: int,
+    base: int,
+    sizes: np.ndarray,
+    table: np.ndarray,
+    text: np.ndarray,
+    edges: np.ndarray,
+    found: np.ndarray,
+) -> int:
+    """Check and scan samples that lie end to end from `base`. Return the first bad one, or -1."""
+    end = 0
+    for i in range(len(table)):
+        at, end = end, end + sizes[i]
+        if crc_at(crc_function, table[i, CRC_BEFORE], base + at, end - at) != table[i, CRC_AFTER]:
+            return i
+        _clear(found, i)
+        while at < end:
+            if at + BLOCK > end or _number(base + at, KEY_DIGITS, 10) != table[i, ROW]:
+                return i
+            start, size = at + BLOCK, _number(base + at + SIZE_AT, SIZE_DIGITS, 8)
+            if size < 0 or start + size > end:
+                return i
+            if table[i, IS_PACKED]:
+                if not _find_sections(base, start, start + size, text, edges, found, i):
+                    return i
+            else:
+                name, length = base + at + KEY_DIGITS + 1, 0
+                while KEY_DIGITS + 1 + length < 100 and load_u8(name + length):
+                    length += 1
+                slot = _slot_of(name, length, text, edges)
+                if slot >= 0:
+                    found[i, slot, 0], found[i, slot, 1] = start, size
+            at = start + (size + BLOCK - 1) // BLOCK * BLOCK
+    return -1

@@ -1,0 +1,1 @@
+"""Storage at a URL: S3, HTTP, or any other fsspec file system."""

@@ -1,0 +1,1 @@
+"""Tables: Arrow and pandas, reading users' tables, and filter expressions."""

@@ -1,0 +1,147 @@
+"""One pandas column as an Arrow array and back, exactly, whatever it holds."""
+
+import datetime
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from shardify._core.errors import InputError
+
+Layout = dict[str, Any]
+"""What an Arrow array does not say about the column that it came from. Fit for JSON."""
+
+try:
+    TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+except TypeError:  # pandas 2.2
+    TEXT = pd.StringDtype("pyarrow_numpy")
+
+_MISSING = {"NoneType": None, "float": np.nan, "NAType": pd.NA, "NaTType": pd.NaT}
+_OBJECTS = {"string": pa.large_string(), "bytes": pa.large_binary(), "boolean": pa.bool_()}
+_MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
+_PIECE = 1 << 18
+
+
+def layout_of(column: pd.Series) -> Layout:
+    """How to store a column that is not categorical."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.StringDtype):
+        if dtype.na_value is not pd.NA:
+            return {"kind": "text"}
+        if dtype.storage == "pyarrow" or _is_utf8(column):
+            return {"kind": "native", "dtype": f"string[{dtype.storage}]"}
+    elif isinstance(dtype, pd.ArrowDtype):
+        return {"kind": "arrow"}
+    elif isinstance(column.array, _MASKED) or dtype.kind in "mM":
+        return {"kind": "native", "dtype": str(dtype)}
+    elif isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.itemsize <= 8:
+        return {"kind": "native", "dtype": dtype.name}
+    elif pd.api.types.is_object_dtype(dtype):
+        holds = pd.api.types.infer_dtype(column, skipna=True) if len(column) else "string"
+        missing = {kind.__name__ for kind in set(map(type, column[column.isna()]))} or {"float"}
+        alike = holds in _OBJECTS and len(missing) == 1 and missing <= _MISSING.keys()
+        if alike and (holds != "string" or _is_utf8(column)):
+            return {"kind": "objects", "holds": holds, "missing": missing.pop()}
+    return {"kind": "json", "dtype": str(dtype)}
+
+
+def _is_utf8(text: pd.Series) -> bool:
+    """Arrow refuses the lone surrogates by which Python spells undecodable file names."""
+    try:
+        for start in range(0, len(text), _PIECE):
+            piece = text.iloc[start : start + _PIECE].to_numpy(object)
+            pa.array(piece, pa.large_string(), from_pandas=True)
+    except UnicodeError:
+        return False
+    return True
+
+
+def to_arrow(column: pd.Series, layout: Layout) -> pa.Array:
+    if layout["kind"] == "json":
+        try:
+            texts = [json.dumps(_tagged(value)) for value in column]
+        except TypeError as error:
+            raise InputError(
+                f"Column {column.name!r} holds {error} objects, which cannot be stored. "
+                "Turn them into text or numbers."
+            ) from None
+        return pa.array(texts, pa.large_string())
+    if layout["kind"] == "objects":
+        return pa.array(column, _OBJECTS[layout["holds"]])
+    if isinstance(column.dtype, np.dtype):
+        return pa.array(column.to_numpy().astype(layout["dtype"], copy=False))
+    array = pa.array(column)
+    # Pages would otherwise end where the chunks happened to, and the bytes would vary.
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def from_arrow(array: pa.ChunkedArray, layout: Layout) -> pd.Series:
+    if layout["kind"] == "json":
+        values = (_untagged(json.loads(text)) for text in array.to_pylist())
+        column = pd.Series(np.fromiter(values, object, len(array)), dtype=object)
+        return column.astype(layout["dtype"])
+    if layout["kind"] == "objects":
+        objects = array.to_numpy().astype(object)
+        if array.null_count:
+            objects[array.is_null().to_numpy()] = _MISSING[layout["missing"]]
+        return pd.Series(objects, dtype=object, copy=False)
+    if layout["kind"] == "arrow":
+        return pd.Series(pd.arrays.ArrowExtensionArray(array))
+    dtype = TEXT if layout["kind"] == "text" else pd.api.types.pandas_dtype(layout["dtype"])
+    if isinstance(dtype, np.dtype):
+        numbers = array.to_numpy().astype(dtype, copy=False)
+        return pd.Series(numbers, copy=not numbers.flags.writeable)
+    return pd.Series(dtype.__from_arrow__(array), copy=False).astype(dtype)
+
+
+def _tagged(value: Any) -> Any:
+    """A value as JSON. What JSON has no word for becomes `{type: content}`."""
+    if value is pd.NA or value is pd.NaT:
+        return {"missing": type(value).__name__}
+    if isinstance(value, datetime.datetime | np.datetime64):
+        return {"time": pd.Timestamp(value).isoformat()}
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return {"duration": pd.Timedelta(value).isoformat()}
+    if isinstance(value, datetime.date):
+        return {"date": value.isoformat()}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, pd.Interval):
+        return {"interval": [_tagged(value.left), _tagged(value.right), value.closed]}
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _tagged(list(value))}
+    if isinstance(value, dict):
+        return {"dict": [_tagged(list(item)) for item in value.items()]}
+    raise TypeError(type(value).__name__)
+
+
+_READERS: dict[str, Any] = {
+    "missing": _MISSING.__getitem__,
+    "time": pd.Timestamp,
+    "duration": pd.Timedelta,
+    "date": datetime.date.fromisoformat,
+    "bytes": bytes.fromhex,
+    "complex": lambda parts: complex(*parts),
+    "interval": lambda parts: pd.Interval(*parts),
+    "tuple": tuple,
+    "dict": dict,
+}
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_untagged(item) for item in value]
+    if isinstance(value, dict):
+        ((tag, content),) = value.items()
+        return _READERS[tag](_untagged(content))
+    return value

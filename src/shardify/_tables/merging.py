@@ -1,0 +1,141 @@
+"""Joining the pieces of one column, which may differ in type, without losing a value."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from shardify._tables.arrow import TEXT
+
+Piece: TypeAlias = pd.Series | int
+"""A number stands for that many missing values."""
+
+
+def compact(column: pd.Series) -> pd.Series:
+    """The column without its index, and with text in Arrow's memory: a third of Python's."""
+    dtype = column.dtype
+    if isinstance(dtype, pd.StringDtype | np.dtype) and _family(column) == "text":
+        arrow = "string[pyarrow]" if getattr(dtype, "na_value", None) is pd.NA else TEXT
+        with suppress(UnicodeError):
+            return pd.Series(column.array.astype(arrow), copy=False)
+    # A view would keep alive the whole block of the frame that it came from.
+    return pd.Series(column.array, dtype=dtype, copy=True)
+
+
+def merge_column(pieces: Sequence[Piece]) -> pd.Series:
+    columns = _columns(pieces)
+    if len({(str(column.dtype), _family(column)) for column in columns}) > 1:
+        # A piece with no values has whatever type its writer fell back on, and gets no say.
+        informed = [p if isinstance(p, int) or p.notna().any() else len(p) for p in pieces]
+        pieces = informed if _columns(informed) else pieces
+        columns = _columns(pieces)
+    families = {_family(column) for column in columns}
+    # True equals 1, so the two cannot both be categories.
+    distinct = "other" not in families and not {"bool", "number"} <= families
+    categorical = [isinstance(column.dtype, pd.CategoricalDtype) for column in columns]
+    if (distinct and (any(categorical) or len(families) > 1)) or (
+        all(categorical) and len(families) == 1
+    ):
+        return _merge_categories(pieces)
+    return merge_values(pieces)
+
+
+def merge_values(pieces: Sequence[Piece]) -> pd.Series:
+    """Concatenate in the narrowest type that is exact, which may be `object`."""
+    columns = _columns(pieces)
+    dtype = _common_dtype(columns, gaps=len(columns) < len(pieces))
+    parts = [
+        pd.Series(index=pd.RangeIndex(piece), dtype=dtype)
+        if isinstance(piece, int)
+        else piece.astype(dtype)
+        if piece.dtype != dtype
+        else piece
+        for piece in pieces
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(dtype, np.dtype):
+        joined = np.concatenate([part.to_numpy() for part in parts])
+        return pd.Series(joined, dtype=dtype, copy=False)
+    return pd.concat(parts, ignore_index=True)
+
+
+def _columns(pieces: Sequence[Piece]) -> list[pd.Series]:
+    return [piece for piece in pieces if not isinstance(piece, int)]
+
+
+def _family(column: pd.Series) -> str:
+    values = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    if values.dtype.kind in "biuf":
+        return "bool" if values.dtype.kind == "b" else "number"
+    holds = pd.api.types.infer_dtype(values, skipna=True)
+    if values is not column and holds in ("mixed-integer", "integer", "mixed-integer-float"):
+        return "number"
+    return {"string": "text", "bytes": "bytes", "boolean": "bool"}.get(holds, "other")
+
+
+def _common_dtype(columns: list[pd.Series], *, gaps: bool) -> object:
+    dtypes = list(dict.fromkeys(column.dtype for column in columns))
+    if any(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes):
+        return np.dtype(object)
+    if len(dtypes) == 1 and not (gaps and isinstance(dtypes[0], np.dtype)):
+        return dtypes[0]
+    if all(isinstance(dtype, pd.StringDtype) for dtype in dtypes):
+        return TEXT
+    if len(dtypes) == 1 and dtypes[0].kind not in "biuf":
+        return dtypes[0]
+    if all(_family(column) == "bool" for column in columns):
+        return pd.BooleanDtype()
+    if all(dtype.kind in "iuf" for dtype in dtypes):
+        return _common_number(columns, dtypes, gaps=gaps)
+    return np.dtype(object)
+
+
+def _common_number(columns: list[pd.Series], dtypes: list, *, gaps: bool) -> object:
+    wide = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes))
+    masked = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    if wide.kind == "f":
+        whole = [c for c in columns if c.dtype.kind in "iu" and c.notna().any()]
+        low = min((int(column.min()) for column in whole), default=0)
+        high = max((int(column.max()) for column in whole), default=0)
+        if any(dtype.kind == "f" for dtype in dtypes):
+            if max(-low, high) > 2**53:
+                return np.dtype(object)
+            return pd.Float64Dtype() if masked else wide
+        if high >= 2**63 and low < 0:
+            return np.dtype(object)
+        wide = np.dtype(np.int64 if high < 2**63 else np.uint64)
+    return pd.array(np.empty(0, wide)).dtype if gaps or masked else wide
+
+
+def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
+    coded = [_categorical(column) for column in _columns(pieces)]
+    # Files of one atlas mostly repeat the same categories, which are then looked up once.
+    lists: list[pd.Index] = []
+    which = []
+    for column in coded:
+        new = column.categories
+        if not (lists and lists[-1].dtype == new.dtype and lists[-1].equals(new)):
+            lists.append(new)
+        which.append(len(lists) - 1)
+    filled = [pd.Series(values) for values in lists if len(values)] or [pd.Series(lists[0])]
+    places, categories = pd.factorize(merge_values(filled))
+    narrow = np.min_scalar_type(-len(categories) - 1)
+    ends = np.cumsum([len(values) for values in lists])[:-1]
+    lookups = [np.append(part, -1).astype(narrow) for part in np.split(places, ends)]
+    recoded = (lookups[at][column.codes] for at, column in zip(which, coded, strict=True))
+    codes = [np.full(p, -1, narrow) if isinstance(p, int) else next(recoded) for p in pieces]
+    ordered = all(column.ordered for column in coded) and all(
+        (np.diff(lookup[:-1].astype(np.int64)) > 0).all() for lookup in lookups
+    )
+    dtype = pd.CategoricalDtype(categories, ordered=ordered)
+    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), dtype=dtype), copy=False)
+
+
+def _categorical(column: pd.Series) -> pd.Categorical:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.array
+    codes, values = pd.factorize(column.astype("f4") if column.dtype == "f2" else column)
+    return pd.Categorical.from_codes(codes, values)
