@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardify._core.errors import InputError, log
+from shardify._core.public import public
 from shardify._review.summary import summarize
 from shardify._schema.schema import Schema
 from shardify._store.shard_set import ShardSet, open_shards
@@ -25,6 +26,7 @@ from shardify._write.target import OutputFolder
 Place = str | os.PathLike[str]
 
 
+@public
 def convert(
     inputs: Any,
     out: Place,
@@ -70,6 +72,7 @@ def convert(
     return open_shards(target.root)
 
 
+@public
 def preview(
     inputs: Any, out: Place | None = None, *, config: Place | None = None, **options: Any
 ) -> dict[str, Any]:

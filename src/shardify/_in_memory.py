@@ -185,8 +185,8 @@ def adata_loader(
     extras = [field for field in choose_fields(known.fields, wanted.fields) if field.name != MATRIX]
     read = ReadOptions(
         counts=layer,
-        layer=[field.name for field in extras if field.kind == "sparse"],
-        obsm=[field.name for field in extras if field.kind != "sparse"],
+        layer=tuple(field.name for field in extras if field.kind == "sparse"),
+        obsm=tuple(field.name for field in extras if field.kind != "sparse"),
     )
     options = ResolveOptions(read=read)
     source = _source(adata, options)

@@ -8,6 +8,7 @@ import torch
 from shardify._collate.base import Collator
 from shardify._collate.matrices import Dense
 from shardify._core.errors import InputError, warn
+from shardify._core.public import public
 from shardify._loading.batches import Recipe
 from shardify._loading.build import Wanted, default_buffer, shard_loader
 from shardify._loading.devices import DenseOnDevice, can_pin, checked_device
@@ -52,6 +53,7 @@ def _running(
     return RuntimeOptions(num_workers, threads, pin_memory, checked_device(device))
 
 
+@public
 def wds_loader(
     shards: Any,
     *,

@@ -14,6 +14,7 @@ from shardify._collate.matrix_kernels import fill_dense, rewrite_sparse
 from shardify._collate.records import are_rows, bind_records
 from shardify._collate.scaling import CellCollator, new_memo
 from shardify._core.errors import InputError, warn
+from shardify._core.public import public
 from shardify._native.row_order import sort_scratch
 from shardify._schema.columns import SparseRows
 
@@ -91,6 +92,7 @@ class _Matrix(CellCollator):
         return np.ascontiguousarray(panels)
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Dense(_Matrix):
     """Cells as a dense tensor of cells by genes.
@@ -129,6 +131,7 @@ class Dense(_Matrix):
         return build
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Sparse(_Matrix):
     """Cells as a CSR tensor of cells by genes. It takes the options of `Dense`."""

@@ -10,8 +10,10 @@ from shardify._collate.checks import check_choice, check_count, check_keys
 from shardify._collate.matrices import Dense
 from shardify._collate.records import Padding, are_rows, bind_records
 from shardify._core.errors import InputError, suggest
+from shardify._core.public import public
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Pad(Collator):
     """Pad ragged fields along their first axis, and add `NAME_length` and `NAME_mask`.

@@ -12,9 +12,11 @@ from shardify._collate.base import Collation, Collator, Samples, ShardSetInfo
 from shardify._collate.checks import check_keys
 from shardify._collate.collators import as_collator
 from shardify._core.errors import InputError, listing, suggest
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN, ClassName
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class SoftLabels(Collator):
     """Add a float32 `target` to another collator's batches. It is -1 for an unlabelled sample.

@@ -7,17 +7,22 @@ import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
+from shardify._core.public import public
+
 log = logging.getLogger("shardify")
 
 
+@public
 class ShardifyError(Exception):
     """Base of our errors. The message names the file, the cause and the remedy."""
 
 
+@public
 class InputError(ShardifyError, ValueError):
     """An input file, an option or an argument cannot be used as it is."""
 
 
+@public
 class DamageError(ShardifyError):
     """A file of a shard set is missing, short or altered. `path` is its path inside the set."""
 
@@ -30,6 +35,7 @@ class MissingExtraError(ShardifyError, ImportError):
     """An optional dependency is needed and not installed."""
 
 
+@public
 class ShardifyWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 

@@ -6,6 +6,7 @@ from typing import Any
 from webdataset import autodecode
 
 from shardify._core.errors import InputError, ShardifyError, listing, require, suggest, warn
+from shardify._core.system_errors import raise_if_temporary
 from shardify._loading.samples import Drawn
 from shardify._schema.fields import Field
 
@@ -64,6 +65,7 @@ class Decoding:
             try:
                 decoded.append(None if data is None else self._decoder.decode1(extension, data))
             except Exception as error:
+                raise_if_temporary(error)
                 raise ShardifyError(
                     f"Field {field.name!r} of row {row} cannot be decoded ({error}). "
                     f"obs.index[{row}] names the sample: leave it out with where=, or mend it and "

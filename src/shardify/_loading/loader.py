@@ -11,6 +11,7 @@ import webdataset as wds
 
 from shardify._core.errors import InputError
 from shardify._core.lazy import cached_property
+from shardify._core.public import public
 from shardify._loading.dataset import Dataset
 from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
 from shardify._loading.epoch_state import EpochState, PlanStage
@@ -41,6 +42,7 @@ class RuntimeOptions:
                 raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
+@public
 class Loader:
     """An iterable of batches, an epoch at a time. Build one with `wds_loader`.
 

@@ -9,6 +9,7 @@ import torch
 
 from shardify._collate.base import ShardSetInfo
 from shardify._core.errors import InputError, suggest, warn
+from shardify._core.public import public
 from shardify._loading.decoders import Decoding
 from shardify._loading.samples import Drawn
 from shardify._schema.classes import ClassName
@@ -19,6 +20,7 @@ Columns = dict[str, list[Any]]
 """For each name, a value for each sample of a batch. None stands for a missing one."""
 
 
+@public
 def unit_scale(array: np.ndarray) -> np.ndarray:
     """uint8 to float32 from 0 to 1, for `field_transforms`."""
     if array.dtype != np.uint8:

@@ -94,6 +94,10 @@ class FilterOptions(OptionGroup):
         None, parsers.whole(1), "N", "Keep a random N of larger classes."
     )
 
+    @property
+    def keeps_empty_cells(self) -> bool:
+        return self.min_genes is None and self.min_counts is None
+
 
 @dataclass(frozen=True)
 class SplitOptions(OptionGroup):

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from shardify._core.errors import InputError, suggest
+from shardify._core.public import public
 
 
+@public
 @dataclass(frozen=True)
 class Subtree:
     """A key of a ratios mapping: a term of the label's hierarchy, and all classes under it.
@@ -29,6 +31,7 @@ class Subtree:
         return f"Subtree({self.term!r})"
 
 
+@public
 @dataclass(frozen=True)
 class Temperature:
     """Weigh a class of `n` samples by `n ** alpha`: 1 is natural, and 0 is balanced."""
@@ -43,6 +46,7 @@ class Temperature:
         return counts ** float(self.alpha)
 
 
+@public
 @dataclass(frozen=True)
 class Saturating:
     """Weigh a class of `n` samples by `n * scale / (n + scale)`, as scDataLoader does.
@@ -60,6 +64,7 @@ class Saturating:
         return counts * float(self.scale) / (counts + float(self.scale))
 
 
+@public
 @dataclass(frozen=True)
 class MaxSamples:
     """Draw each class whole, or `samples` of it if it is larger: the next ones every epoch.
@@ -77,6 +82,7 @@ class MaxSamples:
         return np.minimum(counts, float(self.samples))
 
 
+@public
 @dataclass(frozen=True)
 class MaxRepeats:
     """Follow `ratios`, but draw no sample more than `repeats` times an epoch.
@@ -96,6 +102,7 @@ class MaxRepeats:
         object.__setattr__(self, "ratios", checked_ratios(self.ratios))
 
 
+@public
 @dataclass(frozen=True)
 class Nested:
     """Balance joint classes level by level.
@@ -104,6 +111,7 @@ class Nested:
     """
 
 
+@public
 class Schedule:
     """Ratios that change with the epoch.
 

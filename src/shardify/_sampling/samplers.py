@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from shardify._core.errors import note, warn
+from shardify._core.public import public
 from shardify._sampling.labels import encode_labels
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
@@ -80,6 +81,7 @@ class _Sampler:
                 yield indices[first:stop]
 
 
+@public
 class BalancedBatchSampler(_Sampler):
     """Batches of indices at exact class ratios, for `DataLoader(dataset, batch_sampler=...)`.
 
@@ -127,6 +129,7 @@ class BalancedBatchSampler(_Sampler):
         return self._steps()
 
 
+@public
 class DistributedBalancedSampler(_Sampler):
     """Indices at exact class ratios an epoch, for `DataLoader(dataset, sampler=...)`.
 

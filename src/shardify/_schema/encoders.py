@@ -10,6 +10,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, listing
 from shardify._core.lazy import cached_property
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN, is_placeholder
 from shardify._schema.hierarchy import canonical_id
 
@@ -54,6 +55,7 @@ def text_of(series: pd.Series) -> pd.Categorical:
     return pd.Categorical.from_codes(lookup[codes], pd.Index(names, dtype=object), validate=False)
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Encoder:
     """The codes of one obs column. A value's code is its position, and unknown is -1.

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shardify._core.errors import InputError, listing
+from shardify._core.public import public
 
 MATRIX = "x"
 """The name of a cell's own sparse field."""
@@ -18,6 +19,7 @@ RESERVED = ("label", "index", "obs")
 _EXTENSION = re.compile(r"[^/\\\x00-\x1f]{1,64}")
 
 
+@public
 @dataclass(frozen=True)
 class Field:
     """One named part of a sample.

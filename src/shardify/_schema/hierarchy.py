@@ -11,6 +11,7 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.lazy import cached_property
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def reach(graph: Graph, starts: Iterable[str]) -> dict[str, int]:
     return steps
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Hierarchy:
     """The terms that a column's values stand for, with all their ancestors.

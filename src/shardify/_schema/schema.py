@@ -17,6 +17,7 @@ import pandas as pd
 from shardify._core.atomic import whole_file
 from shardify._core.errors import DamageError, InputError, listing, suggest
 from shardify._core.lazy import cached_property
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.encoders import Encoder
 from shardify._schema.fields import Field
@@ -29,6 +30,7 @@ _DOCUMENT = "schema.json"
 _TABLES = ("var", "statistics")
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Schema:
     """All that a model needs to know about a shard set, small enough to go with a checkpoint.

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from shardify._core.public import public
 from shardify._schema.columns import Arrays, SparseRows
 from shardify._schema.fields import Field
 
@@ -29,6 +30,7 @@ Block = Mapping[str, Column]
 """Consecutive samples, by field name. A field that none of them has may be left out."""
 
 
+@public
 @dataclass(frozen=True)
 class Workspace:
     """What a task may use while it reads.
@@ -65,6 +67,7 @@ class Genes:
     columns: Mapping[str, np.ndarray]
 
 
+@public
 class Source(ABC):
     """An input: a number of samples, each a record of fields with a row of `obs`.
 

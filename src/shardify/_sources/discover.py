@@ -13,7 +13,6 @@ from typing import Any
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.options import flag_of
 from shardify._core.system_errors import with_real_cause
-from shardify._resolve.options import FilterOptions
 from shardify._sources import folders, unread_files
 from shardify._sources.base import Source
 from shardify._sources.cells.droplets import min_genes_for, warn_of_droplets
@@ -95,13 +94,13 @@ def discover(
     *,
     problems: list[str] | None = None,
     tmp: str | None = None,
-    filters: FilterOptions | None = None,
+    warn_of_droplets: bool = False,
 ) -> Discovery:
     """Find and open the sources of paths, patterns, AnnData objects, sources and iterables.
 
     If `problems` is given, every fault is appended to it instead of the first being raised.
     An iterable is spooled into `tmp`, or else the system's temporary folder.
-    Given a conversion's `filters`, it warns of empty droplets that they would keep.
+    With `warn_of_droplets`, an input that is mostly empty droplets gets a warning.
     """
     if not inputs:
         raise InputError("There are no inputs. Give at least one file, folder or pattern.")
@@ -124,7 +123,7 @@ def discover(
     opened = [(source, one) for source, one in opened if id(source) not in redundant]
     surveys = [found for found in surveys if id(found.source) not in redundant]
     announce(surveys)
-    if filters is not None and filters.min_genes is None and filters.min_counts is None:
+    if warn_of_droplets:
         _check_droplets(surveys, faults)
     _check_searched(opened, faults)
     named = _named_apart(opened, faults)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardify._core.errors import InputError, require, warn
+from shardify._core.public import public
 from shardify._schema.genes import organism_groups
 from shardify._tables.where import checked_where
 
@@ -20,6 +21,7 @@ _SPAN = 0.3
 _FEWEST_GENES = 20
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class HighlyVariable:
     """The `n` most variable genes of each organism in the training split, for `genes=`.

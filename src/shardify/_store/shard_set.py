@@ -12,6 +12,7 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest, warn
 from shardify._core.lazy import cached_property
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _NOT_PICKLED = ("obs", "labels", "_obs_columns", "_stored_var", "_chosen_statistics")
 
 
+@public
 class ShardSet:
     """A shard set as it was when `open_shards` opened it. It holds no open file.
 
@@ -247,6 +249,7 @@ def _row_number(row: Any) -> int:
 Shards = str | os.PathLike[str] | ShardSet
 
 
+@public
 def open_shards(path: Shards, *, storage_options: Mapping[str, Any] | None = None) -> ShardSet:
     """Open the shard set in a folder or at a URL. Only its manifest is read.
 

@@ -53,7 +53,7 @@ class Inputs:
             options.read,
             problems=self._problems,
             tmp=options.run.tmp,
-            filters=options.filters,
+            warn_of_droplets=options.filters.keeps_empty_cells,
         )
         # A folder of links may lead into a shard set too.
         for source in found.sources:

@@ -12,6 +12,7 @@ from shardify._collate.scaling import CellCollator
 from shardify._collate.tokens.binding import Tokeniser
 from shardify._collate.tokens.gene_tables import GeneMapping
 from shardify._core.errors import InputError, suggest
+from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.fields import MATRIX
 
@@ -22,6 +23,7 @@ _TOKEN_BYTES = 13
 """A token, its value and its mask."""
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Tokens(CellCollator):
     """Cells as sequences of genes: `genes`, their values `x`, `mask`, `depth` and `positions`.

@@ -39,7 +39,7 @@ class _Probe:
         self.lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def check(self, request: hdf5_probe.Request) -> None:
+    def check(self, request: hdf5_probe.ProbeRequest) -> None:
         # A process that has served earlier files may have left, or been corrupted by one of them.
         # So only a new process can condemn a file.
         if self._process is not None and self._ask(request) is None:
@@ -74,7 +74,7 @@ class _Probe:
         """After a fork, the process and the lock still belong to the parent."""
         self.lock, self._inherited, self._process = threading.Lock(), self._process, None
 
-    def _ask(self, request: hdf5_probe.Request) -> int | None:
+    def _ask(self, request: hdf5_probe.ProbeRequest) -> int | None:
         """None if the probe read the file, else the exit status with which it failed."""
         timeout = STALL_SECONDS if self._process else _START_SECONDS
         process = self._process = self._process or _start()
@@ -109,7 +109,9 @@ def rehearse(path: Path, obsm: Sequence[str] = (), *, depth: int = 7) -> None:
     """Refuse a file that hangs or crashes HDF5 within this many levels of its groups."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110
         raise InputError(f"{path} is not a regular file, which HDF5 needs. Save it to a file.")
-    request = hdf5_probe.Request(str(path.absolute()), list(obsm), list(ORGANISM), depth, SECONDS)
+    request = hdf5_probe.ProbeRequest(
+        str(path.absolute()), list(obsm), list(ORGANISM), depth, SECONDS
+    )
     try:
         with _probe.lock:
             _probe.check(request)

@@ -25,7 +25,7 @@ _TEXTS_PER_STEP = 1 << 14
 _SECONDS_PER_TEXT = 2e-5
 
 
-class Request(NamedTuple):
+class ProbeRequest(NamedTuple):
     """Attributes:
     obsm, uns: The entries of these groups that the converter will read.
     depth: How many levels of groups to read.
@@ -47,7 +47,7 @@ def main() -> None:
     with suppress(ImportError):
         import hdf5plugin  # noqa: F401
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-        request = Request(*json.loads(line))
+        request = ProbeRequest(*json.loads(line))
         # Ordinary errors are left for the converter to meet and report.
         with suppress(Exception):
             _read_file(request)
@@ -61,7 +61,7 @@ def _step(seconds: float) -> None:
     os.write(1, PROGRESS)
 
 
-def _read_file(request: Request) -> None:
+def _read_file(request: ProbeRequest) -> None:
     _step(request.seconds)
     with ExitStack() as stack:
         if is_gzipped(request.path):
@@ -72,7 +72,7 @@ def _read_file(request: Request) -> None:
         _read_group(stack.enter_context(root), (), request)
 
 
-def _read_group(group: h5py.Group, above: tuple[str, ...], request: Request) -> None:
+def _read_group(group: h5py.Group, above: tuple[str, ...], request: ProbeRequest) -> None:
     for name in group:
         if not _needed(path := (*above, name), request):
             continue
@@ -104,7 +104,7 @@ def _read_texts(dataset: h5py.Dataset, seconds: float) -> None:
         dataset[start : start + rows]
 
 
-def _needed(path: tuple[str, ...], request: Request) -> bool:
+def _needed(path: tuple[str, ...], request: ProbeRequest) -> bool:
     match path:
         case ("obsp" | "varp" | "varm",) | ("raw", "varm"):
             return False

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardify._core.errors import DamageError
+from shardify._core.public import public
 from shardify._store.codec import row_codec
 from shardify._store.codec.members import PACKED, ROW, plain_pair
 from shardify._store.codec.pieces import Piece, total_sizes
@@ -27,6 +28,7 @@ def section(name: str, content: Sequence[Piece], present: np.ndarray | None = No
     return pieces if present is None else [piece.only(present) for piece in pieces]
 
 
+@public
 def unpack(sample: dict[str, Any]) -> dict[str, Any]:
     """Turn a packed webdataset sample into the members of a plain one, less its JSON.
 

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from shardify._core.errors import InputError, MissingExtraError, ShardifyError, require
+from shardify._core.public import public
 
 HTTP = ("http", "https")
 S3 = ("s3", "s3a")
@@ -20,6 +21,7 @@ _PUBLIC_OPTIONS = ("endpoint_url", "region_name", "profile", "host")
 _SHORTEST_SECRET = 4
 
 
+@public
 class RemoteError(ShardifyError):
     """A server cannot be reached, keeps failing or refuses access. The shards may be sound."""
 
