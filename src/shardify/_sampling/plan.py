@@ -150,9 +150,28 @@ class Plan:
         weights[population.codes[drawn]] = shares[drawn].sum() / (shares[drawn] * drawn.sum())
         return weights
 
-    def remarks(self) -> list[str]:
-        """What the user should be warned of, once."""
-        return list(self._remarks.values())
+    def warnings(self) -> dict[str, str]:
+        """Return the messages to warn the user with once, by topic."""
+        return dict(self._remarks)
+
+    def remarks(self) -> list[str]:  # ALIAS
+        return list(self.warnings().values())
+
+    def shares(self, epoch: int) -> np.ndarray:
+        """Return each class's share of the draws in that epoch."""
+        return self._mix(epoch).shares
+
+    @property
+    def window(self) -> int:
+        """The most batches in a window."""
+        return self.sampling.window
+
+    @property
+    def leaves_out_unlabelled(self) -> bool:
+        """Whether there are unlabelled samples that the ratios of some epoch never draw."""
+        unlabelled = ~self.population.labelled
+        mixes = map(self._mix, self._schedule.known_starts())
+        return unlabelled.any() and not all(mix.weights[unlabelled].any() for mix in mixes)
 
     def _start_caches(self, fixed_rounding: bool) -> None:
         self._fixed_rounding = fixed_rounding

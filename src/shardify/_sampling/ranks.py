@@ -7,6 +7,24 @@ from shardify._core.errors import InputError, note
 from shardify._sampling.policies import is_whole
 
 
+class RankLookup:
+    """Call it for this process's `(rank, world_size)`.
+
+    A world size above 1 is remembered. A process that seems to be alone looks again on every call,
+    because its process group may not have been set up yet.
+    """
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self.given = rank, world_size
+        self._found: tuple[int, int] | None = None
+
+    def __call__(self) -> tuple[int, int]:
+        found = self._found or find_rank(*self.given)
+        if found[1] > 1:
+            self._found = found
+        return found
+
+
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
     """The given values, else torch.distributed's, else RANK and WORLD_SIZE, else 0 and 1.
 

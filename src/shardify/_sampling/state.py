@@ -25,6 +25,10 @@ class Progress:
     epoch: int = 0
     stints: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def segments(self) -> tuple[tuple[int, int], ...]:
+        return self.stints
+
     def advance(self, world_size: int, steps: int = 1) -> "Progress":
         if not steps:
             return self
