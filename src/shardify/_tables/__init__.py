@@ -1,1 +1,7 @@
-"""Tables: Arrow and pandas, reading users' tables, and filter expressions."""
+"""Tables, for all the layers above.
+
+- `text`, `user_tables` and `numbers` read the text files and tables that users give.
+- `frames`, `merging` and `arrow` stack `obs` and `var` tables, and store them as parquet.
+- `values` turns the values of a column into class names.
+- `expressions`, `comparisons` and `where` select rows.
+"""

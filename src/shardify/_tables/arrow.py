@@ -1,4 +1,8 @@
-"""One pandas column as an Arrow array and back, exactly, whatever it holds."""
+"""Converting one pandas column to an Arrow array and back without loss, for frames.py.
+
+pyarrow's own conversion refuses columns of mixed objects, and forgets which of None, NaN and NA
+stood for a missing value.
+"""
 
 import datetime
 import json
@@ -11,8 +15,16 @@ import pyarrow as pa
 from shardify._core.errors import InputError
 
 Layout = dict[str, Any]
-"""What an Arrow array does not say about the column that it came from. Fit for JSON."""
+"""How a column is stored, as JSON. It is saved in parquet files. Its `kind` is one of:
 
+- `text`: strings of the dtype `TEXT`.
+- `native`: numbers, booleans, times or nullable strings, of the pandas `dtype`.
+- `arrow`: a column that pandas already holds in an Arrow dtype.
+- `objects`: Python objects of one type (`holds`), with one type of missing value (`missing`).
+- `json`: anything else, as one JSON text for each value.
+"""
+
+# Strings held by Arrow, with NaN for a missing one. This is the `str` dtype of pandas 3.
 try:
     TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 except TypeError:  # pandas 2.2
@@ -21,11 +33,11 @@ except TypeError:  # pandas 2.2
 _MISSING = {"NoneType": None, "float": np.nan, "NAType": pd.NA, "NaTType": pd.NaT}
 _OBJECTS = {"string": pa.large_string(), "bytes": pa.large_binary(), "boolean": pa.bool_()}
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
-_PIECE = 1 << 18
+_CHECK_ROWS = 1 << 18
 
 
 def layout_of(column: pd.Series) -> Layout:
-    """How to store a column that is not categorical."""
+    """Choose how to store a column that is not categorical."""
     dtype = column.dtype
     if isinstance(dtype, pd.StringDtype):
         if dtype.na_value is not pd.NA:
@@ -41,17 +53,17 @@ def layout_of(column: pd.Series) -> Layout:
     elif pd.api.types.is_object_dtype(dtype):
         holds = pd.api.types.infer_dtype(column, skipna=True) if len(column) else "string"
         missing = {kind.__name__ for kind in set(map(type, column[column.isna()]))} or {"float"}
-        alike = holds in _OBJECTS and len(missing) == 1 and missing <= _MISSING.keys()
-        if alike and (holds != "string" or _is_utf8(column)):
+        uniform = holds in _OBJECTS and len(missing) == 1 and missing <= _MISSING.keys()
+        if uniform and (holds != "string" or _is_utf8(column)):
             return {"kind": "objects", "holds": holds, "missing": missing.pop()}
     return {"kind": "json", "dtype": str(dtype)}
 
 
 def _is_utf8(text: pd.Series) -> bool:
-    """Arrow refuses the lone surrogates by which Python spells undecodable file names."""
+    """Return False if Arrow refuses the text, as it does file names that were not UTF-8."""
     try:
-        for start in range(0, len(text), _PIECE):
-            piece = text.iloc[start : start + _PIECE].to_numpy(object)
+        for start in range(0, len(text), _CHECK_ROWS):
+            piece = text.iloc[start : start + _CHECK_ROWS].to_numpy(object)
             pa.array(piece, pa.large_string(), from_pandas=True)
     except UnicodeError:
         return False
@@ -61,7 +73,7 @@ def _is_utf8(text: pd.Series) -> bool:
 def to_arrow(column: pd.Series, layout: Layout) -> pa.Array:
     if layout["kind"] == "json":
         try:
-            texts = [json.dumps(_tagged(value)) for value in column]
+            texts = [json.dumps(_to_json(value)) for value in column]
         except TypeError as error:
             raise InputError(
                 f"Column {column.name!r} holds {error} objects, which cannot be stored. "
@@ -73,13 +85,13 @@ def to_arrow(column: pd.Series, layout: Layout) -> pa.Array:
     if isinstance(column.dtype, np.dtype):
         return pa.array(column.to_numpy().astype(layout["dtype"], copy=False))
     array = pa.array(column)
-    # Pages would otherwise end where the chunks happened to, and the bytes would vary.
+    # Parquet pages end where chunks do, so the file's bytes would depend on the chunking.
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def from_arrow(array: pa.ChunkedArray, layout: Layout) -> pd.Series:
     if layout["kind"] == "json":
-        values = (_untagged(json.loads(text)) for text in array.to_pylist())
+        values = (_from_json(json.loads(text)) for text in array.to_pylist())
         column = pd.Series(np.fromiter(values, object, len(array)), dtype=object)
         return column.astype(layout["dtype"])
     if layout["kind"] == "objects":
@@ -96,8 +108,8 @@ def from_arrow(array: pa.ChunkedArray, layout: Layout) -> pd.Series:
     return pd.Series(dtype.__from_arrow__(array), copy=False).astype(dtype)
 
 
-def _tagged(value: Any) -> Any:
-    """A value as JSON. What JSON has no word for becomes `{type: content}`."""
+def _to_json(value: Any) -> Any:
+    """Make a value fit for JSON. A type that JSON lacks becomes `{type: content}`."""
     if value is pd.NA or value is pd.NaT:
         return {"missing": type(value).__name__}
     if isinstance(value, datetime.datetime | np.datetime64):
@@ -115,17 +127,17 @@ def _tagged(value: Any) -> Any:
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
     if isinstance(value, pd.Interval):
-        return {"interval": [_tagged(value.left), _tagged(value.right), value.closed]}
+        return {"interval": [_to_json(value.left), _to_json(value.right), value.closed]}
     if isinstance(value, list):
-        return [_tagged(item) for item in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": _tagged(list(value))}
+        return {"tuple": _to_json(list(value))}
     if isinstance(value, dict):
-        return {"dict": [_tagged(list(item)) for item in value.items()]}
+        return {"dict": [_to_json(list(item)) for item in value.items()]}
     raise TypeError(type(value).__name__)
 
 
-_READERS: dict[str, Any] = {
+_CONSTRUCTORS: dict[str, Any] = {
     "missing": _MISSING.__getitem__,
     "time": pd.Timestamp,
     "duration": pd.Timedelta,
@@ -138,10 +150,10 @@ _READERS: dict[str, Any] = {
 }
 
 
-def _untagged(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     if isinstance(value, list):
-        return [_untagged(item) for item in value]
+        return [_from_json(item) for item in value]
     if isinstance(value, dict):
         ((tag, content),) = value.items()
-        return _READERS[tag](_untagged(content))
+        return _CONSTRUCTORS[tag](_from_json(content))
     return value

@@ -1,55 +1,81 @@
 """Filter expressions over obs, such as `is_primary_data and assay not in ['Smart-seq2']`.
 
-A missing value equals nothing and has no order. `!=`, `not in` and `not` are exact opposites.
+The parser turns the text into a function from columns to a row mask. The comparisons themselves
+are in comparisons.py. No text is run as Python, and `ast` would not do as the parser: here keywords
+have any case, names may be in backticks, and `&` binds less tightly than `==`. The grammar:
+
+    any_of     = all_of ("or" all_of)*
+    all_of     = condition ("and" condition)*
+    condition  = "not" condition | "(" any_of ")" | operand (SIGN operand)+
+               | column ["is" ["not"] "missing" | ["not"] "in" list]
+    operand    = column | literal
 """
 
-import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from shardify._core.errors import InputError, listing, suggest, warn
-from shardify._schema.classes import is_placeholder
-from shardify._schema.encoders import Encoder, distinct, text
-from shardify._schema.schema import Schema
-from shardify._tables.expression_parser import (
-    Among,
-    Compare,
-    Join,
-    Literal,
-    Missing,
-    Name,
-    Node,
-    Not,
-    parse,
-)
+from shardify._core.errors import InputError, suggest
+from shardify._tables.comparisons import ComparedColumn, Literal, Synonyms
 
-_OPERATORS = {
-    "==": operator.eq,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
+_MAX_LENGTH = 1_000_000
+_MAX_DEPTH = 64
+
+_TOKEN = re.compile(
+    r"""\s+
+    | (?P<number> [-+]? (?: [0-9][0-9_]*+ \.? [0-9]*+ | \.[0-9]++ ) (?: [eE][-+]?[0-9]++ )? (?!\w) )
+    | (?P<word> [^\W\d][\w.]*+ )
+    | (?P<column> `(?: [^`]++ | `` )*+` )
+    | (?P<text> "(?: [^"\\]++ | \\. )*+" | '(?: [^'\\]++ | \\. )*+' )
+    | (?P<sign> [=!<>]= | && | \|\| | [<>()\[\],&|~!] )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_KEYWORDS = ("and", "or", "not", "in", "is")
+_KEYWORD_OF_SIGN = {"&": "and", "&&": "and", "|": "or", "||": "or", "~": "not", "!": "not"}
+_WORDS_FOR_MISSING = ("missing", "none", "null", "nan", "na")
+# Each comparison, and the one that means the same with its sides swapped.
+_SWAPPED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_ADVICE_FOR_CHARACTER = {
+    "=": "Write == to compare.",
+    **dict.fromkeys("'\"`", "This quote is never closed."),
+    **dict.fromkeys("‘’“”", "Use straight quotes."),
 }
+
+_Condition = Callable[[Mapping[str, ComparedColumn]], np.ndarray]
+"""A function that takes the columns by name, and returns a boolean for each row."""
 
 
 class Expression:
-    """A condition on the rows of a table. Building one checks its syntax."""
+    """A condition on the rows of a table. The constructor checks its syntax.
+
+    Attributes:
+        columns: The columns that it names, each once, in order.
+    """
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self._tree, self.columns = parse(text)
-
-    def __repr__(self) -> str:
-        return f"Expression({self.text!r})"
+        if len(text) > _MAX_LENGTH:
+            raise InputError(
+                f"An expression may have {_MAX_LENGTH:,} characters, and this has {len(text):,}. "
+                "Put the choice in a column, with --labels FILE."
+            )
+        parser = _ExpressionParser(text)
+        self._condition = parser.any_of(depth=0)
+        if parser.token.kind != "end":
+            parser.fail(
+                "Expected 'and', 'or' or the end. Put text in quotes, odd names in `backticks`."
+            )
+        self.columns = tuple(parser.columns)
 
     def evaluate(
-        self, frame: pd.DataFrame, schema: Schema | Mapping[str, Encoder] | None = None
+        self, frame: pd.DataFrame, encoders: Mapping[str, Synonyms] | None = None
     ) -> np.ndarray:
-        """Whether each row satisfies it. With encoders, names and ids stand for each other."""
-        encoders = schema.encoders if isinstance(schema, Schema) else schema or {}
+        """Return a boolean for each row. A column's encoder lets ontology ids stand for names."""
+        encoders = getattr(encoders, "encoders", encoders)  # ALIAS: pass schema.encoders
         columns = {}
         for name in self.columns:
             if name not in frame.columns:
@@ -57,169 +83,177 @@ class Expression:
                     f"The expression names {name!r}, which is no obs column. "
                     f"{suggest(name, frame.columns)} If it is a value, put it in quotes."
                 )
-            columns[name] = _Column(frame[name], encoders.get(name))
-        # A literal beyond float32 becomes infinite, and still compares as it should.
+            columns[name] = ComparedColumn(frame[name], (encoders or {}).get(name))
+        # A literal too large for a float32 column becomes infinite, and still compares correctly.
         with np.errstate(over="ignore"):
-            rows = _evaluate(self._tree, columns)
+            mask = self._condition(columns)
         for column in columns.values():
             column.warn_of_typos()
-        return rows
+        return mask
 
 
-def _evaluate(node: Node, columns: Mapping[str, "_Column"]) -> np.ndarray:
-    match node:
-        case Join(word, parts):
-            rows = _evaluate(parts[0], columns)
-            join = np.logical_and if word == "and" else np.logical_or
-            for part in parts[1:]:
-                join(rows, _evaluate(part, columns), out=rows)
-            return rows
-        case Not(part):
-            return ~_evaluate(part, columns)
-        case Name(column):
-            return columns[column].truth()
-        case Missing(column):
-            return columns[column].missing()
-        case Among(column, literals):
-            return columns[column].among(literals)
-    assert isinstance(node, Compare)
-    left, sign = columns[node.column], "==" if node.operator == "!=" else node.operator
-    if isinstance(node.other, Name):
-        rows = left.against(sign, columns[node.other.column])
-    else:
-        rows = left.among([node.other]) if sign == "==" else left.order(sign, node.other)
-    return ~rows if node.operator == "!=" else rows
+class _Token(NamedTuple):
+    """`kind` is the keyword or sign itself, or else `number`, `word`, `column`, `text` or `end`."""
+
+    kind: str
+    text: str
+    start: int
 
 
-def _kind(value: object) -> str:
-    if isinstance(value, bool | np.bool_):
-        return "booleans"
-    return "numbers" if isinstance(value, int | float | np.number) else "text"
+class _Name(NamedTuple):
+    """A column as an operand, as opposed to a text literal."""
+
+    column: str
 
 
-class _Column:
-    """Conditions are worked out on `values`: one for each category, or for numbers each row."""
+class _ExpressionParser:
+    """A recursive descent parser. `token` is the next token, which has not been consumed yet."""
 
-    def __init__(self, series: pd.Series, encoder: Encoder | None) -> None:
-        self.series, self.name, self.encoder = series, str(series.name), encoder
-        self.typos: dict[str, None] = {}
-        self.codes: np.ndarray | None = None
-        if series.dtype.kind in "biuf":
-            self.kind = "booleans" if series.dtype.kind == "b" else "numbers"
-            plain = getattr(series.dtype, "numpy_dtype", None)
-            self.values = series.to_numpy() if plain is None else series.to_numpy(plain, na_value=0)
-            return
-        self.codes, values = distinct(series)
-        kinds = set(map(_kind, values))
-        self.kind = kinds.pop() if len(kinds) == 1 else "mixed values" if kinds else "nothing"
-        if self.kind not in ("booleans", "numbers"):
-            self.values = np.array([text(value) for value in values], object)
-        else:
-            self.values = np.array(values, None if len(set(map(type, values))) == 1 else object)
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.columns: dict[str, None] = {}
+        self.tokens = self.tokenize()
+        self.token = next(self.tokens)
 
-    def rows(self, hits: np.ndarray, missing: bool = False) -> np.ndarray:
-        if self.codes is None:
-            return np.where(self.series.isna().to_numpy(), missing, hits)
-        return np.append(hits.astype(bool), missing)[self.codes]
+    def tokenize(self) -> Iterator[_Token]:
+        at = 0
+        while at < len(self.text):
+            match = _TOKEN.match(self.text, at)
+            if not match:
+                advice = "Put text in quotes, and an odd column name in `backticks`."
+                self.fail(_ADVICE_FOR_CHARACTER.get(self.text[at], advice), at)
+            kind, word = match.lastgroup, match[0]
+            if kind == "sign":
+                yield _Token(_KEYWORD_OF_SIGN.get(word, word), word, at)
+            elif kind:
+                yield _Token(word.lower() if word.lower() in _KEYWORDS else kind, word, at)
+            at = match.end()
+        yield _Token("end", "", at)
 
-    def truth(self) -> np.ndarray:
-        if self.kind not in ("booleans", "nothing"):
-            raise InputError(
-                f"{self.describe()}, not booleans, so it is no condition by itself. "
-                "Compare it with a value."
+    def fail(self, advice: str, at: int | None = None) -> NoReturn:
+        """Raise an error with a caret under character `at`, or else under the next token."""
+        at = self.token.start if at is None else at
+        start = max(0, at - 60)
+        shown = re.sub(r"\s", " ", self.text[start : at + 30])
+        raise InputError(
+            f"Cannot read the expression at character {at + 1}. {advice}\n"
+            f"  {shown}\n  {' ' * (at - start)}^"
+        )
+
+    def take(self, *kinds: str) -> _Token | None:
+        """Consume and return the next token if it is of one of these kinds."""
+        token = self.token
+        if token.kind not in kinds:
+            return None
+        self.token = next(self.tokens)
+        return token
+
+    def any_of(self, depth: int) -> _Condition:
+        parts = [self.all_of(depth)]
+        while self.take("or"):
+            parts.append(self.all_of(depth))
+        return _combine(np.logical_or, parts)
+
+    def all_of(self, depth: int) -> _Condition:
+        parts = [self.condition(depth)]
+        while self.take("and"):
+            parts.append(self.condition(depth))
+        return _combine(np.logical_and, parts)
+
+    def condition(self, depth: int) -> _Condition:
+        if depth > _MAX_DEPTH:
+            self.fail(f"It may nest {_MAX_DEPTH} deep. Use fewer brackets.")
+        if self.take("not"):
+            inner = self.condition(depth + 1)
+            return lambda columns: ~inner(columns)
+        if self.take("("):
+            inner = self.any_of(depth + 1)
+            if not self.take(")"):
+                self.fail("Expected 'and', 'or' or ')'.")
+            return inner
+        start = self.token.start
+        left = self.operand()
+        if self.token.kind in _SWAPPED:
+            return self.comparisons(left)
+        if not isinstance(left, _Name):
+            self.fail(
+                "A condition starts with a column, whose name is bare or in `backticks`.", start
             )
-        return self.rows(self.values)
+        has_is, negated = self.take("is"), bool(self.take("not"))
+        if has_is:
+            if self.token.text.lower() not in _WORDS_FOR_MISSING:
+                self.fail("Write 'is missing' or 'is not missing', or compare with ==.")
+            self.take("word")
+            return lambda columns: columns[left.column].is_missing() ^ negated
+        if self.take("in"):
+            literals = self.literals()
+            return lambda columns: columns[left.column].is_in(literals) ^ negated
+        if negated:
+            self.fail("Expected 'in'.")
+        return lambda columns: columns[left.column].is_true()
 
-    def missing(self) -> np.ndarray:
-        if self.codes is None:
-            return self.series.isna().to_numpy(copy=True)
-        return self.rows(np.array([is_placeholder(v, self.name) for v in self.values]), True)
+    def comparisons(self, left: _Name | Literal) -> _Condition:
+        """Parse the rest of `a < b`, or of a chain such as `a < b <= c`."""
+        parts = []
+        while sign := self.take(*_SWAPPED):
+            right = self.operand()
+            if isinstance(left, _Name):
+                parts.append(_compare(left.column, sign.kind, right))
+            elif isinstance(right, _Name):
+                parts.append(_compare(right.column, _SWAPPED[sign.kind], left))
+            else:
+                self.fail("One side must be a column, bare or in `backticks`.", sign.start)
+            left = right
+        return _combine(np.logical_and, parts)
 
-    def among(self, literals: Sequence[Literal]) -> np.ndarray:
-        for literal in literals:
-            self.check(literal)
-        if self.kind not in ("booleans", "numbers"):
-            present = set(self.values)
-            wanted: set[Any] = {v for x in literals for v in self.spelled(text(x), present)}
+    def operand(self) -> _Name | Literal:
+        kind, text, _ = self.token
+        if text == "None":
+            self.fail("Write 'is missing' or 'is not missing'.")
+        if kind not in ("word", "column") or text.lower() in ("true", "false"):
+            return self.literal("Expected a column, a number, or text in quotes.")
+        self.take(kind)
+        column = text[1:-1].replace("``", "`") if kind == "column" else text
+        self.columns[column] = None
+        return _Name(column)
+
+    def literals(self) -> list[Literal]:
+        opening = self.take("[", "(")
+        if not opening:
+            self.fail("Expected a list, such as ['a', 'b'].")
+        closing = "]" if opening.kind == "[" else ")"
+        items = []
+        while not self.take(closing):
+            items.append(self.literal(f"Expected a number, text in quotes or '{closing}'."))
+            if not self.take(",") and self.token.kind != closing:
+                self.fail(f"Expected ',' or '{closing}'.")
+        return items
+
+    def literal(self, advice: str) -> Literal:
+        """Parse a literal, or fail with `advice` if the next token is something else."""
+        kind, text, _ = self.token
+        value: Literal
+        if kind == "text":
+            value = re.sub(r"""\\([\\'"])""", r"\1", text[1:-1])
+        elif kind == "word" and text.lower() in ("true", "false"):
+            value = text.lower() == "true"
+        elif kind != "number":
+            self.fail(advice)
+        elif len(text) > 100:
+            self.fail("A number may have 100 characters. Put it in quotes if it is a name.")
         else:
-            if self.codes is not None:
-                self.typos |= {text(x): None for x in literals if not (self.values == x).any()}
-            if self.values.dtype != object:
-                return self.rows(np.isin(self.values, _exactly(literals, self.values.dtype)))
-            wanted = set(literals)
-        return self.rows(np.array([value in wanted for value in self.values], bool))
-
-    def spelled(self, literal: str, present: set[str]) -> list[str]:
-        """The column's own spellings of a literal."""
-        if literal not in present:
-            if self.encoder and (codes := self.encoder.matches(literal)):
-                return [self.encoder.values[code] for code in codes]
-            self.typos[literal] = None
-        return [literal]
-
-    def order(self, sign: str, literal: Literal) -> np.ndarray:
-        self.check(literal)
-        if self.kind in ("booleans", "numbers"):
-            return self.rows(_OPERATORS[sign](self.values, _comparable(literal, self.values)))
-        if self.kind == "nothing":
-            return self.rows(self.values)
-        if not getattr(self.series.dtype, "ordered", False):
-            raise self.unordered(sign)
-        places = {value: place for place, value in enumerate(self.values)}
-        value = self.spelled(text(literal), set(places))[0]
-        if value not in places:
-            raise InputError(f"{self.name!r} has no category {value!r}. {suggest(value, places)}")
-        return self.rows(_OPERATORS[sign](np.arange(len(places)), places[value]))
-
-    def against(self, sign: str, other: "_Column") -> np.ndarray:
-        kinds = {self.kind, other.kind}
-        if "nothing" in kinds:
-            return np.zeros(len(self.series), bool)
-        if len(kinds) > 1 and "mixed values" not in kinds:
-            raise InputError(f"{self.describe()}, but {other.describe()}. They do not compare.")
-        if kinds <= {"booleans", "numbers"}:
-            left, right = self.values, other.values
-        elif sign != "==":
-            raise self.unordered(sign)
-        else:
-            both = np.array([text(v) for column in (self, other) for v in column.values], object)
-            left, right = np.split(pd.factorize(both)[0], [len(self.values)])
-        left = left if self.codes is None else left[self.codes]
-        right = right if other.codes is None else right[other.codes]
-        present = self.series.notna().to_numpy() & other.series.notna().to_numpy()
-        return _OPERATORS[sign](left, right) & present
-
-    def check(self, literal: Literal) -> None:
-        if self.kind not in (_kind(literal), "mixed values", "nothing"):
-            advice = {
-                "text": f"Put it in quotes: {text(literal)!r}.",
-                "numbers": "Give a number, without quotes.",
-                "booleans": "Give True or False, without quotes.",
-            }
-            raise InputError(f"{self.describe()}, which {literal!r} is not. {advice[self.kind]}")
-
-    def describe(self) -> str:
-        examples = listing(pd.unique(self.values[:100]).tolist()[:3])
-        return f"Column {self.name!r} holds {self.kind} ({examples})"
-
-    def unordered(self, sign: str) -> InputError:
-        return InputError(f"{self.describe()}, which {sign} cannot order. Use == or in [...].")
-
-    def warn_of_typos(self) -> None:
-        if self.typos:
-            advice = suggest(next(iter(self.typos)), map(text, self.values[:100_000]))
-            warn(f"No sample's {self.name!r} is {listing(self.typos)}. {advice}")
+            value = (float if re.search("[.eE]", text) else int)(text.replace("_", ""))
+        self.take(kind)
+        return value
 
 
-def _comparable(literal: Literal, values: np.ndarray) -> Literal:
-    """As floats, integers past 2^53 would round."""
-    whole = values.dtype.kind in "iu" and isinstance(literal, float) and literal.is_integer()
-    return int(literal) if whole else literal
+def _combine(operation: np.ufunc, parts: list[_Condition]) -> _Condition:
+    return lambda columns: reduce(operation, (part(columns) for part in parts))
 
 
-def _exactly(literals: Sequence[Any], dtype: np.dtype) -> np.ndarray:
-    """Those of the literals that a column of this type can hold."""
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        literals = [int(x) for x in literals if limits.min <= x <= limits.max and x == int(x)]
-    return np.array(literals, dtype)
+def _compare(name: str, sign: str, other: _Name | Literal) -> _Condition:
+    if sign == "!=":  # The exact opposite of ==, so it holds where a value is missing.
+        return lambda columns: ~_compare(name, "==", other)(columns)
+    if isinstance(other, _Name):
+        return lambda columns: columns[name].compare_with_column(sign, columns[other.column])
+    return lambda columns: columns[name].compare_with_literal(sign, other)

@@ -1,4 +1,8 @@
-"""Joining the pieces of one column, which may differ in type, without losing a value."""
+"""Concatenating the pieces of one column, one from each input, for `frames.merge_frames`.
+
+`pandas.concat` loses information when dtypes differ: it rounds large integers, takes True for 1,
+and drops categories. These functions choose a dtype that holds every value exactly.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,11 +14,11 @@ import pandas as pd
 from shardify._tables.arrow import TEXT
 
 Piece: TypeAlias = pd.Series | int
-"""A number stands for that many missing values."""
+"""One input's values, or else its number of rows if it lacks the column."""
 
 
 def compact(column: pd.Series) -> pd.Series:
-    """The column without its index, and with text in Arrow's memory: a third of Python's."""
+    """Copy a column without its index. Text moves to Arrow, where it takes a third the memory."""
     dtype = column.dtype
     if isinstance(dtype, pd.StringDtype | np.dtype) and _family(column) == "text":
         arrow = "string[pyarrow]" if getattr(dtype, "na_value", None) is pd.NA else TEXT
@@ -25,17 +29,18 @@ def compact(column: pd.Series) -> pd.Series:
 
 
 def merge_column(pieces: Sequence[Piece]) -> pd.Series:
+    """Concatenate. The result is categorical, where possible, if a piece is or if kinds differ."""
     columns = _columns(pieces)
     if len({(str(column.dtype), _family(column)) for column in columns}) > 1:
-        # A piece with no values has whatever type its writer fell back on, and gets no say.
-        informed = [p if isinstance(p, int) or p.notna().any() else len(p) for p in pieces]
-        pieces = informed if _columns(informed) else pieces
+        # The dtype of a piece whose values are all missing is arbitrary, so it is ignored.
+        with_values = [p if isinstance(p, int) or p.notna().any() else len(p) for p in pieces]
+        pieces = with_values if _columns(with_values) else pieces
         columns = _columns(pieces)
     families = {_family(column) for column in columns}
     # True equals 1, so the two cannot both be categories.
-    distinct = "other" not in families and not {"bool", "number"} <= families
+    can_be_categories = "other" not in families and not {"bool", "number"} <= families
     categorical = [isinstance(column.dtype, pd.CategoricalDtype) for column in columns]
-    if (distinct and (any(categorical) or len(families) > 1)) or (
+    if (can_be_categories and (any(categorical) or len(families) > 1)) or (
         all(categorical) and len(families) == 1
     ):
         return _merge_categories(pieces)
@@ -43,15 +48,13 @@ def merge_column(pieces: Sequence[Piece]) -> pd.Series:
 
 
 def merge_values(pieces: Sequence[Piece]) -> pd.Series:
-    """Concatenate in the narrowest type that is exact, which may be `object`."""
+    """Concatenate in the narrowest dtype that holds every value, which may be `object`."""
     columns = _columns(pieces)
     dtype = _common_dtype(columns, gaps=len(columns) < len(pieces))
     parts = [
         pd.Series(index=pd.RangeIndex(piece), dtype=dtype)
         if isinstance(piece, int)
-        else piece.astype(dtype)
-        if piece.dtype != dtype
-        else piece
+        else (piece if piece.dtype == dtype else piece.astype(dtype))
         for piece in pieces
     ]
     if len(parts) == 1:
@@ -67,6 +70,7 @@ def _columns(pieces: Sequence[Piece]) -> list[pd.Series]:
 
 
 def _family(column: pd.Series) -> str:
+    """Return the kind of the values or categories: bool, number, text, bytes or other."""
     values = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
     if values.dtype.kind in "biuf":
         return "bool" if values.dtype.kind == "b" else "number"
@@ -77,6 +81,7 @@ def _family(column: pd.Series) -> str:
 
 
 def _common_dtype(columns: list[pd.Series], *, gaps: bool) -> object:
+    """Choose the dtype. `gaps` means that it must also be able to hold missing values."""
     dtypes = list(dict.fromkeys(column.dtype for column in columns))
     if any(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes):
         return np.dtype(object)
@@ -94,40 +99,46 @@ def _common_dtype(columns: list[pd.Series], *, gaps: bool) -> object:
 
 
 def _common_number(columns: list[pd.Series], dtypes: list, *, gaps: bool) -> object:
+    """Choose as NumPy does, except where its choice is a float that would round integers."""
     wide = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes))
-    masked = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    if wide.kind == "f":
-        whole = [c for c in columns if c.dtype.kind in "iu" and c.notna().any()]
-        low = min((int(column.min()) for column in whole), default=0)
-        high = max((int(column.max()) for column in whole), default=0)
+    nullable = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    if wide.kind == "f":  # NumPy also chooses a float for int64 with uint64.
+        integers = [c for c in columns if c.dtype.kind in "iu" and c.notna().any()]
+        low = min((int(column.min()) for column in integers), default=0)
+        high = max((int(column.max()) for column in integers), default=0)
         if any(dtype.kind == "f" for dtype in dtypes):
             if max(-low, high) > 2**53:
                 return np.dtype(object)
-            return pd.Float64Dtype() if masked else wide
+            return pd.Float64Dtype() if nullable else wide
         if high >= 2**63 and low < 0:
             return np.dtype(object)
         wide = np.dtype(np.int64 if high < 2**63 else np.uint64)
-    return pd.array(np.empty(0, wide)).dtype if gaps or masked else wide
+    return pd.array(np.empty(0, wide)).dtype if gaps or nullable else wide
 
 
 def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
-    coded = [_categorical(column) for column in _columns(pieces)]
-    # Files of one atlas mostly repeat the same categories, which are then looked up once.
+    """Concatenate as one categorical, with the categories in the order of first appearance."""
+    categoricals = [_categorical(column) for column in _columns(pieces)]
+    # Files of one atlas mostly repeat the same categories, so a run of equal lists is kept once.
     lists: list[pd.Index] = []
-    which = []
-    for column in coded:
+    list_numbers = []
+    for column in categoricals:
         new = column.categories
         if not (lists and lists[-1].dtype == new.dtype and lists[-1].equals(new)):
             lists.append(new)
-        which.append(len(lists) - 1)
+        list_numbers.append(len(lists) - 1)
     filled = [pd.Series(values) for values in lists if len(values)] or [pd.Series(lists[0])]
-    places, categories = pd.factorize(merge_values(filled))
-    narrow = np.min_scalar_type(-len(categories) - 1)
+    new_codes, categories = pd.factorize(merge_values(filled))
+    code_type = np.min_scalar_type(-len(categories) - 1)
+    # Each list gets a lookup from its own codes to the merged ones. A last entry maps -1 to -1.
     ends = np.cumsum([len(values) for values in lists])[:-1]
-    lookups = [np.append(part, -1).astype(narrow) for part in np.split(places, ends)]
-    recoded = (lookups[at][column.codes] for at, column in zip(which, coded, strict=True))
-    codes = [np.full(p, -1, narrow) if isinstance(p, int) else next(recoded) for p in pieces]
-    ordered = all(column.ordered for column in coded) and all(
+    lookups = [np.append(part, -1).astype(code_type) for part in np.split(new_codes, ends)]
+    recoded = (
+        lookups[at][column.codes] for at, column in zip(list_numbers, categoricals, strict=True)
+    )
+    codes = [np.full(p, -1, code_type) if isinstance(p, int) else next(recoded) for p in pieces]
+    # The result is ordered only if every piece is, and the merged order agrees with each.
+    ordered = all(column.ordered for column in categoricals) and all(
         (np.diff(lookup[:-1].astype(np.int64)) > 0).all() for lookup in lookups
     )
     dtype = pd.CategoricalDtype(categories, ordered=ordered)

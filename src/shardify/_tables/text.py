@@ -1,27 +1,30 @@
-"""Text files, whatever their encoding, line ends or compression."""
+"""Reading users' text files, whatever their encoding, line ends or gzip compression.
+
+Every table, list, GTF, OBO and config file is read through this module, a chunk at a time.
+"""
 
 import codecs
 import gzip
 import io
+import math
 import os
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+import charset_normalizer
+
 from shardify._core.errors import InputError, warn
 
-_CHUNK = 1 << 20
-_LONGEST_LINE = 1 << 26
+_CHUNK_BYTES = 1 << 20
+_MAX_LINE_LENGTH = 1 << 26
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]
+_UNMARKED_UTF_16 = ["utf_16_le", "utf_16_be"]  # Without a byte order mark. It has zero bytes.
+
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -32,94 +35,91 @@ _NOT_TEXT = {
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The whole file, with `\\n` for every line end and no byte order mark."""
-    return "".join(_texts(path))
+    """Return the whole file, with `\\n` for every line end and no byte order mark."""
+    return "".join(_decoded_chunks(path))
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Each line without its end, blank ones included, in bounded memory."""
-    rest = ""
-    for text in _texts(path):
-        *lines, rest = (rest + text).split("\n")
+    """Yield each line without its line end, blank lines included. Memory stays bounded."""
+    unfinished = ""
+    for text in _decoded_chunks(path):
+        *lines, unfinished = (unfinished + text).split("\n")
         yield from lines
-        if len(rest) > _LONGEST_LINE:
+        if len(unfinished) > _MAX_LINE_LENGTH:
             raise InputError(f"{path} has a line of over 64 MB. Is it the right file?")
-    if rest:
-        yield rest
-
-
-def tidy(text: str) -> str:
-    """One spelling for what looks the same: composed accents, and plain spaces."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\xa0", " "))
+    if unfinished:
+        yield unfinished
 
 
 def read_bytes(path: str | os.PathLike[str]) -> Iterator[bytes]:
-    """The file in chunks, inflated if it is gzipped."""
+    """Yield the file in chunks of whole lines, decompressed if it is gzipped."""
     try:
         with Path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while chunk := stream.read(_CHUNK):
-                yield chunk
+            while chunk := stream.read(_CHUNK_BYTES):
+                yield chunk + stream.readline(_MAX_LINE_LENGTH)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
 
 
-def _texts(path: str | os.PathLike[str]) -> Iterator[str]:
-    chunks = read_bytes(path)
-    head = next(chunks, b"")
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} is {kind}, not text. Save it as plain text or CSV.")
-    encoding = _encoding(head)
+def normalize(text: str) -> str:
+    """Give text that looks the same one spelling: composed accents (NFC) and plain spaces."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\xa0", " "))
+
+
+def _decoded_chunks(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yield the text in chunks. The first chunk that is not plain ASCII sets the encoding."""
+    encoding, line = "ascii", 1
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, ascii_so_far = 1, True
-    for chunk in chain([head], chunks, [b""]):
+    for number, chunk in enumerate(chain(read_bytes(path), [b""])):
+        for magic, kind in _NOT_TEXT.items():
+            if number == 0 and chunk.startswith(magic):
+                raise InputError(f"{path} is {kind}, not text. Save it as plain text or CSV.")
+        if encoding == "ascii" and (not chunk.isascii() or b"\0" in chunk):
+            encoding = _encoding_of(chunk, path, line)
+            decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            where = line + before.count(b"\n")
-            if encoding != "utf-8" or not (ascii_so_far and before.isascii()):
-                raise _undecodable(path, where, encoding) from None
-            encoding = "cp1252"
-            decoder = codecs.getincrementaldecoder(encoding)()
-            try:
-                text = decoder.decode(error.object)
-            except UnicodeDecodeError:
-                raise _undecodable(path, where, "utf-8") from None
-            if "\0" not in text:
-                example = text[max(0, error.start - 20) : error.start + 20]
-                warn(
-                    f"{path} is not UTF-8, and is read as Windows-1252: near line {where} it has "
-                    f"{example!r}. If that is wrong, save it as UTF-8."
-                )
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(
+                f"{path} is not valid {codecs.lookup(encoding).name.upper()} near line {line}: it "
+                "is cut short, mixes encodings or is not text. Save it as UTF-8."
+            ) from None
         if "\0" in text:
-            where = line + text.count("\n", 0, text.index("\0"))
-            raise InputError(f"{path} is not text: line {where} holds a zero byte.")
-        ascii_so_far = ascii_so_far and text.isascii()
-        # Marks also turn up inside files that were joined with cat.
+            line += text.count("\n", 0, text.index("\0"))
+            raise InputError(f"{path} is not text: line {line} holds a zero byte.")
+        # Byte order marks also occur in the middle of files that were joined with cat.
         text = newlines.decode(text.replace("\ufeff", ""), final=not chunk)
         line += text.count("\n")
         yield text
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:4096:2], head[1:4096:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0) * 4:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0) * 4:
-        return "utf-16-be"
-    return "utf-8"
-
-
-def _undecodable(path: str | os.PathLike[str], line: int, encoding: str) -> InputError:
-    return InputError(
-        f"{path} is not valid {encoding.upper()} near line {line}: it is cut short, mixes "
-        "encodings or is not text. Save it as UTF-8."
+def _encoding_of(chunk: bytes, path: object, line: int) -> str:
+    """Ask charset-normalizer for the encoding of a chunk that starts at `line`."""
+    # The sample ends with the first line that is not ASCII, so that a later line in another
+    # encoding is an error. Its length is made even, as UTF-16 requires.
+    found = re.search(rb"[\x80-\xff][^\r\n]*|\Z", chunk)
+    assert found
+    sample = chunk[: found.end()] + b"\n"
+    matches = charset_normalizer.from_bytes(
+        sample[: len(sample) // 2 * 2],
+        cp_isolation=_ENCODINGS + _UNMARKED_UTF_16 if b"\0" in sample else _ENCODINGS,
+        threshold=math.inf,
+        preemptive_behaviour=False,
     )
+    # `matches.best()` prefers what looks like prose, and can misread a table of symbols. A wrong
+    # encoding makes text longer ("é" becomes "Ã©"), so valid UTF-8 is always the shortest match.
+    best = min(matches, key=lambda match: len(str(match).encode()), default=None)
+    encoding = best.encoding if best else "utf_8"  # If none fits, decoding reports where.
+    if encoding == "cp1252" and b"\0" not in sample:
+        line += chunk.count(b"\n", 0, found.start())
+        example = sample[max(0, found.start() - 20) : found.start() + 20].decode(encoding)
+        warn(
+            f"{path} is not UTF-8, and is read as Windows-1252: near line {line} it has "
+            f"{example!r}. If that is wrong, save it as UTF-8."
+        )
+    return encoding

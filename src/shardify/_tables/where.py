@@ -1,16 +1,15 @@
-"""The `where=` argument: an expression over obs, or a boolean for each of its rows."""
+"""Checks of the `where=` argument, which is an expression or a boolean for each row of obs."""
 
 from typing import Any
 
 import numpy as np
 
 from shardify._core.errors import InputError
+from shardify._core.units import counted
 
-Where = str | np.ndarray | None
 
-
-def checked_where(where: Any) -> Where:
-    """A mask is copied, since it is used later, when the user's own array may have changed."""
+def checked_where(where: Any) -> str | np.ndarray | None:
+    """Return `where` in a form that is safe to keep: a mask becomes a read-only copy."""
     if where is None or isinstance(where, str):
         return where
     mask = np.array(where)
@@ -21,6 +20,6 @@ def checked_where(where: Any) -> Where:
 def check_mask(mask: np.ndarray, rows: int) -> None:
     if mask.dtype != bool or mask.shape != (rows,):
         raise InputError(
-            f"where= takes an expression, or a boolean for each of the {rows:,} rows of obs, not "
-            f"{mask.dtype} of shape {mask.shape}."
+            f"where= takes an expression, or a boolean for each of the {counted(rows, 'row')} of "
+            f"obs, not {mask.dtype} of shape {mask.shape}."
         )

@@ -1,7 +1,9 @@
-"""Shared by the sources that meet their samples one at a time."""
+"""What the sources of this folder share: gathering samples into blocks, and building `obs`."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,36 +11,51 @@ import pandas as pd
 
 from shardify._core.errors import InputError
 from shardify._schema.fields import RESERVED
-from shardify._sources.base import Block, Workspace
+from shardify._sources.base import Block, Source, Workspace
 
 Record = Mapping[str, np.ndarray | bytes | tuple[str, bytes]]
-"""One sample's fields."""
+"""One sample's fields by name. A tuple is `(extension, bytes)`."""
 
 Scalar = str | int | float | bool
 
-MOST_FIELDS = 256
-_MOST_COLUMNS = 2_000
-_OVERHEAD = 200
+MAX_FIELDS = 256
+_MAX_COLUMNS = 2_000
+_OVERHEAD = 200  # Roughly the bytes that Python needs to hold one value, besides its data.
+
+
+@dataclass(frozen=True)
+class PathSource(Source):
+    """A source that reads the absolute `path`, and that messages call `title`."""
+
+    path: str
+    title: str
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def files(self) -> list[Path]:
+        return [Path(self.path)]
 
 
 def field_name(name: str) -> str:
-    """`index_` for `index`, and likewise for the other keys that every batch has."""
+    """Add an underscore to a name that every batch has as a key: `index` gives `index_`."""
     return f"{name}_" if name in RESERVED else name
 
 
 def block_bytes(workspace: Workspace) -> int:
-    """A block's size: the caller may still hold one while the next is read and copied."""
+    """Return a block's size. The caller may still hold one while the next is read and copied."""
     return min(workspace.memory // 4, 32_000_000)
 
 
 def blocks(records: Iterable[Record], workspace: Workspace) -> Iterator[Block]:
-    """Gather records. A block ends with the one that fills it, so no two huge ones meet."""
+    """Gather records into blocks. Each is yielded once full, before another record is read."""
     held: list[Record] = []
     size = 0
     for record in records:
         held.append(record)
         size += sum(map(_size, record.values()))
-        del record
+        del record  # Otherwise a huge record would stay alive while the next is read.
         if size >= block_bytes(workspace):
             yield _drain(held)
             size = 0
@@ -53,6 +70,7 @@ def _size(value: np.ndarray | bytes | tuple[str, bytes]) -> int:
 
 
 def _drain(held: list[Record]) -> Block:
+    """Move the records into a block, and leave the list empty."""
     names = dict.fromkeys(name for record in held for name in record)
     block: dict[str, Any] = {name: [record.get(name) for record in held] for name in names}
     held.clear()
@@ -60,14 +78,14 @@ def _drain(held: list[Record]) -> Block:
 
 
 def constant(value: object, rows: int) -> pd.Categorical:
-    """An obs column with one value, or none."""
+    """Return an obs column with `value` in every row. None gives missing values."""
     if value is None:
         return pd.Categorical.from_codes(np.full(rows, -1), pd.Index([], dtype=str))
     return pd.Categorical.from_codes(np.zeros(rows, np.int8), pd.Index([value]))
 
 
 def numbers_if_exact(column: pd.Series) -> pd.Series:
-    """Text as numbers where every value is spelled as its number is: `1` and `0.5`, not `01`."""
+    """Turn text into numbers if every value would print back the same: `1` or `0.5`, not `01`."""
     if not (pd.api.types.is_object_dtype(column) or isinstance(column.dtype, pd.StringDtype)):
         return column
     codes, values = pd.factorize(column)
@@ -82,7 +100,7 @@ def numbers_if_exact(column: pd.Series) -> pd.Series:
 
 
 class ObsBuilder:
-    """Collects rows whose keys may differ."""
+    """Builds `obs` a sample at a time. A key that a sample lacks gives a missing value."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -95,9 +113,9 @@ class ObsBuilder:
             column.extend([None] * (len(self.names) - len(column)))
             column.append(value)
         self.names.append(name)
-        if len(self.columns) > _MOST_COLUMNS:
+        if len(self.columns) > _MAX_COLUMNS:
             raise InputError(
-                f"{self.source} has over {_MOST_COLUMNS:,} different keys by sample {name!r}, and "
+                f"{self.source} has over {_MAX_COLUMNS:,} different keys by sample {name!r}, and "
                 "each would be an obs column. Nest those that differ from sample to sample."
             )
 
@@ -108,7 +126,7 @@ class ObsBuilder:
 
 
 def _column(values: list[Any]) -> pd.Series:
-    """The plainest type that holds every value exactly. Text holds anything."""
+    """Return a column of booleans, integers or floats if that loses nothing, and else of text."""
     kinds = set(map(type, values))
     gaps = type(None) in kinds
     kinds.discard(type(None))

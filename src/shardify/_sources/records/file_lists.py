@@ -1,4 +1,7 @@
-"""Which files an input names, and what it says about each: a list, a table or folders."""
+"""Finding the files of a `files` input, with their labels and splits, for files.py.
+
+The input is a folder with a subfolder for each class, a table, or a list of `path label` lines.
+"""
 
 import os
 import re
@@ -10,15 +13,17 @@ from typing import NamedTuple
 import pandas as pd
 
 from shardify._core.errors import InputError, listing
+from shardify._core.units import counted
 from shardify._sources import folders
 from shardify._sources.records.common import constant, numbers_if_exact
 from shardify._tables.numbers import with_numbers
-from shardify._tables.text import read_bytes, tidy
-from shardify._tables.user_tables import find_column, read_lines, read_table
+from shardify._tables.text import normalize, read_lines
+from shardify._tables.user_tables import find_column, is_parquet, read_table
 
 IMAGES = frozenset("avif bmp gif heic jp2 jpeg jpg pbm pgm png ppm tif tiff webp".split())  # noqa: SIM905
 AUDIO = frozenset("aac aif aiff flac m4a mp3 ogg opus sox wav wma".split())  # noqa: SIM905
 
+# Column names. Those in _LOOSE_PATHS count only if no column's values look like file names.
 _PATHS = ("path", "filepath", "file", "filename", "imagepath", "imgpath", "audiopath", "wavpath")
 _LOOSE_PATHS = ("image", "img", "audio", "wav", "fname")
 _LABELS = ("label", "class", "classname", "cls", "category", "target", "labels", "y")
@@ -26,8 +31,9 @@ _SPLITS = ("split", "subset")
 
 _EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{0,7}"
 _MEDIA = rf"\.(?i:{'|'.join(sorted(IMAGES | AUDIO))})"
-# Paths and labels may both hold spaces, so the cut is after what looks most like an extension.
-_LINES = [
+# Patterns for `path label`, tried in order. Both may hold spaces, so the path ends at its closing
+# quote, an image or audio extension, any extension, or else before the last word.
+_LINE_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r'"([^"]+)"(?:\s+(.*))?',
@@ -36,17 +42,25 @@ _LINES = [
         r"(.+?)(?:\s+(\S+))?",
     )
 ]
-_HAS_FILE = re.compile(rf'\S{_EXTENSION}(?:["\s,;|]|$)')
+_FILE_NAME = re.compile(rf'\S{_EXTENSION}(?:["\s,;|]|$)')
+# A tab, or a separator beside a file name: the line is a row of a table.
 _DELIMITED = re.compile(rf'\t|{_EXTENSION}"?\s*[,;|]|[,;|].*{_EXTENSION}"?$')
 
 
 class Listing(NamedTuple):
-    """`obs` is indexed by path, as written. `remarks` are for the user, once."""
+    """The files that an input names.
+
+    Attributes:
+        obs: A row for each file, indexed by its path as written.
+        label: The column that gives the class, if any.
+        split: The column that gives the split, if any.
+        notes: Messages for the user. They are returned, since an input is listed several times.
+    """
 
     obs: pd.DataFrame
     label: str | None
     split: str | None
-    remarks: list[str]
+    notes: list[str]
 
 
 def list_files(path: Path) -> Listing:
@@ -62,12 +76,12 @@ def list_files(path: Path) -> Listing:
 
 
 def locate(root: str, written: str) -> str | None:
-    """The file that a list means, even if another system spelled its slashes or accents."""
+    """Find a listed file, even if another system spelled its slashes or accents differently."""
     exact = os.path.join(root, written)  # noqa: PTH118 (pathlib costs more than the stat)
     if os.path.isfile(exact):  # noqa: PTH113
         return exact
     slashed = written.replace("\\", "/")
-    for name in (slashed, tidy(slashed), unicodedata.normalize("NFD", slashed)):
+    for name in (slashed, normalize(slashed), unicodedata.normalize("NFD", slashed)):
         if name != written and os.path.isfile(other := Path(root, name)):  # noqa: PTH113
             return str(other)
     return None
@@ -77,10 +91,10 @@ def _from_folders(root: Path) -> Listing:
     files = list(folders.walk(root))
     depth = len(root.parts)
     nested = [file for file in files if len(file.parts) > depth + 1]
-    remarks = []
+    notes = []
     if nested and len(nested) < len(files):
         loose = [file.name for file in files if len(file.parts) == depth + 1]
-        remarks.append(f"{root}: files outside its folders are left out: {listing(loose)}.")
+        notes.append(f"{root}: files outside its folders are left out: {listing(loose)}.")
         files = nested
     if not files:
         raise InputError(f"{root} holds no files.")
@@ -91,14 +105,15 @@ def _from_folders(root: Path) -> Listing:
     if "label" in obs:
         obs["label"] = _labels(obs["label"])
     label, split = (name if name in obs else None for name in ("label", "split"))
-    return Listing(obs, label, split, remarks)
+    return Listing(obs, label, split, notes)
 
 
 def _is_table(path: Path) -> bool:
-    if next(read_bytes(path), b"").startswith(b"PAR1\x15"):
+    """Tell a table from a list by the first lines that name a file, or else by its extension."""
+    if is_parquet(path):
         return True
     lines = list(islice(filter(None, map(str.strip, read_lines(path))), 100))
-    lines = [line for line in lines if _HAS_FILE.search(line)]
+    lines = [line for line in lines if _FILE_NAME.search(line)]
     if not lines:
         return bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
     return sum(bool(_DELIMITED.search(line)) for line in lines) * 2 > len(lines)
@@ -107,61 +122,62 @@ def _is_table(path: Path) -> bool:
 def _from_lines(path: Path) -> Listing:
     lines = [line.strip() for line in read_lines(path)]
     lines = [line for line in lines if line and not line.startswith(("# ", "```"))]
-    first = next((k for k, line in enumerate(lines[:20]) if _HAS_FILE.search(line)), 0)
-    if not all(map(_HAS_FILE.search, lines[first : first + 100])) or any(
+    # Lines above the first file name are a heading, unless they may be paths with no extension.
+    first = next((k for k, line in enumerate(lines[:20]) if _FILE_NAME.search(line)), 0)
+    if not all(map(_FILE_NAME.search, lines[first : first + 100])) or any(
         "/" in line.split()[0] for line in lines[:first]
     ):
         first = 0
-    remarks = [f"{path}: taken for a heading, and left out: {listing(lines[:first])}."]
+    notes = [f"{path}: taken for a heading, and left out: {listing(lines[:first])}."]
     names, labels = [], []
     for line in lines[first:]:
-        match = next(filter(None, (pattern.fullmatch(line) for pattern in _LINES)))
+        match = next(filter(None, (pattern.fullmatch(line) for pattern in _LINE_PATTERNS)))
         names.append(match[1])
-        label = match[2] and tidy(match[2])
+        label = match[2] and normalize(match[2])
         labels.append(label[1:-1] if label and re.fullmatch('"[^"]*"', label) else label)
     obs = pd.DataFrame({"label": _labels(pd.Series(labels))} if any(labels) else {})
     obs = obs.reindex(range(len(names))).set_axis(names)
-    return Listing(obs, "label" if any(labels) else None, None, remarks if first else [])
+    return Listing(obs, "label" if any(labels) else None, None, notes if first else [])
 
 
 def _from_table(path: Path) -> Listing:
-    expect = (*_PATHS, *_LOOSE_PATHS, *_LABELS, *_SPLITS)
-    table = read_table(path, expect=expect)
-    headless = list(table.columns) == list(range(table.shape[1]))
-    if headless and _path_column(table[:1]) is None and _path_column(table[1:]) is not None:
-        table, headless = read_table(path, header=True), False
+    table = read_table(path, expect=(*_PATHS, *_LOOSE_PATHS, *_LABELS, *_SPLITS))
+    no_header = list(table.columns) == list(range(table.shape[1]))
+    # A first row with no file name, above rows that have one, is a header of unknown names.
+    if no_header and _path_column(table[:1]) is None and _path_column(table[1:]) is not None:
+        table, no_header = read_table(path, header=True), False
     paths = find_column(table, _PATHS, path, required=False)
     if paths is None:
         paths = _path_column(table)
     if paths is None:
-        paths = 0 if headless else find_column(table, (*_PATHS, *_LOOSE_PATHS), path)
+        paths = 0 if no_header else find_column(table, (*_PATHS, *_LOOSE_PATHS), path)
     if (blank := table[paths].isna()).any():
         raise InputError(
-            f"{path}: {blank.sum():,} rows name no file, the first being row "
-            f"{blank.argmax() + 1:,} of the table. Fill them in or remove them."
+            f"{path} names no file in {counted(blank.sum(), 'row')}, starting with row "
+            f"{blank.argmax() + 1:,} of the table. Give every row a file, or remove the row."
         )
     obs = table.drop(columns=paths).set_axis(pd.Index(table[paths].astype(str)).rename(None))
-    if headless:
-        only = obs.shape[1] == 1
-        obs.columns = pd.Index(["label" if only else f"column {k + 1}" for k in obs.columns])
+    if no_header:
+        obs.columns = pd.Index(["label" if obs.shape[1] == 1 else f"column {k + 1}" for k in obs])
     split = find_column(obs, _SPLITS, path, required=False)
     label = find_column(obs, _LABELS, path, required=False)
     others = [name for name in obs if name not in (split, "column 1")]
-    remarks = []
-    if (rival := _media_column(obs.drop(columns=label or []))) is not None:
-        remarks.append(
-            f"{path}: the files stored are those such as {obs.index[0]!r}. The column {rival!r} "
-            "names files too, and is kept only as text."
+    notes = []
+    if (media_column := _media_column(obs.drop(columns=label or []))) is not None:
+        notes.append(
+            f"{path}: the files stored are those such as {obs.index[0]!r}. The column "
+            f"{media_column!r} names files too, and is kept only as text."
         )
-    if label is None and len(others) == 1 and others[0] != rival:
+    if label is None and len(others) == 1 and others[0] != media_column:
         label = others[0]
     obs = with_numbers(obs, [name for name in obs if name not in (label, split)], path)
     for name in obs:
         obs[name] = _labels(obs[name]) if name == label else numbers_if_exact(obs[name])
-    return Listing(obs, label, split, remarks)
+    return Listing(obs, label, split, notes)
 
 
 def _path_column(table: pd.DataFrame) -> str | int | None:
+    """Return the first column in which most values end in a file extension."""
     for name, values in table[:100].items():
         if values.astype(str).str.contains(rf"\S{_EXTENSION}$").sum() * 2 > len(values):
             return name
@@ -169,14 +185,14 @@ def _path_column(table: pd.DataFrame) -> str | int | None:
 
 
 def _media_column(table: pd.DataFrame) -> object:
-    """One that names images or audio, such as masks. It is no label."""
-    names = (
-        name for name, v in table[:100].items() if v.astype(str).str.contains(f"{_MEDIA}$").all()
-    )
-    return next(names, None) if len(table) else None
+    """Return the first column that names images or audio, such as masks, and so is no label."""
+    for name, values in table[:100].items():
+        if len(values) and values.astype(str).str.contains(f"{_MEDIA}$").all():
+            return name
+    return None
 
 
 def _labels(column: pd.Series) -> pd.Series:
-    """Whole numbers as numbers, and all else as written: the label 1.0 is not the label 1."""
+    """Turn integer labels into numbers. Others stay as written, so that 1.0 differs from 1."""
     numbers = numbers_if_exact(column)
     return numbers if pd.api.types.is_integer_dtype(numbers) else column

@@ -1,8 +1,7 @@
-"""Files with labels: images, audio or anything else, stored byte for byte."""
+"""The `files` format: labelled images, audio or other files, each a sample stored byte for byte."""
 
 import os
 import re
-import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,32 +10,35 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import feather
 
+from shardify._core.atomic import aside
 from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.units import by_number, counted
 from shardify._schema.fields import Field
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
 from shardify._sources.options import ReadOptions
-from shardify._sources.records import common as records
+from shardify._sources.records.common import PathSource, blocks
 from shardify._sources.records.file_lists import AUDIO, IMAGES, list_files, locate
 
-_LISTS = (".txt", ".lst", ".list", ".csv", ".tsv", ".parquet")
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".parquet")
+# The last extension, or the last two if they end in .gz, as in `nii.gz`.
 _EXTENSION = re.compile(r"[^./\\]\.((?:[a-z][a-z0-9]{0,7}\.(?=gz$))?[a-z0-9_]{1,16})$")
-_MOST_NAMED = 200
+_MAX_NAMES_SHOWN = 200
 
 
 @dataclass(frozen=True)
-class FilesSource(Source):
-    """One list, table or folder.
+class FilesSource(PathSource):
+    """The files that one list, table or folder names.
 
     Attributes:
         root: Where its relative paths start.
         listed: How many files it names.
-        skipped: The places in it of those that --skip-bad left out, or that an append has stored.
+        skipped: The rows of the list that --skip-bad left out, or that an append already stored.
+        size: The total bytes of the other files.
     """
 
-    path: str
-    title: str
     root: str
     listed: int
     skipped: Sequence[int]
@@ -44,10 +46,6 @@ class FilesSource(Source):
     extensions: Sequence[str]
     label: str | None
     split: str | None
-
-    @property
-    def name(self) -> str:
-        return self.title
 
     def fields(self) -> list[Field]:
         kinds = set(self.extensions)
@@ -67,23 +65,21 @@ class FilesSource(Source):
         """Save the paths, so that no task has to walk the folder or parse the list again."""
         table = pa.table({"path": pa.array(self.obs().index, pa.large_string())})
         workspace.scratch.mkdir(parents=True, exist_ok=True)
-        draft = workspace.scratch / uuid.uuid4().hex
-        with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-            writer.write_table(table)
-        draft.replace(workspace.scratch / "paths.arrow")
+        with aside(workspace.scratch / "paths.arrow") as temporary:
+            feather.write_feather(table, temporary, compression="uncompressed")
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
         name = self.fields()[0].name
         with pa.memory_map(str(workspace.scratch / "paths.arrow")) as file:
             paths = pa.ipc.open_file(file).read_all()["path"][start:stop]
-            yield from records.blocks(({name: self._load(p.as_py())} for p in paths), workspace)
+            yield from blocks(({name: self._load(p.as_py())} for p in paths), workspace)
 
     def _load(self, written: str) -> bytes | tuple[str, bytes]:
         data = self.content(written)
         return (_extension(written), data) if len(self.extensions) > 1 else data
 
     def content(self, written: str) -> bytes:
-        """The bytes of the file that the list or folder calls `written`."""
+        """Return the bytes of a file, given its path as the list writes it."""
         try:
             return Path(locate(self.root, written) or Path(self.root, written)).read_bytes()
         except OSError as error:
@@ -93,12 +89,12 @@ class FilesSource(Source):
             ) from None
 
     def sample_files(self) -> list[str]:
-        """The files that the list or folder names as it is now, and that exist."""
+        """List the input again, and return the paths of the files that exist."""
         located = (locate(self.root, name) for name in list_files(Path(self.path)).obs.index)
         return [file for file in located if file]
 
     def without(self, names: Collection[str], nbytes: int) -> "FilesSource":
-        """Less some of its samples, which take `nbytes` in all."""
+        """Return a copy that skips the named samples, which take `nbytes` in all."""
         rows = np.flatnonzero(list_files(Path(self.path)).obs.index.isin(names)).tolist()
         return replace(self, skipped=sorted({*self.skipped, *rows}), size=self.size - nbytes)
 
@@ -107,9 +103,6 @@ class FilesSource(Source):
 
     def default_split(self) -> str | None:
         return self.split
-
-    def files(self) -> list[Path]:
-        return [Path(self.path)]
 
     def nbytes(self) -> int:
         return self.size
@@ -120,7 +113,7 @@ SOURCES = (FilesSource,)
 
 def recognises(path: Path) -> bool:
     if not path.is_dir():
-        return path.name.lower().removesuffix(".gz").endswith(_LISTS)
+        return path.name.lower().removesuffix(".gz").endswith(_LIST_SUFFIXES)
     return any(
         file.parent != path or _extension(file.name) in IMAGES | AUDIO
         for file in folders.walk(path)
@@ -132,10 +125,10 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
         found = list_files(path)
         written = found.obs.index.tolist()
         root = _root(path, written, options)
-        sizes = [_size(root, name) for name in written]
+        sizes = [_size_if_readable(root, name) for name in written]
         skipped = [row for row, size in enumerate(sizes) if size is None]
         if skipped and (not options.skip_bad or len(skipped) == len(written)):
-            raise _missing(path, root, [written[row] for row in skipped], len(written))
+            raise _missing_files_error(path, root, [written[row] for row in skipped], len(written))
     except InputError as error:
         bad(path, error)
         return []
@@ -155,14 +148,17 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
         label=found.label,
         split=found.split,
     )
-    for remark in found.remarks:
-        note(remark)
-    counted = ", ".join(f"{count:,} {kind}" for kind, count in extensions.most_common(8))
-    note(f"{path}: the files are the field {source.fields()[0].name!r} ({counted}).")
+    for message in found.notes:
+        note(message)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in extensions.most_common(8))
+    note(f"{path}: the files are the field {source.fields()[0].name!r} ({counts}).")
     if empty := [name for name, size in kept.items() if not size]:
-        warn(f"{path}: {len(empty):,} files are empty, and are stored so: {listing(empty)}.")
-    if len(again := found.obs.index[found.obs.index.duplicated()].unique()):
-        warn(f"{path} names {len(again):,} files more than once, each a sample: {listing(again)}.")
+        warn(f"{path}: storing {counted(len(empty), 'empty file')}: {listing(empty)}.")
+    if len(repeated := found.obs.index[found.obs.index.duplicated()].unique()):
+        warn(
+            f"{path} names {counted(len(repeated), 'file')} more than once, and each time gives a "
+            f"sample: {listing(repeated)}."
+        )
     return [source]
 
 
@@ -172,6 +168,7 @@ def _extension(name: str) -> str:
 
 
 def _root(path: Path, written: list[str], options: ReadOptions) -> str:
+    """Choose where relative paths start: --root, the list's folder, or the current folder."""
     if path.is_dir():
         if options.root:
             warn(f"--root is for lists and tables, and has no effect on the folder {path}.")
@@ -181,12 +178,11 @@ def _root(path: Path, written: list[str], options: ReadOptions) -> str:
             raise InputError(f"--root {options.root} is not a folder.")
         return str(Path(options.root).absolute())
     own, here = str(path.absolute().parent), str(Path.cwd())
-    some = written[:100]
-    pairs = [(locate(own, name), locate(here, name)) for name in some]
-    if not any(beside for beside, _ in pairs) and any(working for _, working in pairs):
+    pairs = [(locate(own, name), locate(here, name)) for name in written[:100]]
+    if not any(in_own for in_own, _ in pairs) and any(in_here for _, in_here in pairs):
         note(f"The paths in {path} start at the current folder.")
         return here
-    if any(beside and working and not Path(beside).samefile(working) for beside, working in pairs):
+    if any(in_own and in_here and not Path(in_own).samefile(in_here) for in_own, in_here in pairs):
         warn(
             f"The paths in {path} fit both its own folder and the current one, which hold "
             f"different files. Those under {own} are taken. To choose, give --root."
@@ -194,22 +190,24 @@ def _root(path: Path, written: list[str], options: ReadOptions) -> str:
     return own
 
 
-def _size(root: str, written: str) -> int | None:
+def _size_if_readable(root: str, written: str) -> int | None:
     file = locate(root, written)
     return Path(file).stat().st_size if file and os.access(file, os.R_OK) else None
 
 
-def _missing(path: Path, root: str, missing: list[str], listed: int) -> InputError:
+def _missing_files_error(path: Path, root: str, missing: list[str], listed: int) -> InputError:
     if len(missing) == listed:
+        subject = by_number(listed, "The only file", f"None of the {listed:,} files")
         return InputError(
-            f"None of the {listed:,} files that {path} names is under {root}: "
+            f"{subject} that {path} names {by_number(listed, 'is not', 'is')} under {root}: "
             f"{listing(missing, 3)}. Pass --root with the folder where its paths start."
         )
-    lines = missing[:_MOST_NAMED]
-    if len(missing) > _MOST_NAMED:
-        lines.append(f"and {len(missing) - _MOST_NAMED:,} more")
+    lines = missing[:_MAX_NAMES_SHOWN]
+    if len(missing) > _MAX_NAMES_SHOWN:
+        lines.append(f"and {len(missing) - _MAX_NAMES_SHOWN:,} more")
+    are, them = by_number(len(missing), "is", "are"), by_number(len(missing), "it", "them")
     return InputError(
-        f"{len(missing):,} of the {listed:,} files that {path} names are missing or unreadable "
-        f"under {root}. Restore them, or pass --skip-bad to leave them out:\n  "
+        f"{len(missing):,} of the {listed:,} files that {path} names {are} missing or unreadable "
+        f"under {root}. Restore {them}, or pass --skip-bad to leave {them} out:\n  "
         + "\n  ".join(lines)
     )

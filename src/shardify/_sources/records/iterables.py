@@ -1,4 +1,7 @@
-"""Any iterable of dicts. It is read once, into a temporary file, so generators will do."""
+"""A source made from any Python iterable of dicts.
+
+The iterable may be a generator, so it is read once, into a temporary file that the tasks then read.
+"""
 
 import json
 import math
@@ -17,22 +20,33 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note
+from shardify._core.units import by_number
 from shardify._schema.fields import Field, merge_fields
 from shardify._sources.base import Block, Source, Workspace
-from shardify._sources.records import common as records
-from shardify._sources.records.common import ObsBuilder, Record, Scalar, field_name
+from shardify._sources.records.common import (
+    MAX_FIELDS,
+    ObsBuilder,
+    Record,
+    Scalar,
+    blocks,
+    field_name,
+)
 
-_SIZE = struct.Struct("<I")
+_HEADER_SIZE = struct.Struct("<I")
 
 
 @dataclass(frozen=True, eq=False)
-class _Spooled(Source):
-    """In the file, a sample is a length, that much JSON about its fields, and their bytes."""
+class _IterableSource(Source):
+    """The samples in the temporary file. Sample `i` starts at byte `offsets[i]`.
+
+    A sample is stored as the size of its header, the header, and its fields' bytes in order of
+    name. The header is JSON, with `[dtype, shape]` or `[extension, size]` for each field.
+    """
 
     title: str
     path: Path
     offsets: np.ndarray
-    found: tuple[Field, ...]
+    merged_fields: tuple[Field, ...]
     frame: pd.DataFrame
 
     @property
@@ -40,7 +54,7 @@ class _Spooled(Source):
         return self.title
 
     def fields(self) -> tuple[Field, ...]:
-        return self.found
+        return self.merged_fields
 
     def obs(self) -> pd.DataFrame:
         return self.frame.copy()
@@ -53,13 +67,13 @@ class _Spooled(Source):
             )
         with self.path.open("rb") as file:
             file.seek(self.offsets[start])
-            yield from records.blocks((self._next(file) for _ in range(start, stop)), workspace)
+            yield from blocks((self._read_sample(file) for _ in range(start, stop)), workspace)
 
-    def _next(self, file: IO[bytes]) -> Record:
-        (size,) = _SIZE.unpack(file.read(_SIZE.size))
+    def _read_sample(self, file: IO[bytes]) -> Record:
+        (size,) = _HEADER_SIZE.unpack(file.read(_HEADER_SIZE.size))
         described = json.loads(file.read(size))
         record: dict[str, Any] = {}
-        for field in sorted(self.found, key=lambda field: field.name):
+        for field in sorted(self.merged_fields, key=lambda field: field.name):
             if field.name not in described:
                 continue
             kind, shape = described[field.name]
@@ -82,14 +96,17 @@ class _Spooled(Source):
 
 
 def from_iterable(items: Iterable[Any], name: str, folder: str | None = None) -> Source:
-    """Arrays and bytes become fields, scalars and text obs columns, and `__key__` the name."""
+    """Copy the samples into a temporary file in `folder`, which lasts as long as the source.
+
+    Arrays and bytes become fields, scalars and text become obs columns, and `__key__` is the name.
+    """
     if folder:
         Path(folder).mkdir(parents=True, exist_ok=True)
-    handle, spool = tempfile.mkstemp(prefix="shardify-", suffix=".spool", dir=folder)
-    path = Path(spool)
+    handle, temporary = tempfile.mkstemp(prefix="shardify-", suffix=".spool", dir=folder)
+    path = Path(temporary)
     try:
         with os.fdopen(handle, "wb") as file:
-            source = _Spooled(name, path, *_spool(items, name, file))
+            source = _IterableSource(name, path, *_write_samples(items, name, file))
     except BaseException:
         path.unlink()
         raise
@@ -98,14 +115,15 @@ def from_iterable(items: Iterable[Any], name: str, folder: str | None = None) ->
 
 
 def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner:  # A forked child must not remove its parent's file.
         path.unlink(missing_ok=True)
 
 
-def _spool(
+def _write_samples(
     items: Iterable[Any], name: str, file: IO[bytes]
 ) -> tuple[np.ndarray, tuple[Field, ...], pd.DataFrame]:
-    obs, fields, offsets = ObsBuilder(name), _Fields(name), array("q", [0])
+    """Write every sample, and return their offsets, their fields and obs."""
+    obs, fields, offsets = ObsBuilder(name), _FieldMerger(name), array("q", [0])
     for row, item in enumerate(items):
         where = f"sample {row:,} of {name}"
         if not isinstance(item, Mapping) or not all(isinstance(key, str) for key in item):
@@ -113,7 +131,7 @@ def _spool(
                 f"Each sample must be a dict with text keys, and {where} is {item!r:.60}."
             )
         values = {
-            key: _plain(value, key, where)
+            key: _normalized(value, key, where)
             for key, value in item.items()
             if value is not None and not (key.startswith("__") and key.endswith("__"))
         }
@@ -121,20 +139,21 @@ def _spool(
         obs.add(str(row if (own := item.get("__key__")) is None else own), scalars)
         rest = {key: value for key, value in values.items() if key not in scalars}
         fields.add(rest, where)
-        _write(file, {field_name(key): value for key, value in rest.items()})
+        _write_sample(file, {field_name(key): value for key, value in rest.items()})
         offsets.append(file.tell())
     if not fields.counts:
         cause = "no array and no bytes in any sample" if obs.names else "no samples"
         raise InputError(f"{name} has {cause}. A generator can be read only once.")
     if both := sorted(fields.counts.keys() & obs.columns.keys()):
         raise InputError(
-            f"{name}: {listing(both)} is a scalar or text in some samples, and an array or bytes "
-            "in others. Make it one or the other."
+            f"{name}: {listing(both)} {by_number(len(both), 'is', 'are')} a scalar or text in some "
+            "samples, and an array or bytes in others. Give a key the same kind in every sample."
         )
     return np.array(offsets), fields.finish(len(obs.names)), obs.frame()
 
 
-def _plain(value: Any, key: str, where: str) -> Scalar | np.ndarray | tuple[str, bytes]:
+def _normalized(value: Any, key: str, where: str) -> Scalar | np.ndarray | tuple[str, bytes]:
+    """Turn a sample's value into a scalar, an array of numbers or `(extension, bytes)`."""
     if type(value) in (str, int, float, bool):
         return value
     if isinstance(value, bytes | bytearray | memoryview):
@@ -162,7 +181,7 @@ def _plain(value: Any, key: str, where: str) -> Scalar | np.ndarray | tuple[str,
     return values
 
 
-def _write(file: IO[bytes], values: Mapping[str, Any]) -> None:
+def _write_sample(file: IO[bytes], values: Mapping[str, Any]) -> None:
     described, payloads = {}, []
     for name in sorted(values):
         value = values[name]
@@ -173,11 +192,16 @@ def _write(file: IO[bytes], values: Mapping[str, Any]) -> None:
             payload = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         payloads.append(payload)
     header = json.dumps(described).encode()
-    file.writelines([_SIZE.pack(len(header)), header, *payloads])
+    file.writelines([_HEADER_SIZE.pack(len(header)), header, *payloads])
 
 
-class _Fields:
-    """The fields that hold every sample so far."""
+class _FieldMerger:
+    """Widens each key's `Field` as samples arrive, so that it describes all of them.
+
+    Attributes:
+        counts: How many samples have each key.
+        typed: The keys that have had an array with values, and so have a known dtype.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -192,7 +216,7 @@ class _Fields:
                 new = Field(field_name(key), "bytes", extensions=(value[0],))
             else:
                 new = Field(field_name(key), "array", value.dtype.name, value.shape)
-                # An empty list is float64 to NumPy, which says nothing about the field.
+                # NumPy makes float64 of an empty list, so an empty array must not set the dtype.
                 if old and old.dtype and not value.size:
                     new = replace(new, dtype=old.dtype)
                 elif old and old.dtype and key not in self.typed:
@@ -200,16 +224,16 @@ class _Fields:
                 if value.size:
                     self.typed.add(key)
             if old is None or old != new:
-                both = [("the samples before", [old or new]), (where, [new])]
-                self.merged[key] = replace(merge_fields(both[old is None :])[0], stem="")
+                before = [("the samples before", [old])] if old else []
+                self.merged[key] = replace(merge_fields([*before, (where, [new])])[0], stem="")
         self.counts.update(values.keys())
-        if len(self.merged) > records.MOST_FIELDS:
-            raise InputError(f"{where} takes the fields past their limit, {records.MOST_FIELDS}.")
+        if len(self.merged) > MAX_FIELDS:
+            raise InputError(f"There are over {MAX_FIELDS} fields by {where}, which is the limit.")
 
     def finish(self, rows: int) -> tuple[Field, ...]:
         for key, field in self.merged.items():
             if field.name != key and field.name in self.merged:
                 raise InputError(f"{self.source} has both {key!r} and {field.name!r}. Rename one.")
             if field.name != key:
-                note(f"{self.source}: {key!r} is the field {field.name!r}: a batch has its own.")
+                note(f"{self.source}: {key!r} becomes {field.name!r}, as a batch has its own.")
         return tuple(replace(f, optional=self.counts[k] < rows) for k, f in self.merged.items())

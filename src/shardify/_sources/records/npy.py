@@ -1,4 +1,7 @@
-"""The arrays of an npz file, read a few rows at a time and never unpickled."""
+"""Reading the arrays of an npz file a few rows at a time, for npz.py and signals.py.
+
+`np.load` would read each array whole. Object arrays are refused, so nothing is unpickled.
+"""
 
 import math
 import os
@@ -16,7 +19,7 @@ from shardify._core.errors import InputError
 
 _CHUNK = 1 << 20
 # What zipfile and NumPy's header parser raise on damaged bytes.
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     tokenize.TokenError,
@@ -30,29 +33,29 @@ _DAMAGE = (
 )
 
 
-class Rows:
-    """One array's rows, from the first on."""
+class ArrayReader:
+    """Reads one array's rows in order. `dtype` has this machine's byte order."""
 
     def __init__(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
         self._stream = archive.open(member)
-        first = npy.read_magic(self._stream) == (1, 0)
-        header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        self.shape, fortran, self._stored = header(self._stream)
-        if self._stored.hasobject:
+        version_1 = npy.read_magic(self._stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if version_1 else npy.read_array_header_2_0
+        self.shape, fortran, self._stored_dtype = read_header(self._stream)
+        if self._stored_dtype.hasobject:
             raise InputError(
                 f"{archive.filename}: {member.filename.removesuffix('.npy')!r} is an object array, "
                 "and reading it could run code. Save it as numbers or as fixed-width text."
             )
-        self.dtype = self._stored.newbyteorder("=")
+        self.dtype = self._stored_dtype.newbyteorder("=")
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
         if self._stream.tell() + self.nbytes != member.file_size:
             raise ValueError(f"{member.filename} is not the size that its header gives")
-        self.by_columns = fortran and len(self.shape) > 1
+        self.fortran_order = fortran and len(self.shape) > 1
         self._rest: np.ndarray | None = None
 
     def take(self, rows: int) -> np.ndarray:
-        """The next rows, C-ordered. An array that is stored by columns has to be held whole."""
-        if not self.by_columns:
+        """Return the next rows in C order. An array in Fortran order has to be read whole."""
+        if not self.fortran_order:
             return self._read((rows, *self.shape[1:]))
         if self._rest is None:
             self._rest = self._read(self.shape[::-1]).T
@@ -75,27 +78,27 @@ class Rows:
             if len(data) < size:
                 raise EOFError("an array ends early")
             raw[start : start + size] = np.frombuffer(data, np.uint8)
-        return raw.view(self._stored).reshape(shape).astype(self.dtype, copy=False)
+        return raw.view(self._stored_dtype).reshape(shape).astype(self.dtype, copy=False)
 
 
 @contextmanager
-def open_npz(path: str | Path) -> Iterator[dict[str, Rows]]:
-    """Its arrays by name. Damage met inside the block becomes an error that names the file."""
+def open_npz(path: str | Path) -> Iterator[dict[str, ArrayReader]]:
+    """Yield a reader for each array. Damage found in the `with` block raises an InputError."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
-            _check_count(Path(path), len(members))
-            yield {m.filename.removesuffix(".npy"): Rows(archive, m) for m in members}
+            _check_member_count(Path(path), len(members))
+            yield {m.filename.removesuffix(".npy"): ArrayReader(archive, m) for m in members}
     except InputError:
         raise
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise InputError(
             f"{path} is not a readable npz file ({error}). Replace it, or pass --skip-bad."
         ) from None
 
 
-def _check_count(path: Path, found: int) -> None:
-    """Damage to a zip's directory can hide members, and zipfile does not count them."""
+def _check_member_count(path: Path, found: int) -> None:
+    """Compare with the count in the zip's last 22 bytes, since damage can hide a member."""
     with path.open("rb") as file:
         file.seek(-22, os.SEEK_END)
         end = file.read()

@@ -1,4 +1,4 @@
-"""Folders of npz chunks, such as `train/pos/0.npz`, in which each row is a sample."""
+"""The `npz` format: files such as `train/pos/0.npz`, whose arrays have a row for each sample."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,30 +12,33 @@ import pyarrow.compute as pc
 
 from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._core.options import pairs
+from shardify._core.units import by_number, counted
 from shardify._schema.columns import Arrays
 from shardify._schema.fields import RESERVED, Field
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
 from shardify._sources.options import ReadOptions
-from shardify._sources.records.common import block_bytes, constant, field_name
-from shardify._sources.records.npy import Rows, open_npz
+from shardify._sources.records.common import PathSource, block_bytes, constant, field_name
+from shardify._sources.records.npy import ArrayReader, open_npz
 
 _LENGTH_NAMES = ("length", "lengths", "len", "lens")
 
 
 @dataclass(frozen=True)
-class NpzSource(Source):
-    """One file.
+class NpzSource(PathSource):
+    """One npz file.
 
     Attributes:
         arrays: The dtype and a row's shape of each array of numbers.
-        columns: The arrays with one value a row, or one in all, which are obs columns.
-        lengths: For each ragged array, the array that gives its rows' lengths.
-        guessed: Those of `lengths` that their names gave away. Only padding may be cut from them.
+        columns: The arrays that become obs columns: those with one value per row, or per file.
+        lengths: For each ragged array, the name of the array that gives its rows' lengths.
+        guessed: The ragged arrays whose lengths were found by name, not given with --lengths.
+            Only constant padding may be cut from them.
+        folder: The class that the file's folder names, if any.
+        split: The split that the file's folder names, if any.
+        label: The obs column that gives the class, if any.
     """
 
-    path: str
-    title: str
     rows: int
     arrays: Mapping[str, tuple[str, Sequence[int]]]
     columns: Sequence[str]
@@ -44,10 +47,6 @@ class NpzSource(Source):
     folder: str | None
     split: str | None
     label: str | None
-
-    @property
-    def name(self) -> str:
-        return self.title
 
     def fields(self) -> list[Field]:
         return [
@@ -59,12 +58,12 @@ class NpzSource(Source):
         ]
 
     def _is_field(self, name: str) -> bool:
-        """A batch gives a ragged field's lengths itself, often under the very same name."""
+        """An array of one length per row is no field, since a batch has the lengths anyway."""
         return bool(self.arrays[name][1]) or name not in self.lengths.values()
 
     def obs(self) -> pd.DataFrame:
-        placed = {"folder": self.folder, "split": self.split}
-        columns: dict[str, Any] = {k: constant(v, self.rows) for k, v in placed.items() if v}
+        from_folders = {"folder": self.folder, "split": self.split}
+        columns: dict[str, Any] = {k: constant(v, self.rows) for k, v in from_folders.items() if v}
         with open_npz(self.path) as arrays:
             for name in self.columns:
                 values = np.broadcast_to(arrays[name].whole(), self.rows)
@@ -72,7 +71,7 @@ class NpzSource(Source):
                     values = np.strings.decode(values, errors="backslashreplace")
                 elif values.dtype == np.float16:
                     values = values.astype(np.float32)
-                columns[f"{name}_" if placed.get(name) else name] = values
+                columns[f"{name}_" if from_folders.get(name) else name] = values
         rows = pa.array(np.arange(self.rows)).cast(pa.string())
         names = pc.binary_join_element_wise(self.title, rows, ":").to_pandas()
         return pd.DataFrame(columns, index=pd.Index(names))
@@ -81,13 +80,14 @@ class NpzSource(Source):
         with open_npz(self.path) as arrays:
             if any(arrays[k].shape != (self.rows, *v[1]) for k, v in self.arrays.items()):
                 raise InputError(f"{self.path} changed while it was being read. Run again.")
-            held = sum(arrays[name].nbytes for name in self.arrays if arrays[name].by_columns)
+            held = sum(arrays[name].nbytes for name in self.arrays if arrays[name].fortran_order)
             if held > workspace.memory:
                 raise InputError(
                     f"{self.path} has {held:,} bytes of arrays in Fortran order, which must be "
                     "read whole. Raise --memory, or save them through np.ascontiguousarray."
                 )
             step = max(1, block_bytes(workspace) * self.rows // max(1, self.nbytes()))
+            # A zip member cannot seek, so the rows before `start` are read and dropped.
             for first in [*range(0, start, step), *range(start, stop, step)]:
                 count = min(step, (start if first < start else stop) - first)
                 taken = {name: arrays[name].take(count) for name in self.arrays}
@@ -99,6 +99,7 @@ class NpzSource(Source):
                 array.finish()
 
     def _column(self, name: str, taken: Mapping[str, np.ndarray]) -> np.ndarray | Arrays:
+        """Return one array's rows from `taken`, each cut to its length if the array is ragged."""
         values = taken[name]
         if name not in self.lengths:
             return values
@@ -121,9 +122,6 @@ class NpzSource(Source):
 
     def default_split(self) -> str | None:
         return self.split and "split"
-
-    def files(self) -> list[Path]:
-        return [Path(self.path)]
 
     def nbytes(self) -> int:
         row = sum(np.dtype(d).itemsize * np.prod(shape) for d, shape in self.arrays.values())
@@ -153,7 +151,7 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
 
 
 def review(sources: Sequence[Source]) -> None:
-    """Say once, for all files, what was decided in each."""
+    """Report once, for all npz files, the choices that were made in opening them."""
     own = [source for source in sources if isinstance(source, NpzSource)]
     for name, lengths in sorted({(k, s.lengths[k]) for s in own for k in s.guessed}):
         note(
@@ -170,12 +168,14 @@ def review(sources: Sequence[Source]) -> None:
     held = [{*source.arrays, *source.columns} for source in own]
     for name in sorted(set[str]().union(*held)):
         if lacking := [s.name for s, names in zip(own, held, strict=True) if name not in names]:
-            warn(f"{len(lacking):,} npz files have no array {name!r}: {listing(lacking, 3)}.")
+            files, have = counted(len(lacking), "npz file"), by_number(len(lacking), "has", "have")
+            warn(f"{files} {have} no array {name!r}: {listing(lacking, 3)}.")
 
 
 def _open(
     file: Path, title: str, place: folders.FolderLabels, flat: bool, options: ReadOptions
 ) -> Source:
+    """Check a file's arrays and describe them. `flat` means that the input has no subfolders."""
     with open_npz(file) as arrays:
         rows = _count_rows(file, arrays)
         columns = [k for k, a in arrays.items() if len(a.shape) < 2 and a.dtype.kind in "biufUSM"]
@@ -188,18 +188,18 @@ def _open(
             if name not in fields and name not in columns:
                 raise InputError(
                     f"{file}: {name!r} holds {arrays[name].dtype} of shape {arrays[name].shape}. "
-                    "Save it as numbers, or as one text a row."
+                    "Save it as numbers, or as one string for each row."
                 )
         if not fields:
             raise InputError(f"{file} has no array of numbers.")
         given = pairs(options.lengths)
-        guessed = {k: v for k, v in _obvious_lengths(arrays).items() if k not in given}
+        guessed = {k: v for k, v in _guess_lengths(arrays).items() if k not in given}
         lengths = guessed | {k: v for k, v in given.items() if v != "none" or v in arrays}
         _check_lengths(file, arrays, lengths)
         if options.skip_bad:
             for array in arrays.values():
                 array.finish()
-    by_array = "label" in columns and (flat or not place.label)
+    label_is_array = "label" in columns and (flat or not place.label)
     return NpzSource(
         path=str(file.absolute()),
         title=title,
@@ -210,11 +210,11 @@ def _open(
         guessed=list(guessed),
         folder=place.label,
         split=place.split,
-        label="label" if by_array else place.label and "folder",
+        label="label" if label_is_array else place.label and "folder",
     )
 
 
-def _count_rows(file: Path, arrays: Mapping[str, Rows]) -> int:
+def _count_rows(file: Path, arrays: Mapping[str, ArrayReader]) -> int:
     counts = {name: array.shape[0] for name, array in arrays.items() if array.shape}
     if len(set(counts.values())) > 1:
         found = listing(f"{name}: {count}" for name, count in counts.items())
@@ -225,7 +225,8 @@ def _count_rows(file: Path, arrays: Mapping[str, Rows]) -> int:
     return next(iter(counts.values()), 0)
 
 
-def _obvious_lengths(arrays: Mapping[str, Rows]) -> dict[str, str]:
+def _guess_lengths(arrays: Mapping[str, ArrayReader]) -> dict[str, str]:
+    """Pair `x` with an array such as `x_length`, or with `length` if only `x` has a width."""
     wide = [name for name, array in arrays.items() if len(array.shape) > 1]
     whole = {k for k, array in arrays.items() if len(array.shape) == 1 and array.dtype.kind in "iu"}
     return {
@@ -233,17 +234,19 @@ def _obvious_lengths(arrays: Mapping[str, Rows]) -> dict[str, str]:
         for name in wide
         for prefix in ([""] if len(wide) == 1 else []) + [f"{name}_"]
         for candidate in (prefix + word for word in _LENGTH_NAMES)
-        # A batch could not hold both its own mask and the file's.
+        # A ragged field gets NAME_mask in a batch, which would clash with the file's own.
         if candidate in whole and f"{name}_mask" not in arrays
     }
 
 
 def _row_lengths(lengths: np.ndarray) -> np.ndarray:
-    """Several lengths a row are those of its segments."""
+    """Return one length for each row. Several in a row are lengths of segments, and are summed."""
     return lengths.sum(axis=tuple(range(1, lengths.ndim)), dtype=np.int64)
 
 
-def _check_lengths(file: Path, arrays: Mapping[str, Rows], lengths: Mapping[str, str]) -> None:
+def _check_lengths(
+    file: Path, arrays: Mapping[str, ArrayReader], lengths: Mapping[str, str]
+) -> None:
     read: dict[str, np.ndarray] = {}
     for name, source in lengths.items():
         for wanted in (name, source):

@@ -1,4 +1,8 @@
-"""Recording sessions: an HDF5 file each, with a group per signal and a dataset per trial."""
+"""The `sessions` format: recordings, in which each trial is a sample and each signal a field.
+
+A session is one HDF5 file, with a group for each signal and a dataset for each trial, such as
+`neural/trial_0000`. Its path, usually `lab/expt/animal/session/data.hdf5`, gives its class.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,35 +18,35 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.options import pairs
 from shardify._core.system_errors import raise_if_temporary
+from shardify._core.units import by_number, counted
 from shardify._schema.fields import Field, merge_fields
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
 from shardify._sources.cells.faults import reading
 from shardify._sources.hdf5_links import files_behind
 from shardify._sources.options import ReadOptions
-from shardify._sources.records import common as records
-from shardify._sources.records.common import constant, field_name
+from shardify._sources.records.common import PathSource, Record, blocks, constant, field_name
 from shardify._sources.records.signals import Trials, open_hdf5, open_joined, trials_of
 
 _SUFFIXES = (".hdf5", ".h5")
-_USUAL = "data.hdf5"
+_USUAL_NAME = "data.hdf5"
 _LEVELS = ("lab", "expt", "animal", "session_name")
 
 
 @dataclass(frozen=True)
-class SessionSource(Source):
+class SessionSource(PathSource):
     """One session.
 
     Attributes:
-        parts: Of its path. Joined, they are its class.
-        signals: Each one's dtype, shape, and whether some trials lack it.
-        joins: The file of each signal that --join asks for, or None where there is none.
-        ignored: What else the file holds.
-        linked: The other files that its trials lie in, through HDF5's links.
+        parts: The last folders of its path. Joined by slashes, they are its class.
+        trials: The numbers of its trials, ascending.
+        signals: For each signal its dtype, its shape, and whether some trials lack it.
+        joins: The file of each signal that --join asks for, or None if this session lacks it.
+        ignored: The names at the top of the file that are not signals.
+        size: The bytes of all its arrays.
+        linked: The other files that hold its trials, through HDF5's links.
     """
 
-    path: str
-    title: str
     parts: Sequence[str]
     trials: Sequence[int]
     signals: Mapping[str, tuple[str, Sequence[int | None], bool]]
@@ -51,10 +55,6 @@ class SessionSource(Source):
     ignored: Sequence[str]
     size: int
     linked: Sequence[str] = ()
-
-    @property
-    def name(self) -> str:
-        return self.title
 
     @property
     def session(self) -> str:
@@ -67,7 +67,8 @@ class SessionSource(Source):
         ]
 
     def obs(self) -> pd.DataFrame:
-        levels = dict(reversed([*zip(_LEVELS[::-1], self.parts[::-1], strict=False)]))
+        depth = min(len(_LEVELS), len(self.parts))
+        levels = dict(zip(_LEVELS[-depth:], self.parts[-depth:], strict=False))
         texts = {"session": self.session, **levels}
         columns = {name: constant(text, len(self.trials)) for name, text in texts.items()}
         names = [f"{self.session}:{trial}" for trial in self.trials]
@@ -75,11 +76,12 @@ class SessionSource(Source):
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
         with self.opened() as signals:
-            trials = (self._trial(signals, trial) for trial in self.trials[start:stop])
-            yield from records.blocks(trials, workspace)
+            trials = (self._read_trial(signals, trial) for trial in self.trials[start:stop])
+            yield from blocks(trials, workspace)
 
     @contextmanager
     def opened(self) -> Iterator[dict[str, Trials]]:
+        """Open the session and its joined files, and yield the trials of each signal."""
         with open_hdf5(self.path) as file, ExitStack() as stack:
             signals = _signals(file)
             for signal, path in self.joins.items():
@@ -88,11 +90,11 @@ class SessionSource(Source):
                     signals[signal] = stack.enter_context(joined)
             yield signals
 
-    def _trial(self, signals: Mapping[str, Trials], trial: int) -> records.Record:
+    def _read_trial(self, signals: Mapping[str, Trials], trial: int) -> Record:
         record = {}
         for signal, (dtype, _, _) in self.signals.items():
             with reading(f"Trial {trial} of {signal!r} in {self.joins.get(signal) or self.path}"):
-                # An empty array is how these files say that a trial lacks a signal.
+                # An empty array means that a trial lacks a signal.
                 if trial in signals[signal] and (values := signals[signal][trial]).size:
                     record[field_name(signal)] = np.asarray(values[()], dtype, order="C")
         return record
@@ -115,11 +117,11 @@ def recognises(path: Path) -> bool:
     for file in islice((file for file in files if file.name.lower().endswith(_SUFFIXES)), 20):
         try:
             with open_hdf5(file) as opened:
-                if file.name == _USUAL or _signals(opened):
+                if file.name == _USUAL_NAME or _signals(opened):
                     return True
         except InputError as error:
             raise_if_temporary(error, file)
-            if file.name == _USUAL:
+            if file.name == _USUAL_NAME:
                 return True
     return False
 
@@ -129,11 +131,13 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
     if path.is_dir():
         patterns = pairs(options.join).values()
         files = [file for file in files if not any(file.match(p) for p in patterns)]
-        usual = {file.parent for file in files if file.name == _USUAL}
-        others = {f for f in files if f.name != _USUAL and not usual.isdisjoint(f.parents)}
+        session_folders = {file.parent for file in files if file.name == _USUAL_NAME}
+        others = {
+            f for f in files if f.name != _USUAL_NAME and not session_folders.isdisjoint(f.parents)
+        }
         if others:
             note(
-                f"HDF5 files beside a {_USUAL} are left out unless --join names them: "
+                f"HDF5 files beside a {_USUAL_NAME} are left out unless --join names them: "
                 f"{listing(sorted(map(str, others)), 3)}."
             )
         files = [file for file in files if file not in others]
@@ -141,7 +145,7 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Sou
 
 
 def review(sources: Sequence[Source]) -> None:
-    """Say once what holds for all sessions."""
+    """Refuse sessions that share a name, and report once what was left out or not found."""
     own = [source for source in sources if isinstance(source, SessionSource)]
     for session, count in Counter(source.session for source in own).items():
         if count > 1:
@@ -150,7 +154,7 @@ def review(sources: Sequence[Source]) -> None:
                 f"{session!r}. Give the folder above them as the input."
             )
     if ignored := sorted({name for source in own for name in source.ignored}):
-        note(f"Left out of the sessions, not being groups of trials: {listing(ignored)}.")
+        note(f"Only groups of trials are read from the sessions. Left out: {listing(ignored)}.")
     for signal in dict.fromkeys(signal for source in own for signal in source.joins):
         lacking = [source.session for source in own if not source.joins.get(signal)]
         if len(lacking) == len(own):
@@ -159,7 +163,8 @@ def review(sources: Sequence[Source]) -> None:
                 f"folder, such as {Path(own[0].path).parent}, and may hold a *."
             )
         if lacking:
-            warn(f"{len(lacking):,} sessions have no file for {signal!r}: {listing(lacking)}.")
+            count, have = len(lacking), by_number(len(lacking), "has", "have")
+            warn(f"{counted(count, 'session')} {have} no file for {signal!r}: {listing(lacking)}.")
 
 
 def _signals(file: Any) -> dict[str, Trials]:
@@ -167,7 +172,10 @@ def _signals(file: Any) -> dict[str, Trials]:
 
 
 def _parts(file: Path, given: Path) -> list[str]:
-    """The path's last four parts at least, so that it matters not which folder was given."""
+    """Return the last four parts of a session's path, or all those below `given` if more.
+
+    Taking four gives a session the same name whichever folder above it is the input.
+    """
     place = file.parent if file.stem == "data" else file.with_suffix("")
     below = len(place.parts) - len(given.parts)
     return list(place.absolute().parts[1:][-max(len(_LEVELS), below) :])
@@ -182,7 +190,7 @@ def _open(file: Path, given: Path, options: ReadOptions) -> Source:
             f"{file} has no group of trials, such as neural/trial_0000. It holds: "
             f"{listing(ignored) or 'nothing'}."
         )
-    joins = {signal: _side_file(file, name) for signal, name in pairs(options.join).items()}
+    joins = {signal: _joined_file(file, name) for signal, name in pairs(options.join).items()}
     if both := [signal for signal in joins if signal in signals]:
         raise InputError(f"{file} already has the signal {both[0]!r}. Join it by another name.")
     source = SessionSource(
@@ -196,10 +204,11 @@ def _open(file: Path, given: Path, options: ReadOptions) -> Source:
         ignored=ignored,
         size=0,
     )
-    return _measured(source, check=options.skip_bad)
+    return _with_signals(source, check=options.skip_bad)
 
 
-def _side_file(file: Path, pattern: str) -> str | None:
+def _joined_file(file: Path, pattern: str) -> str | None:
+    """Return the one file that a --join pattern matches beside a session, or None."""
     if Path(pattern).is_absolute():
         raise InputError(f"--join's {pattern} must be a path from each session's folder.")
     found = sorted(file.parent.glob(pattern))
@@ -208,7 +217,8 @@ def _side_file(file: Path, pattern: str) -> str | None:
     return str(found[0].absolute()) if found else None
 
 
-def _measured(source: SessionSource, *, check: bool) -> SessionSource:
+def _with_signals(source: SessionSource, *, check: bool) -> SessionSource:
+    """Fill in `signals`, `size` and `linked`. With `check`, also read every trial."""
     described, size, linked = {}, 0, set()
     with source.opened() as signals:
         for signal, trials in signals.items():
@@ -230,5 +240,5 @@ def _measured(source: SessionSource, *, check: bool) -> SessionSource:
             source, signals=described, size=size, linked=sorted(linked - {source.path})
         )
         for trial in source.trials if check else ():
-            source._trial(signals, trial)
+            source._read_trial(signals, trial)
     return source

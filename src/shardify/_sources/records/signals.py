@@ -1,9 +1,9 @@
-"""A signal's array for each trial, from a session's own file or from one beside it."""
+"""Finding a signal's array for each trial, in a session's file or in one that --join adds."""
 
 import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest
+from shardify._core.units import counted
 from shardify._sources.cells import hdf5
 from shardify._sources.cells.faults import reading
 from shardify._sources.cells.hdf5_guard import rehearse
@@ -20,11 +21,11 @@ from shardify._sources.records.npy import open_npz
 _TRIAL = re.compile(r"[^0-9]*([0-9]{1,18})")
 
 Trials = Mapping[int, Any]
-"""By trial number, an array or an HDF5 dataset."""
+"""One signal: an array or an HDF5 dataset for each trial number."""
 
 
 class _Datasets(Mapping[int, Any]):
-    """Opens a dataset when it is asked for, since an open one keeps a cache of chunks."""
+    """A group's trials. A dataset is opened only on request, as each open one caches chunks."""
 
     def __init__(self, group: h5py.Group, names: Mapping[int, str]) -> None:
         self._group, self._names = group, names
@@ -46,21 +47,21 @@ class _Datasets(Mapping[int, Any]):
 
 @contextmanager
 def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
-    """Damage met inside the block becomes an error that names the file."""
+    """Open a session's file. Damage found in the `with` block raises an InputError."""
     with reading(str(path)):
-        _rehearse_once(Path(path), Path(path).stat().st_mtime_ns)
+        _probe_once(Path(path), Path(path).stat().st_mtime_ns)
         with hdf5.open_hdf5(path) as file:
             yield file
 
 
 @lru_cache(maxsize=1 << 14)
-def _rehearse_once(path: Path, modified: int) -> None:
-    """As deep as the trials. A session is opened many times, and checked again only if changed."""
+def _probe_once(path: Path, modified: int) -> None:
+    """Check that HDF5 can walk the file down to its trials. Repeated only if the file changed."""
     rehearse(path, depth=2)
 
 
 def trials_of(group: Any) -> Trials | None:
-    """A group's datasets, if they are named as trials are."""
+    """Return a group's trials, or None unless it holds only datasets named like `trial_7`."""
     if not isinstance(group, h5py.Group):
         return None
     names = _numbered(list(group), f"{group.file.filename}: {group.name!r}")
@@ -70,6 +71,7 @@ def trials_of(group: Any) -> Trials | None:
 
 
 def _numbered(names: Sequence[str], where: str) -> dict[int, str]:
+    """Return the names by the number that ends each, or nothing if one has no such number."""
     matches = [match for name in names if (match := _TRIAL.fullmatch(str(name)))]
     if len(matches) < len(names):
         return {}
@@ -84,23 +86,25 @@ def _numbered(names: Sequence[str], where: str) -> dict[int, str]:
 def open_joined(
     path: str, signal: str, trials: Sequence[int], allow_pickle: bool
 ) -> Iterator[Trials]:
-    """A signal kept apart: a list with an array for each trial, or arrays named by trial."""
+    """Yield the signal in a file of --join, which is HDF5, npz or a pickle."""
     try:
-        with Path(path).open("rb") as file:
-            magic = file.read(6)
+        with Path(path).open("rb") as stream:
+            is_zip = stream.read(2) == b"PK"
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if h5py.is_hdf5(path):
-        with open_hdf5(path) as file:
+    with ExitStack() as stack:
+        if h5py.is_hdf5(path):
+            file = stack.enter_context(open_hdf5(path))
             found = trials_of(file.get(signal, file)) or _by_trial(file, signal, trials, path)
-            yield _within(found, trials, path)
-    elif magic.startswith(b"PK"):
-        with open_npz(path) as arrays:
-            loaded = {name: array.whole() for name, array in arrays.items()}
-        yield _within(_by_trial(loaded, signal, trials, path), trials, path)
-    else:
-        found = _by_trial(_unpickle(path, allow_pickle), signal, trials, path)
-        yield _within(found, trials, path)
+        elif is_zip:
+            with open_npz(path) as arrays:
+                loaded = {name: array.whole() for name, array in arrays.items()}
+            found = _by_trial(loaded, signal, trials, path)
+        else:
+            found = _by_trial(_unpickle(path, allow_pickle), signal, trials, path)
+        if extra := sorted(set(found).difference(trials)):
+            raise InputError(f"{path} has trials that its session lacks: {listing(extra)}.")
+        yield found
 
 
 def _unpickle(path: str, allowed: bool) -> Any:
@@ -117,6 +121,11 @@ def _unpickle(path: str, allowed: bool) -> Any:
 
 
 def _by_trial(found: Any, signal: str, trials: Sequence[int], path: str) -> Trials:
+    """Match a joined file's content to the session's trials.
+
+    `found` is a list with an array for each trial, a mapping with such a list under `signal`, or a
+    mapping of arrays named by trial.
+    """
     if isinstance(found, Mapping):
         names = {} if signal in found else _numbered(list(found), path)
         if signal not in found and not names:
@@ -130,8 +139,8 @@ def _by_trial(found: Any, signal: str, trials: Sequence[int], path: str) -> Tria
         raise InputError(f"{path}: {signal!r} must be a list with an array for each trial.")
     if len(found) != len(trials):
         raise InputError(
-            f"{path} has {len(found):,} arrays of {signal!r}, and its session {len(trials):,} "
-            "trials. Give one for each trial, empty where there is none."
+            f"{path} has {counted(len(found), 'array')} of {signal!r}, but its session has "
+            f"{counted(len(trials), 'trial')}. Give one for each trial, empty where there is none."
         )
     return {trial: _array(values, path) for trial, values in zip(trials, found, strict=True)}
 
@@ -141,9 +150,3 @@ def _array(values: Any, path: str) -> np.ndarray:
         return np.asarray([] if values is None else values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: a trial's values are not an array ({error}).") from None
-
-
-def _within(found: Trials, trials: Sequence[int], path: str) -> Trials:
-    if extra := sorted(set(found).difference(trials)):
-        raise InputError(f"{path} has trials that its session lacks: {listing(extra)}.")
-    return found

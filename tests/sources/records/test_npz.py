@@ -173,6 +173,6 @@ def test_a_damaged_file_gives_its_own_rows_or_an_error_that_names_it(tmp_path, s
 def test_a_text_array_that_some_files_lack_and_an_unused_split_are_pointed_out(tmp_path, caplog):
     np.savez(tmp_path / "0.npz", signal=np.ones((2, 3)), split=["train", "test"])
     np.savez(tmp_path / "1.npz", signal=np.ones((2, 3)))
-    with caplog.at_level("INFO", "shardify"), pytest.warns(match="have no array 'split'"):
+    with caplog.at_level("INFO", "shardify"), pytest.warns(match="has no array 'split'"):
         sources_of(tmp_path)
     assert "only with --split-column split" in caplog.text

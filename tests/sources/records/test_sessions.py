@@ -112,7 +112,7 @@ def test_sessions_without_the_joined_file_are_pointed_out(tmp_path):
     write_session(tmp_path / "a")
     write_session(tmp_path / "b")
     np.savez(tmp_path / "a/side.npz", *LATENTS)
-    with pytest.warns(ShardifyWarning, match="1 sessions have no file for 'latents'"):
+    with pytest.warns(ShardifyWarning, match="1 session has no file for 'latents'"):
         sources_of(tmp_path, join="latents=side.npz")
 
 
