@@ -1,4 +1,7 @@
-"""`wds_loader`: the door to the online half."""
+"""`wds_loader`, which checks its options, sorts them into four groups and has a loader built.
+
+It sits above `_loading` because loading an AnnData also needs the converter's layers.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -6,51 +9,18 @@ from typing import Any, Literal
 import torch
 
 from shardify._collate.base import Collator
-from shardify._collate.matrices import Dense
-from shardify._core.errors import InputError, warn
+from shardify._core.errors import InputError
 from shardify._core.public import public
-from shardify._loading.batches import Recipe
-from shardify._loading.build import Wanted, default_buffer, shard_loader
-from shardify._loading.devices import DenseOnDevice, can_pin, checked_device
-from shardify._loading.loader import Loader, RuntimeOptions
-from shardify._loading.per_sample import PerSample
+from shardify._loading.build import default_shuffle_buffer, shard_loader
+from shardify._loading.loader import Loader
+from shardify._loading.options import BatchOptions, RuntimeOptions
 from shardify._loading.selection import Selection
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.policies import Ratios
 from shardify._stats.variable_genes import HighlyVariable
-from shardify._store.shard_set import catalog_of, open_shards, review_mask
+from shardify._store.shard_set import open_shards, review_mask
 
-_ADATA_BUFFER = 2048
-
-
-def _refuse(arguments: dict[str, Any], whom: str) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise InputError(f"{name}= applies to {whom}. Leave it out.")
-
-
-def _names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    if isinstance(given, set | frozenset):
-        raise InputError(f"{argument} is a set, whose order differs from run to run. Pass a list.")
-    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    if not all(isinstance(name, str) for name in names):
-        raise InputError(f"{argument} is a name or a list of names, not {given!r:.200}.")
-    return tuple(dict.fromkeys(names))
-
-
-def _running(
-    num_workers: int, threads: int | None, pin_memory: bool, device: Any, output: str
-) -> RuntimeOptions:
-    if type(pin_memory) is not bool:
-        raise InputError(f"pin_memory is True or False, not {pin_memory!r}.")
-    if output == "numpy":
-        _refuse({"device": device, "pin_memory": pin_memory or None}, "tensors, not NumPy arrays")
-    if pin_memory and not can_pin():
-        warn("pin_memory=True has no effect: torch has no accelerator here that pins memory.")
-        pin_memory = False
-    return RuntimeOptions(num_workers, threads, pin_memory, checked_device(device))
+_ANNDATA_BUFFER = 2048
 
 
 @public
@@ -90,7 +60,7 @@ def wds_loader(
     like: Any = None,
     layer: str | None = None,
 ) -> Loader:
-    """Batches from a shard set, at exact class ratios, shared over ranks, and resumable.
+    """Return a resumable loader of batches at exact class ratios, shared over ranks.
 
     >>> loader = wds_loader("out/", batch_size=256, ratios="balanced")  # doctest: +SKIP
     >>> for batch in loader:  # doctest: +SKIP
@@ -99,16 +69,16 @@ def wds_loader(
     Args:
         shards: A path, a URL or an open shard set. Or an AnnData, with `like`, which is served in
             its own order and on one rank.
-        batch_size: For each rank.
+        batch_size: The samples in each rank's batch.
         split: `"train"`, `"val"`, `"test"` or `"all"`.
         ratios: `"natural"`, `"balanced"`, a mapping of class to weight, or a policy. The default
             is `"natural"`, or `"balanced"` with `balance_by`.
-        epoch_size: Samples an epoch over all ranks, `"oversample"` or `"undersample"`.
-        epoch_fraction: The same as a multiple of the split's size.
+        epoch_size: The samples in an epoch, over all ranks. Or `"oversample"` or `"undersample"`.
+        epoch_fraction: The epoch's size as a multiple of the split's size.
         shuffle: True by default. False gives each sample once in the inputs' order. `"stored"`
             gives each once in stored order, class by class, which reads fastest.
-        shuffle_buffer: In samples. The default is 16,384, or fewer where samples are large.
-        seed: With the epoch, decides the order.
+        shuffle_buffer: The samples read at a time. The default is 16,384, or fewer large ones.
+        seed: Decides the order, together with the epoch.
         drop_last: Keep only the steps in which every rank has a full batch.
         classes_per_batch: Fill each batch equally from exactly this many classes.
         balance_by: obs columns whose values take the place of classes in `ratios`.
@@ -117,74 +87,80 @@ def wds_loader(
         collate: `"dense"`, `"sparse"` or a collator.
         genes: Ids or symbols in the order wanted, or `HighlyVariable`.
         obs: Columns to put under `batch["obs"]`, categories as codes.
-        fields: Those to deliver. The default leaves out layers and obsm.
+        fields: The fields to deliver. The default leaves out layers and obsm.
         decode: webdataset's decoders for bytes fields, such as `"torchrgb"`.
         field_transforms: For each field, a function of one sample's array, or one for each class.
         sample_transform: A function from one decoded sample's dict to another.
         transform: A function of the finished batch. It runs on the loader's threads or workers.
         output: `"numpy"` gives arrays in place of tensors.
         pin_memory: Put batches in pinned memory, from which they cross to a GPU faster.
-        device: Deliver batches there. Dense cells cross as sparse rows, if not transformed.
-        rank: With `world_size`. The default is torch.distributed's, else `RANK` and `WORLD_SIZE`.
-        num_workers: Processes, for transforms that are heavy on Python.
-        threads: That read and collate. The default is this rank's part of the usable cores.
+        device: Deliver batches there. Dense cells are copied as sparse rows, if not transformed.
+        rank: This process's rank. The default is torch.distributed's, else `RANK`.
+        world_size: The number of ranks. The default is torch.distributed's, else `WORLD_SIZE`.
+        num_workers: Worker processes, for transforms that are heavy on Python.
+        threads: Threads that read and collate. The default is this rank's part of the cores.
         in_memory: Read the samples once, and keep them.
-        storage_options: For a URL's fsspec file system.
+        storage_options: Options for a URL's fsspec file system.
         like: For an AnnData: the shard set or schema whose genes and encoders to align it to.
         layer: For an AnnData: `"X"`, `"raw"` or a layer. The default is the one with counts.
     """
     if isinstance(shuffle, str) and shuffle != "stored":
         raise InputError(f"shuffle is True, False or 'stored', not {shuffle!r}.")
-    if in_memory not in (True, False):
-        raise InputError(f"in_memory is True or False, not {in_memory!r}.")
-    is_adata = hasattr(shards, "obs_names")
-    if is_adata:
-        only = {
-            "shuffle": shuffle or None,
-            "where": where,
-            "balance_by": balance_by,
-            "subset": subset,
-            "split": None if split in ("train", "all") else split,
-            "rank": rank or None,
-            "world_size": None if world_size == 1 else world_size,
-            "in_memory": in_memory or None,
-        }
-        _refuse(only, "shards, not an AnnData")
+    if output == "numpy":
+        _refuse("tensors, not NumPy arrays", device=device, pin_memory=pin_memory or None)
+    is_anndata = hasattr(shards, "obs_names")
+    if is_anndata:
+        _refuse(
+            "shards, not an AnnData",
+            shuffle=shuffle or None,
+            where=where,
+            balance_by=balance_by,
+            subset=subset,
+            split=None if split in ("train", "all") else split,
+            rank=rank or None,
+            world_size=None if world_size == 1 else world_size,
+            in_memory=in_memory or None,
+        )
+        rank, world_size = 0, 1
         if storage_options is not None and like is not None:
             like = open_shards(like, storage_options=storage_options)
     else:
-        _refuse({"like": like, "layer": layer}, "an AnnData, not shards")
+        _refuse("an AnnData, not shards", like=like, layer=layer)
         shards = open_shards(shards, storage_options=storage_options)
+        review_mask(shards, where)
+
     if shuffle is None:
-        shuffle = not is_adata
+        shuffle = not is_anndata
     if shuffle_buffer is None:
-        first = None if is_adata else catalog_of(shards).manifest.parts[0]
-        shuffle_buffer = default_buffer(first.sample_bytes) if first else _ADATA_BUFFER
-    balance_by = _names("balance_by", balance_by)
+        shuffle_buffer = _ANNDATA_BUFFER if is_anndata else default_shuffle_buffer(shards)
+    selection = Selection(split, where, balance_by, subset, seed, in_input_order=not shuffle)
+    is_shuffled = shuffle != "stored" and shuffle
     if ratios is None:
-        ratios = "balanced" if balance_by and shuffle not in (False, "stored") else "natural"
+        ratios = "balanced" if selection.balance_by and is_shuffled else "natural"
     sampling = SamplingOptions(
         batch_size=batch_size,
         ratios=ratios,
         epoch_size=epoch_size,
         epoch_fraction=epoch_fraction,
-        shuffle=shuffle != "stored" and shuffle,
+        shuffle=is_shuffled,
         shuffle_buffer=shuffle_buffer,
         seed=seed,
         drop_last=drop_last,
         classes_per_batch=classes_per_batch,
     )
-    per_sample = PerSample(decode, field_transforms, sample_transform)
-    running = _running(num_workers, threads, pin_memory, device, output)
-    is_dense = type(collate) is Dense or (isinstance(collate, str) and collate == "dense")
-    if running.device and is_dense and not per_sample and transform is None:
-        collate = DenseOnDevice(collate)
-    recipe = Recipe(collate, _names("obs", obs), per_sample, output, transform)
-    wanted = Wanted(None if fields is None else _names("fields", fields), genes, recipe)
-    if is_adata:
-        from shardify._in_memory import adata_loader
+    batch = BatchOptions(
+        collate, genes, obs, fields, decode, field_transforms, sample_transform, transform, output
+    )
+    runtime = RuntimeOptions(rank, world_size, num_workers, threads, in_memory, pin_memory, device)
+    if is_anndata:
+        from shardify._load_anndata import anndata_loader  # It imports pandas and anndata.
 
-        return adata_loader(shards, like, layer, sampling, wanted, running)
-    review_mask(shards, where)
-    selection = Selection(split, where, balance_by, subset, seed, not shuffle)
-    return shard_loader(shards, selection, sampling, wanted, running, (rank, world_size), in_memory)
+        return anndata_loader(shards, like, layer, sampling, batch, runtime)
+    return shard_loader(shards, selection, sampling, batch, runtime)
+
+
+def _refuse(applies_to: str, **arguments: Any) -> None:
+    """Raise if any of these arguments is not None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(f"{name}= applies to {applies_to}. Leave it out.")

@@ -39,7 +39,10 @@ _EVALUATION: dict[str, dict[str, Any]] = {
 
 
 class _Served:
-    """A loader without `dataset`, on seeing which Lightning warns that `len` may be wrong."""
+    """Wraps a loader to hide its `dataset`, for which Lightning would warn that `len` may be wrong.
+
+    The state methods are spelled out because Lightning looks for them on the class.
+    """
 
     batch_sampler = None
 
@@ -65,7 +68,7 @@ class _Served:
 
 
 class ShardDataModule(LightningDataModule):
-    """Loaders for training, validation, test and prediction, with the position in the checkpoint.
+    """Loaders for training, validation, test and prediction. Checkpoints hold the progress.
 
     >>> data = ShardDataModule("out/", batch_size=256, ratios="balanced")  # doctest: +SKIP
     >>> trainer.fit(model, data)  # doctest: +SKIP
@@ -75,15 +78,15 @@ class ShardDataModule(LightningDataModule):
 
     Args:
         shards: A path, a URL or an open shard set.
-        train: Options of `wds_loader` for that loader alone. So are `val`, `test` and `predict`.
-        options: Those of `wds_loader`. The ones that shape an epoch, such as `ratios`,
-            `epoch_size`, `subset` and `drop_last`, apply to training only.
+        train, val, test, predict: Options of `wds_loader` for that loader alone.
+        options: Options of `wds_loader` for all loaders. Those that shape an epoch, such as
+            `ratios`, `epoch_size`, `subset` and `drop_last`, apply to training only.
 
     Attributes:
         shards: The open shard set.
     """
 
-    _wants_validation = False
+    _wants_validation = False  # For objects pickled before this attribute existed.
 
     def __init__(
         self,
@@ -104,13 +107,14 @@ class ShardDataModule(LightningDataModule):
         for name in set().union(*self._options.values()).difference(_OPTIONS):
             raise InputError(f"wds_loader has no option {name!r}. {suggest(name, _OPTIONS)}")
         self._wants_validation = bool(val)
+        # The training loader, with the rank that it was built for, and a state still to be loaded.
         self._training: tuple[dict[str, int], _Served] | None = None
         self._state: Mapping[str, Any] | None = None
 
     def train_dataloader(self) -> Any:
-        place = self._place()
-        if self._training is None or self._training[0] != place:
-            self._training = place, self._loader("train", place)
+        ranks = self._rank_options()
+        if self._training is None or self._training[0] != ranks:
+            self._training = ranks, self._loader("train", ranks)
         loader = self._training[1]
         if self._state:
             loader.load_state_dict(self._state)
@@ -120,7 +124,7 @@ class ShardDataModule(LightningDataModule):
     def val_dataloader(self) -> Any:
         train, val = self._options["train"], self._options["val"]
         if not self._is_running("fit"):
-            return self._evaluation("val")
+            return self._evaluation_loader("val")
         if val["split"] == "val" and "val" not in self.shards.splits:
             absent = f"{self.shards.path} has no val split, so there is no validation."
             if self._wants_validation:
@@ -128,22 +132,22 @@ class ShardDataModule(LightningDataModule):
             else:
                 note(absent)
             return []
-        shared = train.get("split", "train") in ("all", val["split"]) or val["split"] == "all"
-        if shared and train.get("where") is val.get("where"):
+        overlap = train.get("split", "train") in ("all", val["split"]) or val["split"] == "all"
+        if overlap and train.get("where") is val.get("where"):
             warn(
                 "The validation samples include training samples. Keep the two apart with the "
                 "'split' or 'where' of train= and val=."
             )
-        return self._evaluation("val")
+        return self._evaluation_loader("val")
 
     def test_dataloader(self) -> Any:
-        return self._evaluation("test")
+        return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> Any:
-        return self._evaluation("predict")
+        return self._evaluation_loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """The training loader's.
+        """Return the training loader's state.
 
         Lightning saves that too, but does not restore it once `estimated_stepping_batches` has
         been read. A data module's state is restored before that can happen.
@@ -151,26 +155,26 @@ class ShardDataModule(LightningDataModule):
         return dict(self._state or (self._training[1].state_dict() if self._training else {}))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # Testing a checkpoint, perhaps on other shards, has no use for its position.
+        # Testing a checkpoint, perhaps on other shards, has no use for the training loader's state.
         if self.trainer is None or self._is_running("fit"):
             self._state = state_dict
 
     def _is_running(self, function: str) -> bool:
         return self.trainer is not None and self.trainer.state.fn == function
 
-    def _place(self) -> dict[str, int]:
-        """The strategy knows which ranks share data, as those of one split model do."""
+    def _rank_options(self) -> dict[str, int]:
+        """Return the strategy's data-parallel rank: the processes of one split model share it."""
         if self.trainer is None:
             return {}
         known = self.trainer.distributed_sampler_kwargs or {}
         return {"rank": known.get("rank", 0), "world_size": known.get("num_replicas", 1)}
 
-    def _loader(self, stage: str, place: Mapping[str, int], **overrides: Any) -> _Served:
-        return _Served(wds_loader(self.shards, **{**place, **self._options[stage], **overrides}))
+    def _loader(self, stage: str, ranks: Mapping[str, int], **overrides: Any) -> _Served:
+        return _Served(wds_loader(self.shards, **{**ranks, **self._options[stage], **overrides}))
 
-    def _evaluation(self, stage: str) -> _Served:
+    def _evaluation_loader(self, stage: str) -> _Served:
         try:
-            return self._loader(stage, self._place())
+            return self._loader(stage, self._rank_options())
         except Unshareable:
             # A rank with fewer steps would leave the others waiting in their next collective.
             loader = self._loader(stage, {}, rank=0, world_size=1)

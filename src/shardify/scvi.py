@@ -9,12 +9,13 @@ import pandas as pd
 import torch
 
 from shardify._core.errors import InputError, require, warn
+from shardify._core.units import by_number, counted
 from shardify._schema.classes import display
 from shardify._schema.encoders import text_of
 from shardify._schema.fields import MATRIX
 from shardify._store.shard_set import Shards, catalog_of, stored_obs
 
-# Before Lightning, so that a missing one is put down to this module's extra.
+# Import scvi first, so that if Lightning is missing too, the error names the extra `scvi`.
 _VERSION = require("scvi", "scvi", "shardify.scvi").__version__
 
 from shardify.lightning import ShardDataModule  # noqa: E402
@@ -26,7 +27,12 @@ _UNKNOWN = "unknown"
 
 @dataclass(frozen=True, eq=False)
 class _AsScvi:
-    """A transform, after the user's own, to the names and shapes that scvi-tools' modules take."""
+    """A transform that gives a batch the keys and shapes that scvi-tools' modules take.
+
+    Attributes:
+        before: The user's own transform, which runs first.
+        batches: The code of the `batch` covariate for each row of obs.
+    """
 
     before: Callable[[dict[str, Any]], dict[str, Any]] | None
     batches: np.ndarray
@@ -37,19 +43,24 @@ class _AsScvi:
         covariate = self.batches[batch["index"].numpy()].astype(np.int64)
         batch["X"] = batch.pop(MATRIX)
         batch["batch"] = torch.from_numpy(covariate)[:, None]
+        # The remainder turns the label -1 into the last code, which is named "unknown".
         batch["labels"] = (batch.pop("label") % self.n_labels)[:, None]
         return batch
 
 
 def _combinations(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's code, and the codes' names. They go by first appearance, so appends keep them."""
+    """Return a code for each row's combination of values, and the name of each code.
+
+    Codes are in order of first appearance, so an append does not change them.
+    """
     columns = [text_of(column) for _, column in frame.items()]
     codes = np.zeros(len(frame), np.int64)
     for name, column in zip(frame.columns, columns, strict=True):
         if unknown := np.count_nonzero(column.codes < 0):
             warn(
-                f"{unknown:,} of {len(frame):,} cells have no known {name!r}, so batch_key treats "
-                f"them as sharing one value, {_UNKNOWN!r}."
+                f"{unknown:,} of {counted(len(frame), 'cell')} {by_number(unknown, 'has', 'have')} "
+                f"no known {name!r}, so batch_key gives {by_number(unknown, 'it', 'them')} the "
+                f"value {_UNKNOWN!r}."
             )
         codes, _ = pd.factorize(codes * (len(column.categories) + 1) + column.codes + 1)
     firsts = np.unique(codes, return_index=True)[1]
@@ -67,7 +78,7 @@ class ScviDataModule(ShardDataModule):
 
     Args:
         batch_key: obs columns. Each combination of their values that occurs is one batch.
-        options: Those of `ShardDataModule`.
+        options: The options of `ShardDataModule`.
 
     Attributes:
         batch_labels: The name of each code in `batch`.
@@ -100,7 +111,7 @@ class ScviDataModule(ShardDataModule):
         self.n_obs = self.n_train = int(loader.summary()["size"].sum())
 
     def inference_dataloader(self) -> Any:
-        """For the `dataloader=` of a model's methods: every cell, in the order of `shards.obs`.
+        """Return every cell in the order of `shards.obs`, for a model's `dataloader=` argument.
 
         A `where` among the common options leaves cells out here too.
         """
@@ -108,7 +119,7 @@ class ScviDataModule(ShardDataModule):
 
     @property
     def registry(self) -> dict[str, Any]:
-        """What `setup_anndata` would have recorded."""
+        """The registry that `setup_anndata` would have built, for a model's `registry=`."""
         batch_key = " | ".join(self._keys) or None
         labels_key = " | ".join(catalog_of(self.shards).manifest.label) or None
         return {
@@ -124,28 +135,28 @@ class ScviDataModule(ShardDataModule):
                 "continuous_covariate_keys": None,
             },
             "field_registries": {
-                "X": _field(
+                "X": _field_registry(
                     {"attr_name": "X", "attr_key": None},
                     {"n_obs": self.n_obs, "n_vars": self.n_vars, "column_names": self.var_names},
                     n_vars=self.n_vars,
                     n_cells=self.n_obs,
                 ),
-                "batch": _field(
+                "batch": _field_registry(
                     {"attr_name": "obs", "attr_key": "_scvi_batch"},
                     {"categorical_mapping": self.batch_labels, "original_key": batch_key},
                     n_batch=self.n_batch,
                 ),
-                "labels": _field(
+                "labels": _field_registry(
                     {"attr_name": "obs", "attr_key": "_scvi_labels"},
                     {"categorical_mapping": self.label_keys, "original_key": labels_key},
                     n_labels=self.n_labels,
                 ),
-                "size_factor": _field({}, {}),
-                "extra_categorical_covs": _field({}, {}, n_extra_categorical_covs=0),
-                "extra_continuous_covs": _field({}, {}, n_extra_continuous_covs=0),
+                "size_factor": _field_registry({}, {}),
+                "extra_categorical_covs": _field_registry({}, {}, n_extra_categorical_covs=0),
+                "extra_continuous_covs": _field_registry({}, {}, n_extra_continuous_covs=0),
             },
         }
 
 
-def _field(data: dict[str, Any], state: dict[str, Any], **summary: int) -> dict[str, Any]:
+def _field_registry(data: dict[str, Any], state: dict[str, Any], **summary: int) -> dict[str, Any]:
     return {"data_registry": data, "state_registry": state, "summary_stats": summary}

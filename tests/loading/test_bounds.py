@@ -14,9 +14,7 @@ from builders import make_adata
 from loader_cases import epoch_of, gathered, open_under
 
 from shardify import InputError, convert, wds_loader
-from shardify._loading import buffers as pool
-from shardify._loading import build
-from shardify._loading import prefetch as ahead
+from shardify._loading import buffers, build, prefetch
 
 
 def peak_of(work):
@@ -61,10 +59,10 @@ def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
     """Samples of 100 MB, with them and the budgets scaled down 64 times."""
     size = 100_000_000 // 64
     for module, name in [
-        (ahead, "_READY_BYTES"),
-        (ahead, "_MOST_BYTES"),
+        (prefetch, "_READY_BYTES"),
+        (prefetch, "_BUSY_BYTES"),
         (build, "_LARGE_BUFFER_BYTES"),
-        (pool, "_HUGE_PAGE"),
+        (buffers, "_HUGE_PAGE"),
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // 64)
     samples = ({"video": np.full(size, i, np.uint8)} for i in range(24))

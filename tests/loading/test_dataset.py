@@ -136,11 +136,11 @@ def test_ranks_forked_with_one_dataset_count_their_own_epochs(shards, epochs):
         process.join()
 
 
-def test_a_copy_goes_its_own_way(shards, epochs):
+def test_a_copy_counts_its_own_epochs(shards, epochs):
     dataset = make(shards).dataset
     assert seen(under(dataset, 1)) == epochs[0]
-    twin = copy.deepcopy(dataset)
-    assert [seen(under(each, 1)) for each in (dataset, twin)] == [epochs[1]] * 2
+    duplicate = copy.deepcopy(dataset)
+    assert [seen(under(each, 1)) for each in (dataset, duplicate)] == [epochs[1]] * 2
 
 
 def test_the_workers_leave_no_file_behind(shards, tmp_path, monkeypatch):

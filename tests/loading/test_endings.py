@@ -182,7 +182,9 @@ def test_a_fork_during_iteration(shards, unbroken):
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])
-def test_the_last_reads_may_outlast_the_handing_out_of_jobs(shards, unbroken, prefix, monkeypatch):
+def test_the_last_reads_may_outlast_the_start_of_the_last_task(
+    shards, unbroken, prefix, monkeypatch
+):
     read = Reading._read_chunk
     monkeypatch.setattr(Reading, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
     loader = wds_loader(f"{prefix}{shards.path}", **ARGUMENTS | {"threads": 8})

@@ -1,9 +1,8 @@
-"""From a batch's samples to what the training loop gets."""
+"""Making batches from the samples that have been read. The read stage's batch tasks run this."""
 
-import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
@@ -11,140 +10,193 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from shardify._collate.base import Collation, Collator, ShardSetInfo
 from shardify._collate.collators import as_collator
 from shardify._collate.dtypes import BFLOAT16
 from shardify._core.errors import InputError, ShardifyWarning
-from shardify._loading.per_sample import PerSample
-from shardify._loading.samples import Drawn
-from shardify._schema.columns import SparseRows
+from shardify._loading.buffers import BufferPool
+from shardify._loading.options import BatchOptions
+from shardify._loading.per_sample import PerSampleSteps
+from shardify._loading.readers import WindowRequest
+from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
+from shardify._store.codec.decode import SampleBuffer
 
-_MOST_BINDINGS = 64
-_JOINT_SAMPLES, _JOINT_BYTES = 1024, 9 << 20
-_MUTING = threading.Lock()
+_MAX_CACHED_COLLATIONS = 64
+_GROUP_SAMPLES, _GROUP_BYTES = 1024, 9 << 20
 
-Make = Callable[[Drawn, list[int]], tuple[list[Any], int]]
-"""From some batches' samples and their edges to the batches, and their size in bytes."""
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """Binding warns about genes, and once is enough. Two threads would garble the filters."""
-    with _MUTING, warnings.catch_warnings(action="ignore", category=ShardifyWarning):
-        yield
-
-
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    """How a batch is made. `wds_loader` documents the options."""
-
-    collate: str | Collator
-    obs: tuple[str, ...]
-    per_sample: PerSample
-    output: str
-    transform: Callable[[dict[str, Any]], Any] | None
-
-    def __post_init__(self) -> None:
-        if self.output not in ("torch", "numpy"):
-            raise InputError(f"output is 'torch' or 'numpy', not {self.output!r}.")
-        if self.transform is not None and not callable(self.transform):
-            raise InputError(f"transform is a function of the batch, not {self.transform!r}.")
+_WARNINGS_LOCK = threading.Lock()
+"""`warnings.catch_warnings` changes global state, so only one thread at a time may use it."""
 
 
 class BatchMaker:
-    """Threads call it at once. A copy in another process binds its collator again."""
+    """Applies `BatchOptions` to samples. Several threads make batches at once."""
 
-    def __init__(self, recipe: Recipe, context: ShardSetInfo) -> None:
-        self.recipe, self.context = recipe, context
-        recipe.per_sample.check(context)
-        self.collator = as_collator(recipe.collate, context.fields)
-        self._bound = {context.fields: self.collator.bind(context)}
+    def __init__(
+        self,
+        options: BatchOptions,
+        info: ShardSetInfo,
+        read_obs: Callable[[list[str]], dict[str, np.ndarray]],
+    ) -> None:
+        self.options, self.info = options, info
+        self.fields = {field.name: field for field in info.fields}
+        self._per_sample = PerSampleSteps(options, info) if options.has_per_sample_steps else None
+        self.collator = as_collator(options.collate, info.fields)
+        self._collations = {info.fields: self.collator.bind(info)}
+        columns = list(dict.fromkeys([*options.obs, *self.collation().needs_obs]))
+        self.obs = read_obs(columns) if columns else {}
+        # Keep idle blocks for long: freeing and reallocating them fragments the heap.
+        self.pool = BufferPool(max_idle=4096)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_bound": {}}
+        """Leave out the collations, which may not pickle. The copy binds its collator again."""
+        return self.__dict__ | {"_collations": {}}
 
     def collation(self, fields: tuple[Field, ...] | None = None) -> Collation:
-        fields = self.context.fields if fields is None else fields
-        collation = self._bound.get(fields)
+        """Return the collator bound to the loaded fields, or to those that transforms have made."""
+        fields = self.info.fields if fields is None else fields
+        collation = self._collations.get(fields)
         if collation is None:
             collation = self.bind_quietly(self.collator, fields)
-            if len(self._bound) < _MOST_BINDINGS:
-                self._bound[fields] = collation
+            if len(self._collations) < _MAX_CACHED_COLLATIONS:
+                self._collations[fields] = collation
         return collation
 
     def bind_quietly(self, collator: Collator, fields: tuple[Field, ...]) -> Collation:
-        with _muted() if any(f.kind == "sparse" for f in fields) else contextlib.nullcontext():
-            return collator.bind(replace(self.context, fields=fields))
+        """Bind a collator without repeating the first binding's warnings about genes."""
+        info = replace(self.info, fields=fields)
+        if not any(field.kind == "sparse" for field in fields):
+            return collator.bind(info)
+        with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore", category=ShardifyWarning):
+            return collator.bind(info)
 
-    def at_once(self, sample_bytes: int) -> int:
-        """How many samples to collate together, in whole batches, or 0 for a batch at a time.
+    def group_size(self, sample_bytes: int) -> int:
+        """Return how many samples may be collated in one call, or 0 for one batch at a time.
 
-        The Python around the kernels costs as much as they do, for a small batch.
+        For a small batch, the Python around the kernels costs as much as they do. So where it gives
+        the same result, a group of batches is collated as one and then cut apart.
         """
         row_bytes = self.collation().row_bytes
-        if row_bytes is None or self.recipe.per_sample or self.recipe.transform:
+        if row_bytes is None or self._per_sample or self.options.transform:
             return 0
-        return min(_JOINT_BYTES // max(row_bytes, sample_bytes, 1), _JOINT_SAMPLES)
+        return min(_GROUP_BYTES // max(row_bytes, sample_bytes, 1), _GROUP_SAMPLES)
 
-    def maker(self) -> Make:
-        recipe, collate = self.recipe, self.collation().collate
-        wrap = _as_tensor if recipe.output == "torch" else _as_numpy
-        per_sample = bool(recipe.per_sample)
+    def make_function(self) -> "MakeBatches":
+        """Return the function that makes batches, with all look-ups done once for an iteration."""
+        options, per_sample, collate = self.options, self._per_sample, self.collation().collate
+        wrap = _as_tensor if options.output == "torch" else _as_numpy
         _silence_beta_notice()
 
-        def make(drawn: Drawn, edges: list[int]) -> tuple[list[Any], int]:
+        def make(samples: BatchSamples, offsets: list[int]) -> tuple[list[Any], int]:
             if per_sample:
-                samples, others = recipe.per_sample.apply(drawn, self.context)
-                entries = self.collation(samples.fields).collate(samples) if samples.fields else {}
-                entries |= others
+                changed, uncollated = per_sample.apply(samples, samples.rows)
+                entries = self.collation(changed.fields).collate(changed) if changed.fields else {}
+                entries |= uncollated
             else:
-                entries = collate(drawn)
-            size = sum(map(_size, entries.values()))
-            entries.setdefault("label", drawn.labels.copy())
-            entries["index"] = drawn.rows.copy()
-            obs = {name: _widened(drawn.obs(name)) for name in recipe.obs}
+                entries = collate(samples)
+            size = sum(map(_nbytes, entries.values()))
+            entries.setdefault("label", samples.labels.copy())
+            entries["index"] = samples.rows.copy()
+            obs = {name: _widened(samples.obs(name)) for name in options.obs}
             batches = []
-            for start, stop in pairwise(edges):
-                rows = slice(start, stop) if len(edges) > 2 else None
+            for start, stop in pairwise(offsets):
+                rows = slice(start, stop) if len(offsets) > 2 else None
                 batch = {name: wrap(_cut(value, rows)) for name, value in entries.items()}
                 if obs:
                     batch["obs"] = {name: wrap(_cut(value, rows)) for name, value in obs.items()}
-                batches.append(recipe.transform(batch) if recipe.transform else batch)
+                batches.append(options.transform(batch) if options.transform else batch)
             return batches, size
 
         return make
 
 
+@dataclass(slots=True)
+class BatchSamples:
+    """Some consecutive `draws` of a window, as the `Samples` that collators take."""
+
+    maker: BatchMaker
+    buffer: SampleBuffer
+    request: WindowRequest
+    window_seeds: np.ndarray
+    draws: slice
+
+    def __len__(self) -> int:
+        return self.draws.stop - self.draws.start
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.request.labels[self.draws]
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.request.rows[self.draws]
+
+    def seeds(self) -> np.ndarray:
+        return self.window_seeds[self.draws]
+
+    def totals(self) -> np.ndarray:
+        assert self.request.totals is not None
+        return self.request.totals[self.draws]
+
+    def panels(self) -> np.ndarray:
+        return self.request.panels_of(self.rows)
+
+    def obs(self, column: str) -> np.ndarray:
+        return self.maker.obs[column][self.rows]
+
+    def sparse(self, field: str) -> SparseRows:
+        maker, picks = self.maker, self.request.picks[self.draws]
+        return self.buffer.sparse(
+            maker.fields[field], picks, maker.info.n_genes, empty=maker.pool.empty
+        )
+
+    def arrays(self, field: str) -> Arrays:
+        return self.buffer.arrays(self.maker.fields[field], self.request.picks[self.draws])
+
+    def blobs(self, field: str) -> Blobs:
+        return self.buffer.blobs(self.maker.fields[field], self.request.picks[self.draws])
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return self.maker.pool.empty(shape, dtype)
+
+
+MakeBatches = Callable[[BatchSamples, list[int]], tuple[list[Any], int]]
+"""Returns batches and their size in bytes. Batch i is the samples `offsets[i]:offsets[i + 1]`."""
+
+
 def _cut(value: Any, rows: slice | None) -> Any:
+    """Return a view of some rows of a batch entry. None stands for all rows."""
     if rows is None:
         return value
     if not isinstance(value, SparseRows):
         return value[rows]
     indptr = value.indptr[rows.start : rows.stop + 1]
-    own = slice(indptr.item(0), indptr.item(-1))
-    return SparseRows(indptr - own.start, value.indices[own], value.values[own], value.width)
+    stored = slice(indptr.item(0), indptr.item(-1))
+    return SparseRows(
+        indptr - stored.start, value.indices[stored], value.values[stored], value.width
+    )
 
 
-def _size(value: Any) -> int:
+def _nbytes(value: Any) -> int:
     if isinstance(value, SparseRows):
         return value.indices.nbytes + value.values.nbytes
     if isinstance(value, list):
-        # A few stand for all: this runs for every batch.
+        # Estimate from at most eight items, since this runs for every batch.
         some = value[:: -(-len(value) // 8)]
-        return sum(map(_size, some)) * len(value) // len(some)
+        return sum(map(_nbytes, some)) * len(value) // len(some)
     return len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
-    """Codes are held as narrowly as they allow, and delivered as int64."""
+    """Return integers as int64. `obs_arrays` keeps codes in the smallest type that holds them."""
     return values.astype(np.int64) if values.dtype.kind == "i" else values
 
 
 @cache
 def _silence_beta_notice() -> None:
-    """Torch says once a process that CSR tensors are in beta, which our users cannot act on."""
+    """Use up torch's once-per-process notice that CSR is in beta, which users cannot act on."""
     with warnings.catch_warnings(action="ignore"):
         _as_tensor(SparseRows(np.zeros(1, np.int32), np.zeros(0, np.int32), np.zeros(0), 1))
 
@@ -183,7 +235,7 @@ def _as_numpy(value: Any) -> Any:
 
 
 def obs_arrays(frame: Any, encoders: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Columns as a batch holds them: numbers as they are unless encoded, and all else as codes."""
+    """Return obs columns as arrays. Those that have an encoder or are not numeric become codes."""
     from shardify._schema.encoders import Encoder
 
     arrays = {}

@@ -1,141 +1,159 @@
-"""Putting a loader together."""
+"""Assembling a `Loader` from checked options.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+`shard_loader` prepares a shard set, and `_load_anndata.py` prepares an AnnData. Both end in
+`assemble_loader`.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardify._collate.base import ShardSetInfo
+from shardify._collate.matrices import Dense
 from shardify._core.errors import InputError, suggest, warn
-from shardify._loading.batches import BatchMaker, Recipe, obs_arrays
-from shardify._loading.buffers import Pool
+from shardify._loading import checks
+from shardify._loading.batches import BatchMaker, obs_arrays
+from shardify._loading.devices import DenseOnDevice
 from shardify._loading.epoch_state import EpochState
-from shardify._loading.gene_choice import (
-    check_measured,
-    choose_genes,
-    default_medians,
-    genes_digest,
-    review_variable,
-)
-from shardify._loading.loader import Loader, RuntimeOptions
-from shardify._loading.memory import check_in_memory
-from shardify._loading.readers import Feed, HeldFeed, ShardFeed
-from shardify._loading.samples import Surroundings
+from shardify._loading.loader import Loader
+from shardify._loading.options import BatchOptions, Genes, RuntimeOptions
+from shardify._loading.readers import InMemoryReader, Reader, ShardReader
 from shardify._loading.selection import SelectedPlan, Selection
 from shardify._loading.stages import ReadStage
 from shardify._sampling.options import SamplingOptions
-from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 from shardify._schema.fields import Field
-from shardify._stats.variable_genes import HighlyVariable
-from shardify._store.catalog import Catalog
+from shardify._stats.variable_genes import HighlyVariable, variable_columns
 from shardify._store.shard_set import ShardSet, catalog_of, review_edits, stored_obs
 from shardify._store.totals import check_totals
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from shardify._schema.schema import Schema
 
 _BUFFER_SAMPLES = 16_384
 _BUFFER_BYTES = 512 << 20
 _LARGE_SAMPLE = 1 << 20
 _LARGE_BUFFER_BYTES = 128 << 20
-"""A large sample is a long read by itself, so a buffer of many gains little."""
-
-_POOLED_LOANS = 4096
-"""Blocks for a burst must outlast the lull after it, or the heap fragments as they come and go."""
+"""The budget for large samples. Each is a long read by itself, so buffering many gains little."""
 
 
-@dataclass(frozen=True, eq=False)
-class Wanted:
-    """What a batch is to hold, as the user named it."""
-
-    fields: tuple[str, ...] | None
-    genes: Iterable[str] | HighlyVariable | None
-    recipe: Recipe
-
-
-def default_buffer(sample_bytes: int) -> int:
+def default_shuffle_buffer(shards: ShardSet) -> int:
+    """Return the default `shuffle_buffer`. It goes by the first part, so appends keep it."""
+    sample_bytes = catalog_of(shards).manifest.parts[0].sample_bytes
     budget = _BUFFER_BYTES if sample_bytes < _LARGE_SAMPLE else _LARGE_BUFFER_BYTES
     return min(max(budget // sample_bytes, 1), _BUFFER_SAMPLES)
-
-
-def choose_fields(stored: Sequence[Field], names: tuple[str, ...] | None) -> tuple[Field, ...]:
-    if names is None:
-        return tuple(field for field in stored if not field.on_request)
-    known = {field.name: field for field in stored}
-    if not names:
-        raise InputError("fields is empty. Name some, or leave it out.")
-    for name in names:
-        if name not in known:
-            raise InputError(f"There is no field {name!r}. {suggest(name, known)}")
-    return tuple(known[name] for name in names)
-
-
-def obs_columns(batches: BatchMaker) -> list[str]:
-    return list(dict.fromkeys([*batches.recipe.obs, *batches.collation().needs_obs]))
-
-
-def read_stage(
-    feed: Feed, batches: BatchMaker, obs: dict[str, np.ndarray], sample_bytes: int
-) -> ReadStage:
-    context = batches.context
-    fields = {field.name: field for field in context.fields}
-    around = Surroundings(feed, fields, context.n_genes, obs, Pool(_POOLED_LOANS))
-    return ReadStage(around, batches, sample_bytes)
-
-
-def _held(feed: Feed, catalog: Catalog, population: Population) -> HeldFeed:
-    check_in_memory(int(catalog.shard_sizes.sum()) * len(population) // len(catalog))
-    return HeldFeed(feed, population.ascending(np.arange(len(population))))
-
-
-def _schema(shards: ShardSet) -> "Schema":
-    return shards.schema
 
 
 def shard_loader(
     shards: ShardSet,
     selection: Selection,
     sampling: SamplingOptions,
-    wanted: Wanted,
-    running: RuntimeOptions,
-    place: tuple[Any, Any],
-    in_memory: bool,
+    batch: BatchOptions,
+    runtime: RuntimeOptions,
 ) -> Loader:
     catalog = catalog_of(shards)
     manifest = catalog.manifest
-    schema = partial(_schema, shards)
     review_edits(shards)
-    genes = choose_genes(wanted.genes, schema, shards.gene_statistics)
-    review_variable(wanted.genes, shards, selection)
-    plan_for = partial(SelectedPlan, shards, selection, sampling)
-    cursor = Cursor(
-        [part.id for part in manifest.parts], plan_for, genes_digest(wanted.genes, genes)
-    )
-    course = EpochState(cursor, *place)
-    for remark in cursor.plan().remarks():
-        warn(remark)
+    # Reading the schema needs pandas, so it waits until it is used. A lambda would not pickle.
+    schema = partial(getattr, shards, "schema")
+    genes, digest = choose_genes(batch.genes, schema, shards.gene_statistics)
+    checks.warn_of_leaky_genes(batch.genes, shards, selection)
 
-    context = ShardSetInfo(
-        fields=choose_fields(manifest.fields, wanted.fields),
+    plan_for = partial(SelectedPlan, shards, selection, sampling)
+    cursor = Cursor([part.id for part in manifest.parts], plan_for, digest)
+    epochs = EpochState(cursor, runtime.rank, runtime.world_size)
+    for message in cursor.plan().warnings().values():
+        warn(message)
+
+    info = ShardSetInfo(
+        fields=choose_fields(manifest.fields, batch.fields),
         classes=manifest.classes,
         values=manifest.values,
         n_genes=catalog.width,
         genes=genes,
         panels=catalog.panels,
         schema=schema,
-        statistics=partial(default_medians, shards, selection.where is not None),
+        statistics=partial(checks.statistics_for_medians, shards, selection),
     )
-    check_measured(context, lambda: catalog.panels_of(selection.rows(shards)))
-    batches, obs = BatchMaker(wanted.recipe, context), {}
-    if columns := obs_columns(batches):
-        obs = obs_arrays(stored_obs(shards, columns), shards.schema.encoders)
+    checks.check_genes_measured(info, lambda: catalog.panels_of(selection.rows(shards)))
 
-    if batches.collation().needs_totals:
-        check_totals(catalog)
-    source = ShardFeed(catalog, selection, context.fields, batches.collation().needs_totals)
-    feed = _held(source, catalog, cursor.plan().population) if in_memory else source
-    read = read_stage(feed, batches, obs, catalog.sample_bytes)
-    return Loader(course, read, running, source.reads)
+    def read_obs(columns: list[str]) -> dict[str, np.ndarray]:
+        return obs_arrays(stored_obs(shards, columns), shards.schema.encoders)
+
+    def make_reader(needs_totals: bool) -> Reader:
+        if needs_totals:
+            check_totals(catalog)
+        reader = ShardReader(catalog, selection, info.fields, needs_totals)
+        if not runtime.in_memory:
+            return reader
+        population = cursor.plan().population
+        checks.check_in_memory(int(catalog.shard_sizes.sum()) * len(population) // len(catalog))
+        return InMemoryReader(reader, population.ascending(np.arange(len(population))))
+
+    return assemble_loader(epochs, info, batch, runtime, read_obs, make_reader)
+
+
+def assemble_loader(
+    epochs: EpochState,
+    info: ShardSetInfo,
+    batch: BatchOptions,
+    runtime: RuntimeOptions,
+    read_obs: Callable[[list[str]], dict[str, np.ndarray]],
+    make_reader: Callable[[bool], Reader],
+) -> Loader:
+    """Bind the collator to the data, fetch what it needs, and check that the batches fit in memory.
+
+    Args:
+        read_obs: Returns the named obs columns, as `obs_arrays` does.
+        make_reader: Returns the reader, given whether the collator needs each cell's total.
+    """
+    collate = batch.collate
+    is_dense = type(collate) is Dense or (isinstance(collate, str) and collate == "dense")
+    if runtime.device and is_dense and not batch.has_per_sample_steps and batch.transform is None:
+        collate = DenseOnDevice(collate)
+    # `info` has the chosen genes. The user's own object may be a generator, which does not pickle.
+    maker = BatchMaker(replace(batch, collate=collate, genes=None), info, read_obs)
+    read = ReadStage(make_reader(maker.collation().needs_totals), maker)
+    checks.check_memory(epochs, read, runtime)
+    return Loader(epochs, read, runtime)
+
+
+def choose_fields(stored: Sequence[Field], names: tuple[str, ...] | None) -> tuple[Field, ...]:
+    """Return the fields that `fields=` names, or by default all but layers and obsm."""
+    if names is None:
+        return tuple(field for field in stored if not field.on_request)
+    known = {field.name: field for field in stored}
+    for name in names:
+        if name not in known:
+            raise InputError(f"There is no field {name!r}. {suggest(name, known)}")
+    return tuple(known[name] for name in names)
+
+
+def choose_genes(
+    genes: Genes, schema: Callable[[], "Schema"], statistics: Callable[..., "pd.DataFrame"]
+) -> tuple[np.ndarray | None, str | None]:
+    """Return the stored columns that `genes=` asks for (None for all), and a digest for the state.
+
+    Only `HighlyVariable` gets a digest, because an append can change which genes it chooses.
+    `statistics` takes the arguments of `ShardSet.gene_statistics`.
+    """
+    if genes is None:
+        return None, None
+    if not isinstance(genes, HighlyVariable):
+        # Use a copy: a schema caches the genes' names, and the user may have edited var since.
+        columns = replace(schema()).gene_columns(genes)
+        if not len(columns):
+            raise InputError("genes is empty. Name some, or leave it out to load all.")
+        return columns, None
+    if schema().values != "counts":
+        raise InputError(
+            "HighlyVariable ranks genes by their counts, and these values are not counts."
+        )
+    columns = variable_columns(genes, statistics(genes.batch, where=genes.where), schema().var)
+    return columns, hashlib.sha256(columns.astype("<i8").tobytes()).hexdigest()[:16]

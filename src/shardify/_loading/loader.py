@@ -1,158 +1,239 @@
-"""What `wds_loader` returns."""
+"""`Loader`, which `wds_loader` returns, and `loader.dataset`, its form for other data loaders."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import webdataset as wds
+from torch.utils.data import get_worker_info
 
 from shardify._core.errors import InputError
 from shardify._core.lazy import cached_property
 from shardify._core.public import public
-from shardify._loading.dataset import Dataset
-from shardify._loading.devices import HOST, DenseOnDevice, Move, pin
-from shardify._loading.epoch_state import EpochState, PlanStage
-from shardify._loading.memory import check_memory
-from shardify._loading.readers import Reads
-from shardify._loading.stages import CollateStage, ReadStage
-from shardify._loading.workers import from_workers
-from shardify._sampling.policies import is_whole
+from shardify._core.units import counted
+from shardify._loading.devices import DenseOnDevice, pin_batches, to_device
+from shardify._loading.epoch_state import EpochState
+from shardify._loading.options import RuntimeOptions
+from shardify._loading.stages import PlanStage, ReadStage, collate_stage, worker_and_count
+from shardify._loading.workers import batches_from_workers
+from shardify._sampling.plan import Window
 from shardify._sampling.state import checked_epoch
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-@dataclass(frozen=True)
-class RuntimeOptions:
-    """Where batches are made. None of it changes them. `wds_loader` documents the options."""
-
-    num_workers: int = 0
-    threads: int | None = None
-    pin_memory: bool = False
-    device: torch.device | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in (("num_workers", 0), ("threads", 1)):
-            value = getattr(self, name)
-            if (value is not None or not least) and (not is_whole(value) or value < least):
-                raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+_WORKER_STATE_KEYS = {"start", "taken", "workers", "world_size"}
 
 
 @public
 class Loader:
     """An iterable of batches, an epoch at a time. Build one with `wds_loader`.
 
-    It is no `DataLoader`, so that frameworks do not split it over ranks a second time.
+    It is not a `DataLoader`, so that frameworks do not split it over ranks a second time.
 
     Attributes:
         reads: Counts of the requests, bytes and samples read so far in this process.
     """
 
-    def __init__(
-        self, course: EpochState, read: ReadStage, running: RuntimeOptions, reads: Reads
-    ) -> None:
-        check_memory(course, read, running.num_workers, running.threads)
-        self.reads = reads
-        self._course, self._read, self._running = course, read, running
+    def __init__(self, epochs: EpochState, read: ReadStage, runtime: RuntimeOptions) -> None:
+        self.reads = read.reader.reads
+        self._epochs, self._read, self._runtime = epochs, read, runtime
+        self._collate = partial(collate_stage, threads=runtime.threads)
+        self._densify = isinstance(read.maker.collator, DenseOnDevice)
 
     def __repr__(self) -> str:
-        plan = self._course.cursor.plan()
-        return (
-            f"<Loader of {len(plan.population):,} samples in batches of {self.batch_size:,}, "
-            f"at epoch {self.epoch}>"
-        )
+        samples = counted(len(self._epochs.cursor.plan().population), "sample")
+        return f"<Loader of {samples} in batches of {self.batch_size:,}, at epoch {self.epoch}>"
 
     def __len__(self) -> int:
-        """The steps of an epoch, which are the same on every rank."""
-        return len(self._course)
+        """Return the number of steps in an epoch, which is the same on every rank."""
+        return len(self._epochs)
 
     def __iter__(self) -> Iterator[Any]:
-        stage = self._course.begin()
-        reach = self._course.cursor.reach
-        # A traceback keeps this frame alive, and must not keep threads or workers with it.
-        with closing(self._batches(stage)) as batches:
+        plan = self._epochs.begin()
+        reach = self._epochs.cursor.reach
+        # Close explicitly: a traceback keeps this frame alive, and would keep the threads too.
+        with closing(self._batches(plan)) as batches:
             for steps, batch in enumerate(batches, 1):
-                reach(stage.start, stage.world_size, steps)
+                reach(plan.start, plan.world_size, steps)
                 yield batch
 
     def _batches(self, plan: PlanStage) -> Generator[Any, None, None]:
-        running = self._running
-        stages: list[Callable[..., Any]] = [self._read, CollateStage(running.threads)]
-        if running.num_workers:
-            batches = from_workers(plan, stages, running.num_workers, running.pin_memory)
+        runtime = self._runtime
+        if runtime.num_workers:
+            batches = batches_from_workers(plan, [self._read, self._collate], runtime)
+        elif runtime.pin_memory:
+            batches = self._collate(pin_batches(self._read(plan()), runtime.device))
         else:
-            if running.pin_memory:
-                index = running.device.index if running.device else None
-                index = torch.accelerator.current_device_index() if index is None else index
-                stages.insert(1, partial(pin, index=index))
-            batches = wds.DataPipeline(plan, *stages).iterator1()
-        if running.device:
-            return Move(running.device, self._densifies, running.pin_memory)(batches)
+            batches = self._collate(self._read(plan()))
+        if runtime.device:
+            return to_device(batches, runtime.device, self._densify, runtime.pin_memory)
         return batches
 
-    @property
-    def _densifies(self) -> bool:
-        return isinstance(self._read.batches.recipe.collate, DenseOnDevice)
-
     @cached_property
-    def dataset(self) -> Dataset:
-        """The `webdataset.DataPipeline` of plan, read and collate stages, in the host's memory."""
-        stages: list[Callable[..., Any]] = [self._read, CollateStage(self._running.threads)]
-        if self._densifies:
-            stages.append(Move(HOST, densify=True))
-        return Dataset(self._course, stages)
+    def dataset(self) -> "Dataset":
+        """The loader's stages as a `webdataset.DataPipeline`. Its batches stay on the host."""
+        stages: list[Callable[..., Any]] = [self._read, self._collate]
+        if self._densify:
+            stages.append(partial(to_device, device=torch.device("cpu"), densify=True))
+        return Dataset(self._epochs, stages)
 
     @property
     def sampler(self) -> "Loader":
-        """Itself, for code that calls `loader.sampler.set_epoch`."""
+        """The loader itself, for code that calls `loader.sampler.set_epoch`."""
         return self
 
     @property
     def batch_size(self) -> int:
-        return self._course.cursor.plan().sampling.batch_size
+        return self._epochs.cursor.plan().sampling.batch_size
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or last set."""
-        return self._course.epoch
+        return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration that epoch. A loaded state in that epoch keeps its position."""
-        self._course.set_epoch(epoch)
+        """Make the next iteration that epoch. A loaded state in that epoch keeps its progress."""
+        self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: small, JSON-able, alike on all ranks."""
-        return self._course.state_dict()
+        """Return the progress after the last batch delivered, as JSON types. All ranks agree."""
+        return self._epochs.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on with the batch after the one where `state` was taken."""
-        self._course.load_state_dict(state)
+        self._epochs.load_state_dict(state)
 
     def summary(self, epoch: int | None = None) -> "pd.DataFrame":
-        """Each class's size, share, draws over all ranks, and repeats, in this or that epoch."""
-        return self._course.cursor.plan().summary(self._or_current(epoch))
+        """Return each class's size, share, draws over all ranks and repeats, in one epoch."""
+        return self._epochs.cursor.plan().summary(self._given_or_current(epoch))
 
     def class_weights(self, epoch: int | None = None) -> torch.Tensor:
-        """Weights by class that make a loss undo whatever imbalance the ratios leave."""
-        plan = self._course.cursor.plan()
-        return torch.from_numpy(plan.class_weights(self._or_current(epoch)))
+        """Return weights by class that make a loss undo whatever imbalance the ratios leave."""
+        plan = self._epochs.cursor.plan()
+        return torch.from_numpy(plan.class_weights(self._given_or_current(epoch)))
 
-    def _or_current(self, epoch: int | None) -> int:
+    def _given_or_current(self, epoch: int | None) -> int:
         return self.epoch if epoch is None else checked_epoch(epoch)
 
     @property
     def var(self) -> "pd.DataFrame":
         """The rows of `var` for the genes being loaded, in the batches' order."""
-        context = self._read.batches.context
-        var = context.schema().var
+        info = self._read.maker.info
+        var = info.schema().var
         if var is None:
             raise InputError("These samples are not cells, and have no genes.")
-        return var if context.genes is None else var.iloc[context.genes]
+        return var if info.genes is None else var.iloc[info.genes]
 
     def gene_embeddings(self) -> torch.Tensor:
-        """The rows of the table that `--genes` was given, for the genes being loaded."""
-        return torch.from_numpy(self._read.batches.context.schema().gene_embeddings(self.var.index))
+        """Return the loaded genes' rows of the table that was given to `--genes`."""
+        return torch.from_numpy(self._read.maker.info.schema().gene_embeddings(self.var.index))
+
+
+class Dataset(wds.DataPipeline):
+    """A loader's pipeline. It yields whole batches, so give a `DataLoader` `batch_size=None`."""
+
+    def __init__(self, epochs: EpochState, stages: Sequence[Callable[..., Any]]) -> None:
+        epochs.sync_with_workers()
+        self._epochs, self._progress = epochs, _DatasetProgress(epochs)
+        super().__init__(self._progress.windows, *stages, self._progress.count)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Begin now, since `StatefulDataLoader` asks for the state before the first batch.
+        self._progress.begin()
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        return len(self._epochs)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Do the same as the loader's `set_epoch`."""
+        self._epochs.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this process's progress. `StatefulDataLoader` calls this in each worker."""
+        return self._progress.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration the rest of the saved one, which may be nothing."""
+        self._progress.load_state_dict(state)
+
+
+class _DatasetProgress:
+    """A `Dataset`'s first stage, which begins an iteration, and its last, which counts batches.
+
+    It is a separate object so that the copies made by `Dataset.compose` share it. A worker sees
+    only its own batches, so a worker's state is the iteration's start and how many it has made.
+    """
+
+    def __init__(self, epochs: EpochState) -> None:
+        self._epochs = epochs
+        self._plan: PlanStage | None = None
+        # The generation in which `begin` made `_plan`, or None once `windows` has used that plan.
+        self._begun_in: int | None = None
+        # Only in a worker: the state at the iteration's start, the worker's batches since then,
+        # and the batches that a loaded state says to skip.
+        self._start_state: dict[str, Any] | None = None
+        self._taken = self._to_skip = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _DatasetProgress, (self._epochs,)
+
+    def begin(self) -> None:
+        if get_worker_info():
+            plan = self._epochs.begin_in_worker()
+            self._start_state = self._epochs.cursor.state_dict()
+            self._taken, self._to_skip = self._to_skip, 0
+            self._plan = plan.skip(self._taken * worker_and_count()[1])
+        else:
+            self._plan = self._epochs.begin()
+        self._begun_in = self._epochs.generation
+
+    def windows(self) -> Iterator[Window]:
+        # Begin again if the pipeline repeats, or the epoch has been set since `Dataset.__iter__`.
+        if self._begun_in != self._epochs.generation:
+            self.begin()
+        self._begun_in = None
+        assert self._plan
+        return self._plan()
+
+    def count(self, batches: Any) -> Iterator[Any]:
+        assert self._plan
+        return self._count(batches, self._plan)
+
+    def _count(self, batches: Any, plan: PlanStage) -> Iterator[Any]:
+        in_worker, reach = bool(get_worker_info()), self._epochs.cursor.reach
+        with closing(batches):
+            for steps, batch in enumerate(batches, 1):
+                if in_worker:
+                    self._taken += 1
+                else:
+                    reach(plan.start, plan.world_size, steps)
+                yield batch
+        if not in_worker and not plan.steps:  # An empty iteration also ends its epoch.
+            reach(plan.start, plan.world_size, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not get_worker_info():
+            return self._epochs.state_dict()
+        start = self._start_state or self._epochs.cursor.state_dict()
+        return {"start": start, "taken": self._taken, **self._process_counts()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if isinstance(state, Mapping) and state.keys() == _WORKER_STATE_KEYS:
+            for name, value in self._process_counts().items():
+                if state[name] != value:
+                    raise InputError(
+                        f"This state was saved by a DataLoader's worker with {name}={state[name]}, "
+                        f"and cannot be resumed with {name}={value}. The state of the loader "
+                        "itself can: iterate that, with wds_loader(num_workers=...)."
+                    )
+            self._to_skip, state = state["taken"], state["start"]
+        self._epochs.load_state_dict(state)
+        self._epochs.set_epoch(state["epoch"])
+
+    def _process_counts(self) -> dict[str, int]:
+        info = get_worker_info()
+        return {"workers": info.num_workers if info else 0, "world_size": self._epochs.world_size}

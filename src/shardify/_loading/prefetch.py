@@ -1,4 +1,14 @@
-"""Running jobs on threads, ahead of the consumer, with their results in order."""
+"""Running the read stage's tasks on threads, ahead of the training loop (the *consumer*).
+
+1. Each thread takes the next task from one shared generator, so tasks start in order.
+2. Tasks that make batches are numbered 0, 1, 2, ... and store their result under that number.
+3. The consumer takes the results in that order, and sleeps while the next one is missing.
+4. Threads sleep while `depth` results are ready or being made. The consumer wakes them once it has
+   taken a third of those.
+
+Each thread, the consumer included, sleeps on a `SimpleQueue` of its own, and must recheck its
+condition when woken. A `threading.Condition` would not do: Ctrl-C can leave it broken.
+"""
 
 import atexit
 import os
@@ -11,138 +21,134 @@ from shardify._core.cgroups import memory_limit
 from shardify._core.errors import ShardifyError
 from shardify._native.forks import JOBS, install_fork_hooks
 
+MIN_DEPTH = 2
+_MAX_READY = 32
 _READY_BYTES = 40 << 20
-_MOST_READY = 32
-_MOST_BYTES = 512 << 20
-"""Threads are left idle sooner than results of more than this, or two results, are under way."""
-
-_MEMORY_SHARE = 8
-"""Nor do results take more than one part in this many of the memory that the process may use."""
-
-LEAST_DEPTH = 2
+_BUSY_BYTES = 512 << 20
 
 
 class PrefetchTask(NamedTuple):
-    """Some work. It may wait for earlier jobs, since those have all been started.
+    """Work for a thread. It may wait for earlier tasks, since those have all been started.
 
     Attributes:
-        run: For a job that `delivers`, gives the result and its size in bytes.
-        interrupt: Makes a running job give up soon.
+        run: If the task `makes_batches`, returns a list of them, and their size in bytes.
+        interrupt: Makes the running task give up soon.
     """
 
     run: Callable[[], Any]
-    delivers: bool
+    makes_batches: bool
     interrupt: Callable[[], None] | None = None
 
 
+Tasks = Generator[PrefetchTask, None, None]
+
+
 class Failure(NamedTuple):
-    """Stands for a result that could not be made, until its turn comes."""
+    """Takes the place of a batch that could not be made. The error is raised at its turn."""
 
     error: BaseException
 
 
-_END = object()
-
-
 def prefetch_depth(size: int, threads: int, memory: int) -> int:
-    """How many results of this size may be ready or under way, in a process with `memory` bytes."""
-    ready, busy = min(_READY_BYTES // size, _MOST_READY), min(_MOST_BYTES // size, threads + 1)
-    return max(min(max(ready, busy), memory // _MEMORY_SHARE // size), LEAST_DEPTH)
+    """Return how many results of `size` bytes may be ready or being made at once.
+
+    That is up to 32 within 40 MiB or, if more, enough to keep every thread busy within 512 MiB.
+    They take at most an eighth of the process's `memory`, but two are always allowed.
+    """
+    ready, busy = min(_READY_BYTES // size, _MAX_READY), min(_BUSY_BYTES // size, threads + 1)
+    return max(min(max(ready, busy), memory // 8 // size), MIN_DEPTH)
 
 
-def _contents(result: Any) -> list[Any]:
-    if isinstance(result, list):
-        return [item for part in result for item in _contents(part)]
-    return list(result.values()) if isinstance(result, dict) else []
+def _values_in(batches: Any) -> list[Any]:
+    if isinstance(batches, list):
+        return [value for batch in batches for value in _values_in(batch)]
+    return list(batches.values()) if isinstance(batches, dict) else []
 
 
-class _Crew:
-    """Threads take the next job themselves, so that the consumer only picks up results."""
+class _Prefetcher:
+    """The threads of one iteration, and what they share with the consumer."""
 
-    def __init__(
-        self, jobs: Generator[PrefetchTask, None, None], threads: int, memory: int
-    ) -> None:
-        self.jobs = jobs
-        self.results: dict[int, Any] = {}
-        # Freeing a tensor lets go of the GIL, which the consumer would then have to win back. So
-        # what is in a small result is held here too, and is freed by a thread of ours.
-        self.held: dict[int, list[Any]] = {}
-        self.running: dict[int, PrefetchTask] = {}
-        self.issued = self.consumed = 0
-        self.memory, self.depth = memory, LEAST_DEPTH
+    def __init__(self, tasks: Tasks, threads: int, memory: int) -> None:
+        self.tasks, self.tasks_lock = tasks, threading.Lock()
+        self.running: dict[int, PrefetchTask] = {}  # By thread.
+        self.results: dict[int, list[Any] | None] = {}  # By number. None marks the end.
+        # Freeing a tensor releases the GIL, which the consumer would then have to wait for. So a
+        # small result's tensors get a second reference here, which one of our threads drops later.
+        self.to_free: dict[int, list[Any]] = {}
+        self.started = self.consumed = 0  # Counts of tasks that make batches.
+        self.memory, self.depth = memory, MIN_DEPTH
         self.stopped = self.exhausted = False
-        self.awaited = -1
-        self.taking = threading.Lock()
-        # Queues serve as bells, which may ring for nothing. Ctrl-C inside a Condition breaks it.
-        self.arrived: SimpleQueue[None] = SimpleQueue()
-        self.bells: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(threads)]
-        self.resting: set[int] = set()
+        self.awaited = -1  # The number of the result that the consumer last slept for.
+        self.consumer_wakeup: SimpleQueue[None] = SimpleQueue()
+        self.wakeups: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(threads)]
+        self.sleeping: set[int] = set()
         self.pid = os.getpid()
         self.threads = [
-            threading.Thread(target=self.work, args=(worker,), name="shardify", daemon=True)
-            for worker in range(threads)
+            threading.Thread(target=self._work, args=(thread,), name="shardify", daemon=True)
+            for thread in range(threads)
         ]
 
-    def work(self, worker: int) -> None:
+    def _work(self, thread: int) -> None:
         while True:
-            if self.issued - self.consumed >= self.depth:
-                self._rest(worker)
-            with JOBS:
-                if not self._work_once(worker):
+            if self.started - self.consumed >= self.depth:
+                self.sleeping.add(thread)
+                # Check again, or a wake-up that came just before the line above would be missed.
+                if self.started - self.consumed >= self.depth and not self.stopped:
+                    self.wakeups[thread].get()
+            with JOBS:  # A fork waits until every thread has left this block.
+                if not self._run_next_task(thread):
                     return
 
-    def _work_once(self, worker: int) -> bool:
-        with self.taking:
+    def _run_next_task(self, thread: int) -> bool:
+        """Run one task if `depth` allows it. Return False once the thread should end."""
+        with self.tasks_lock:
             if self.stopped or self.exhausted:
                 return False
-            number = self.issued
+            number = self.started
             if number - self.consumed >= self.depth:
                 return True
             try:
-                job = self.running[worker] = next(self.jobs)
+                task = self.running[thread] = next(self.tasks)
             except BaseException as error:
                 self.exhausted = True
-                self._deliver(number, _END if isinstance(error, StopIteration) else Failure(error))
+                self._store(number, None if isinstance(error, StopIteration) else [Failure(error)])
                 return False
-            self.issued += job.delivers
+            self.started += task.makes_batches
         try:
-            self._free_spent()
-            result = job.run()
-            # Again while the consumer may be waiting. Once it wakes, the two would trade the GIL.
-            self._free_spent()
-            if job.delivers:
-                self.depth = prefetch_depth(result[1] + 1, len(self.threads), self.memory)
-                if result[1] < _READY_BYTES // 2:
-                    self.held[number] = _contents(result[0])
-                self._deliver(number, result[0])
+            self._free_consumed()
+            result = task.run()
+            # Free again before `_store` wakes the consumer, which would compete for the GIL.
+            self._free_consumed()
+            if task.makes_batches:
+                batches, size = result
+                self.depth = prefetch_depth(size + 1, len(self.threads), self.memory)
+                if size < _READY_BYTES // 2:
+                    self.to_free[number] = _values_in(batches)
+                self._store(number, batches)
         except BaseException as error:
-            if not job.delivers:
+            if not task.makes_batches:
                 raise
-            self._deliver(number, Failure(error))
+            self._store(number, [Failure(error)])
         finally:
-            del self.running[worker]
+            del self.running[thread]
         return True
 
-    def _free_spent(self) -> None:
-        for spent in [old for old in list(self.held) if old < self.consumed - 1]:
-            self.held.pop(spent, None)
+    def _free_consumed(self) -> None:
+        """Drop our references to the results before the one that the consumer is using."""
+        for number in [old for old in list(self.to_free) if old < self.consumed - 1]:
+            self.to_free.pop(number, None)
 
-    def _rest(self, worker: int) -> None:
-        self.resting.add(worker)
-        # Looking again after signing up means that no call to wake is missed.
-        if self.issued - self.consumed >= self.depth and not self.stopped:
-            self.bells[worker].get()
-
-    def _wake(self) -> None:
-        for _ in range(len(self.resting)):
-            self.bells[self.resting.pop()].put(None)
-
-    def _deliver(self, number: int, result: Any) -> None:
+    def _store(self, number: int, result: list[Any] | None) -> None:
         self.results[number] = result
         if self.awaited == number:
-            self.arrived.put(None)
+            self.consumer_wakeup.put(None)
 
-    def next(self) -> Any:
+    def _wake_threads(self) -> None:
+        for _ in range(len(self.sleeping)):
+            self.wakeups[self.sleeping.pop()].put(None)
+
+    def next_result(self) -> list[Any] | None:
+        """In the consumer: wait for the next task's batches. Return None after the last task."""
         number = self.consumed
         if number not in self.results:
             if os.getpid() != self.pid:
@@ -151,73 +157,70 @@ class _Crew:
                     "Iterate over the loader afresh in the child."
                 )
             self.awaited = number
-            self._wake()
+            self._wake_threads()
             while number not in self.results:
-                self.arrived.get()
+                self.consumer_wakeup.get()
         self.consumed += 1
-        # Waking a thread costs the consumer more than all else here, so it is done seldom.
-        if self.resting and self.issued - self.consumed <= self.depth - max(self.depth // 3, 1):
-            self._wake()
+        # Waking a thread is the costliest step here, so wait until a third of `depth` is free.
+        if self.sleeping and self.started - self.consumed <= self.depth - max(self.depth // 3, 1):
+            self._wake_threads()
         return self.results.pop(number)
 
     def stop(self) -> None:
-        """Wait for the threads to end, and close the jobs."""
+        """Wait for the threads to end, and close the generator of tasks."""
         if os.getpid() != self.pid:
             return
         self.stopped = True
-        for bell in self.bells:
-            bell.put(None)
+        for wakeup in self.wakeups:
+            wakeup.put(None)
         for thread in self.threads:
             while thread.is_alive():
-                # Again each time, since a thread may have been just about to start its job.
-                for job in list(self.running.values()):
-                    if job.interrupt:
-                        job.interrupt()
+                # Keep interrupting, since a thread may have been just about to start its task.
+                for task in list(self.running.values()):
+                    if task.interrupt:
+                        task.interrupt()
                 thread.join(0.05)
-        with self.taking:
-            self.jobs.close()
+        with self.tasks_lock:
+            self.tasks.close()
         self.results.clear()
-        self.held.clear()
-        _crews.discard(self)
+        self.to_free.clear()
+        _active.discard(self)
 
 
-_crews: set[_Crew] = set()
+_active: set[_Prefetcher] = set()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is still inside torch when the interpreter ends aborts the process."""
-    for crew in list(_crews):
-        crew.stop()
+    """Stop every thread, since one that is inside torch when Python exits aborts the process."""
+    for prefetcher in list(_active):
+        prefetcher.stop()
 
 
-def run_ahead(
-    jobs: Generator[PrefetchTask, None, None], threads: int, sharers: int = 1
-) -> Generator[Any, None, None]:
-    """The results of the jobs that deliver. However it ends, no thread is left.
+def prefetch(tasks: Tasks, threads: int, processes: int = 1) -> Generator[Any, None, None]:
+    """Run the tasks on threads, and yield their batches in order. No thread outlives the generator.
 
     Args:
-        sharers: Processes that draw on the same memory, such as ranks and workers.
+        processes: How many ranks and workers share this machine's memory.
     """
     install_fork_hooks()
-    crew, consumer = _Crew(jobs, threads, memory_limit() // sharers), threading.get_ident()
-    _crews.add(crew)
-    stop = crew.stop
+    prefetcher = _Prefetcher(tasks, threads, memory_limit() // processes)
+    consumer, stop = threading.get_ident(), prefetcher.stop
+    _active.add(prefetcher)
     try:
-        for thread in crew.threads:
+        for thread in prefetcher.threads:
             thread.start()
-        while True:
-            result = [crew.next()]
-            if result[0] is _END:
-                return
-            if isinstance(result[0], Failure):
-                raise result.pop().error
-            # Nothing here may hold on to a batch, or its memory could not be used again.
-            yield result.pop()
+        while (batches := prefetcher.next_result()) is not None:
+            # Pop each batch: a reference left here would keep its memory from being reused.
+            while batches:
+                if isinstance(batches[0], Failure):
+                    raise batches.pop(0).error
+                yield batches.pop(0)
     except GeneratorExit:
-        # The garbage collector can get here on any thread, even one that the crew is waiting for.
-        if threading.get_ident() != consumer and not crew.stopped:
-            stop = threading.Thread(target=crew.stop, name="shardify", daemon=True).start
+        # The garbage collector may close the generator on any thread, even one that `stop` would
+        # wait for. So unless this is the consumer, stop from a new thread.
+        if threading.get_ident() != consumer and not prefetcher.stopped:
+            stop = threading.Thread(target=prefetcher.stop, name="shardify", daemon=True).start
         raise
     finally:
         stop()

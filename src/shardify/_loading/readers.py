@@ -1,14 +1,19 @@
-"""Where a loader's samples come from: what the plan's numbers mean, and how they are read."""
+"""Readers, from which the read stage gets the samples of each window.
+
+A reader is asked for *sample numbers*, which are what the plan draws. For shards, `Selection` says
+what they mean. The reader for an AnnData is in `_load_anndata.py`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from shardify._loading.buffers import Pool
+from shardify._loading.buffers import BufferPool
 from shardify._loading.selection import Selection
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
@@ -16,10 +21,13 @@ from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.members import MemberSlots
 from shardify._store.reader import Reading, read_totals
 
+StartedRead = tuple[SampleBuffer, Sequence[Callable[[], None]]]
+"""A buffer, and the calls that fill it. They may run on several threads at once."""
+
 
 @dataclass
 class Reads:
-    """What a loader has asked of the tars so far, in this process."""
+    """What a loader has read from the tars so far, in this process."""
 
     requests: int = 0
     bytes: int = 0
@@ -27,58 +35,62 @@ class Reads:
 
 
 @dataclass(frozen=True)
-class Request:
-    """A window's samples, looked up and on their way. The arrays have a place for each draw.
+class WindowRequest:
+    """A window's samples, looked up but perhaps not yet read. The arrays have an item per draw.
 
     Attributes:
-        picks: The draw's sample in what `start` gives.
-        start: Gives the samples, which are there once all the calls beside them have returned.
+        picks: The index of the draw's sample in the buffer, which holds each sample only once.
+        totals: The cell's total count, if the collator needs it.
+        panels_of: Returns the gene panel of each of the given rows.
+        start: Allocates the buffer, and returns it with the calls that fill it.
     """
 
     picks: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
     totals: np.ndarray | None
-    start: Callable[[], tuple[SampleBuffer, Sequence[Callable[[], None]]]]
+    panels_of: Callable[[np.ndarray], np.ndarray]
+    start: Callable[[], StartedRead]
 
 
-def at_hand(scanned: SampleBuffer) -> tuple[SampleBuffer, Sequence[Callable[[], None]]]:
-    """`Request.start` for samples that need no reading."""
-    return scanned, ()
+def already_read(buffer: SampleBuffer) -> StartedRead:
+    """The `WindowRequest.start` of samples that are already in a buffer."""
+    return buffer, ()
 
 
-class Feed(ABC):
-    """Samples by the plan's numbers. It can be pickled."""
+class Reader(ABC):
+    """Looks up and reads samples of about `sample_bytes` each. It is pickled for workers."""
 
-    def open(self) -> "Feed":
-        """A feed for one iteration, to be closed after it."""
+    def __init__(self, sample_bytes: int) -> None:
+        self.sample_bytes, self.reads = sample_bytes, Reads()
+
+    def open(self) -> "Reader":
+        """Return a reader for one iteration, with files of its own, to be closed afterwards."""
         return self
 
     def close(self) -> None:
-        """May be called from another thread, and more than once."""
+        """Close files and interrupt reads. Any thread may call this, any number of times."""
         return
 
     @abstractmethod
-    def request(self, numbers: np.ndarray) -> Request: ...
-
-    @abstractmethod
-    def panels_of(self, rows: np.ndarray) -> np.ndarray: ...
+    def request(self, numbers: np.ndarray) -> WindowRequest:
+        """Look up the samples with these numbers, which may repeat."""
 
 
-class ShardFeed(Feed):
+class ShardReader(Reader):
+    """Reads the given fields from the tars of a shard set."""
+
     def __init__(
-        self, catalog: Catalog, selection: Selection, fields: Sequence[Field], totals: bool
+        self, catalog: Catalog, selection: Selection, fields: Sequence[Field], needs_totals: bool
     ) -> None:
-        self.reads = Reads()
-        self._catalog = catalog
-        self._storage = catalog.storage
-        self._selection = selection
-        self._slots = MemberSlots(fields)
-        self._totals = totals
+        super().__init__(catalog.sample_bytes)
+        self._catalog, self._storage = catalog, catalog.storage
+        self._selection, self._slots = selection, MemberSlots(fields)
+        self._needs_totals = needs_totals
         # A third buffer is needed now and then. Freeing it in between would fragment the heap.
-        self._pool = Pool(most=1024, snug=False)
+        self._pool = BufferPool(max_idle=1024, allow_oversize=True)
 
-    def open(self) -> "ShardFeed":
+    def open(self) -> "ShardReader":
         opened = copy.copy(self)
         opened._storage = self._storage.fresh()
         return opened
@@ -86,10 +98,7 @@ class ShardFeed(Feed):
     def close(self) -> None:
         self._storage.close()
 
-    def panels_of(self, rows: np.ndarray) -> np.ndarray:
-        return self._catalog.panels_of(rows)
-
-    def request(self, numbers: np.ndarray) -> Request:
+    def request(self, numbers: np.ndarray) -> WindowRequest:
         catalog, storage = self._catalog, self._storage
         positions = self._selection.positions(catalog, storage, numbers)
         distinct, picks = np.unique(positions, return_inverse=True)
@@ -97,43 +106,39 @@ class ShardFeed(Feed):
         self.reads.requests += reading.requests
         self.reads.bytes += reading.nbytes
         self.reads.samples += len(distinct)
+        rows, labels = reading.rows[picks], catalog.labels_at(distinct)[picks]
+        totals = read_totals(catalog, storage, distinct)[picks] if self._needs_totals else None
         start = partial(reading.start, self._slots, self._pool.empty)
-        totals = read_totals(catalog, storage, distinct)[picks] if self._totals else None
-        return Request(
-            picks, reading.rows[picks], catalog.labels_at(distinct)[picks], totals, start
-        )
+        return WindowRequest(picks, rows, labels, totals, catalog.panels_of, start)
 
 
-class HeldFeed(Feed):
-    """Some of another feed's samples, read once and kept. `numbers` ascend."""
+class InMemoryReader(Reader):
+    """For `in_memory=True`: reads the samples with these ascending numbers once, and keeps them."""
 
-    def __init__(self, feed: Feed, numbers: np.ndarray) -> None:
-        self._feed, self._numbers = feed, numbers
-        opened = feed.open()
-        try:
+    def __init__(self, reader: Reader, numbers: np.ndarray) -> None:
+        self.sample_bytes, self.reads = reader.sample_bytes, reader.reads
+        self._reader, self._numbers = reader, numbers
+        with closing(reader.open()) as opened:
             request = opened.request(numbers)
-            scanned, reads = request.start()
+            buffer, reads = request.start()
             for read in reads:
                 read()
-        finally:
-            opened.close()
-        self._all = replace(request, start=partial(at_hand, scanned))
+        self._kept = replace(request, start=partial(already_read, buffer))
 
-    def open(self) -> "HeldFeed":
+    def open(self) -> "InMemoryReader":
         opened = copy.copy(self)
-        opened._feed = self._feed.open()
+        opened._reader = self._reader.open()
         return opened
 
     def close(self) -> None:
-        self._feed.close()
+        self._reader.close()
 
-    def panels_of(self, rows: np.ndarray) -> np.ndarray:
-        return self._feed.panels_of(rows)
-
-    def request(self, numbers: np.ndarray) -> Request:
-        held, own = self._all, self._numbers.searchsorted(numbers)
-        # An epoch from before an append may draw samples that today's subset leaves out.
-        if (self._numbers.take(own, mode="clip") != numbers).any():
-            return self._feed.request(numbers)
-        totals = None if held.totals is None else held.totals[own]
-        return Request(held.picks[own], held.rows[own], held.labels[own], totals, held.start)
+    def request(self, numbers: np.ndarray) -> WindowRequest:
+        kept, at = self._kept, self._numbers.searchsorted(numbers)
+        # An epoch resumed from before an append may draw samples that today's subset leaves out.
+        if (self._numbers.take(at, mode="clip") != numbers).any():
+            return self._reader.request(numbers)
+        totals = None if kept.totals is None else kept.totals[at]
+        return WindowRequest(
+            kept.picks[at], kept.rows[at], kept.labels[at], totals, kept.panels_of, kept.start
+        )

@@ -1,4 +1,12 @@
-"""Which of a shard set's samples a loader draws from, and in which classes."""
+"""Which of a shard set's samples a loader draws from, and in which classes.
+
+`Selection` turns `split`, `where`, `subset` and `balance_by` into the population that the plan
+draws from. The plan draws *sample numbers*, and `Selection.positions` says where each is stored:
+
+- Usually a number is the sample's position in stored order.
+- With `shuffle=False` it is the sample's place in the inputs' order. That is its row if samples are
+  chosen one by one, and otherwise its place among the rows of the split, which takes no memory.
+"""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -8,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardify._core.errors import InputError, listing
-from shardify._sampling.mix import Mix
+from shardify._loading.options import checked_names
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._schema.classes import UNKNOWN, ClassName
-from shardify._store.catalog import Catalog, Runs
+from shardify._store.catalog import Catalog
 from shardify._store.shard_set import ShardSet, catalog_of, mask_of, stored_obs
 from shardify._store.storage import Storage
 from shardify._tables.where import checked_where
@@ -28,54 +36,63 @@ _ROWS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The plan's numbers are positions, or with `in_input_order`, ranks in that order."""
+    """The options that say which samples a loader draws from. `wds_loader` documents them.
+
+    Attributes:
+        balance_by: Once checked, a tuple of names.
+        seed: Chooses the `subset`.
+        in_input_order: Whether `shuffle` is False.
+    """
 
     split: str
     where: Any
-    balance_by: tuple[str, ...]
+    balance_by: Any
     subset: float | None
     seed: int
     in_input_order: bool
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "where", checked_where(self.where))
+        object.__setattr__(self, "balance_by", checked_names("balance_by", self.balance_by))
 
     @property
-    def _filters(self) -> bool:
-        """Whether samples are chosen or classed one by one, which takes a few numbers for each."""
+    def _uses_obs(self) -> bool:
         return self.where is not None or bool(self.balance_by)
 
     @property
-    def _by_row(self) -> bool:
-        return self._filters or (self.subset is not None and self.in_input_order)
+    def _lists_rows(self) -> bool:
+        """Whether samples are chosen one by one, which takes memory for each of them."""
+        return self._uses_obs or (self.subset is not None and self.in_input_order)
 
     def positions(self, catalog: Catalog, storage: Storage, numbers: np.ndarray) -> np.ndarray:
+        """Return the stored positions of the samples with these numbers."""
         if not self.in_input_order:
             return numbers
-        return catalog.positions_in_order(storage, "all" if self._by_row else self.split, numbers)
+        split = "all" if self._lists_rows else self.split
+        return catalog.positions_in_order(storage, split, numbers)
 
     def population(self, shards: ShardSet, parts: int) -> Population:
-        """Over the shard set's first `parts` parts."""
+        """Return the selected samples of the shard set's first `parts` parts, by class."""
         catalog = catalog_of(shards)
         runs, classes = catalog.runs_of(self.split, parts), catalog.manifest.classes
-        naming = partial(_naming, shards, (), ())
-        ranked = self.in_input_order and not self._by_row
-        starts = runs.counts.cumsum() - runs.counts if ranked else runs.starts
+        naming = partial(getattr, shards, "schema")
+        counts_from_zero = self.in_input_order and not self._lists_rows
+        starts = runs.counts.cumsum() - runs.counts if counts_from_zero else runs.starts
         population = Population.from_runs(classes, runs.labels, starts, runs.counts, naming=naming)
-        if not self._by_row:
-            return self._thinned(population)
+        if not self._lists_rows:
+            return self._subset_of(population)
 
-        rows, positions = self._kept(shards, runs, int(catalog.part_edges[parts]))
+        rows, positions = self._rows_and_positions(shards, parts)
         labels = catalog.labels_at(positions)
         if self.balance_by:
             classes, labels = _joint_classes(stored_obs(shards, self.balance_by).iloc[rows])
-            naming = partial(_naming, shards, self.balance_by, classes)
-        if self._filters:
+            naming = partial(_schema_with_classes, shards, self.balance_by, classes)
+        if self._uses_obs:
             population = Population.from_labels(
                 classes, labels, positions, run_starts=runs.starts, naming=naming
             )
         # A subset is chosen among positions, so that it is the same in any order of delivery.
-        population = self._thinned(population)
+        population = self._subset_of(population)
         if not self.in_input_order:
             return population
         if self.subset is not None:
@@ -84,37 +101,41 @@ class Selection:
         return Population.from_labels(classes, labels, rows, naming=naming)
 
     def rows(self, shards: ShardSet, parts: int | None = None) -> np.ndarray:
-        """Those of the split that pass `where`, before any subset."""
-        catalog = catalog_of(shards)
-        size = len(shards) if parts is None else int(catalog.part_edges[parts])
-        return self._kept(shards, catalog.runs_of(self.split, parts), size)[0]
+        """Return the rows of the split that pass `where`, before any subset is taken."""
+        return self._rows_and_positions(shards, parts)[0]
 
-    def _thinned(self, population: Population) -> Population:
+    def _subset_of(self, population: Population) -> Population:
         return population if self.subset is None else population.subset(self.subset, self.seed)
 
-    def _kept(self, shards: ShardSet, runs: Runs, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, of the first `size`, that are in these runs and pass `where`, and positions."""
+    def _rows_and_positions(
+        self, shards: ShardSet, parts: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the samples of the first `parts` parts that are in the split and pass `where`."""
         catalog, found = catalog_of(shards), []
-        mask, ends = self._mask(shards)[:size], np.append(runs.starts + runs.counts, 0)
+        size = len(shards) if parts is None else int(catalog.part_edges[parts])
+        runs = catalog.runs_of(self.split, parts)
+        # The extra 0 is for positions before the first run, whose search below gives index -1.
+        ends = np.append(runs.starts + runs.counts, 0)
+        everything = np.broadcast_to(True, size)
+        mask = everything if self.where is None else mask_of(shards, self.where)[:size]
         with contextlib.closing(catalog.storage.fresh()) as storage:
             for first in range(0, size, _ROWS_AT_ONCE):
                 rows = first + np.flatnonzero(mask[first : first + _ROWS_AT_ONCE])
                 positions = catalog.positions_in_order(storage, "all", rows)
-                inside = positions < ends[runs.starts.searchsorted(positions, "right") - 1]
-                found.append((rows[inside], positions[inside]))
+                in_split = positions < ends[runs.starts.searchsorted(positions, "right") - 1]
+                found.append((rows[in_split], positions[in_split]))
         rows, positions = map(np.concatenate, zip(*found, strict=True))
         if not len(rows):
             raise InputError(f"No sample of the {self.split} split satisfies where=. Loosen it.")
         return rows, positions
 
-    def _mask(self, shards: ShardSet) -> np.ndarray:
-        if self.where is None:
-            return np.broadcast_to(True, len(shards))
-        return mask_of(shards, self.where)
-
 
 class SelectedPlan(Plan):
-    """The plan over a selection from a shard set's first `parts` parts."""
+    """The plan over a selection from a shard set's first `parts` parts.
+
+    With `balance_by`, the plan's classes are the values of those columns, while a batch's `label`
+    still holds the stored class. Most of this class deals with that difference.
+    """
 
     def __init__(
         self, shards: ShardSet, selection: Selection, sampling: SamplingOptions, parts: int
@@ -132,17 +153,16 @@ class SelectedPlan(Plan):
             )
         self._shards, self._parts = shards, parts
         self._catalog, self._selection = catalog_of(shards), selection
-        self._leaves_out_unknown = False
         super().__init__(population, sampling)
 
     def identity(self, epoch: int = 0) -> dict[str, Any]:
-        """Two splits, or two orders, can have the same counts and so the same population."""
+        """Add the split and the order, which equal populations would not tell apart."""
         stored = not self.sampling.shuffle and not self._selection.in_input_order
         order = {"shuffle": "stored"} if stored else {}
         return {"split": self._selection.split, **super().identity(epoch), **order}
 
     def class_weights(self, epoch: int = 0) -> np.ndarray:
-        """Always for the stored classes, which are what a batch's `label` holds."""
+        """Return weights for the stored classes, which are what a batch's `label` holds."""
         if not self._selection.balance_by:
             return super().class_weights(epoch)
         shares = self._label_shares(epoch)[1:]
@@ -150,26 +170,23 @@ class SelectedPlan(Plan):
         weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
         return weights
 
-    def remarks(self) -> list[str]:
-        if not self._selection.balance_by:
-            return super().remarks()
-        share = self._label_shares(0)[0]
-        unlabelled = (
-            f"Under balance_by=, {share:.1%} of the draws have no label, and come with the label "
-            "-1. Give the loss ignore_index=-1, or leave them out with where='_label >= 0'."
-        )
-        others = [remark for key, remark in self._remarks.items() if key != "unlabelled"]
-        if self._leaves_out_unknown:
-            others.append(self._never_drawn())
-        return [*others, unlabelled] if share else others
+    def warnings(self) -> dict[str, str]:
+        messages = dict(super().warnings())
+        if self._selection.balance_by:
+            # To the plan, "unlabelled" means that a value of `balance_by` is unknown.
+            messages.pop("unlabelled", None)
+            if self.leaves_out_unlabelled:
+                messages["never drawn"] = self._never_drawn_message()
+            if share := self._label_shares(0)[0]:
+                messages["unlabelled"] = (
+                    f"Under balance_by=, {share:.1%} of the draws have no label, and come with the "
+                    "label -1. Give the loss ignore_index=-1, or leave them out with "
+                    "where='_label >= 0'."
+                )
+        return messages
 
-    def _review(self, mix: Mix) -> dict[str, str]:
-        unknown = ~self.population.labelled
-        self._leaves_out_unknown |= bool(unknown.any() and not mix.weights[unknown].any())
-        return super()._review(mix)
-
-    def _never_drawn(self) -> str:
-        """Says which samples `balance_by` leaves out because their value is unknown."""
+    def _never_drawn_message(self) -> str:
+        """Describe the samples that `balance_by` leaves out because their value is unknown."""
         columns = list(self._selection.balance_by)
         frame = stored_obs(self._shards, list(dict.fromkeys([*columns, "_source"])))
         frame = frame.iloc[self._selection.rows(self._shards, self._parts)]
@@ -185,9 +202,10 @@ class SelectedPlan(Plan):
         )
 
     def _label_shares(self, epoch: int) -> np.ndarray:
-        """The share of the draws for no label, and then for each stored class."""
+        """Return the share of the draws that has no label, and then that of each stored class."""
         population, catalog = self.population, self._catalog
-        each = np.repeat(self._mix(epoch).shares / population.sizes, np.diff(population.first_runs))
+        # For each of the population's runs, the share of one of its samples.
+        each = np.repeat(self.shares(epoch) / population.sizes, np.diff(population.first_runs))
         # A population's run lies inside one stored run, and so has one label.
         labels = catalog.labels_at(population.positions(population.run_starts))
         return np.bincount(
@@ -195,12 +213,15 @@ class SelectedPlan(Plan):
         )
 
 
-def _naming(shards: ShardSet, label: tuple[str, ...], classes: tuple[ClassName, ...]) -> "Schema":
-    return replace(shards.schema, label=label, classes=classes) if label else shards.schema
+def _schema_with_classes(
+    shards: ShardSet, label: tuple[str, ...], classes: tuple[ClassName, ...]
+) -> "Schema":
+    """Return the schema in which `ratios` looks up its names under `balance_by`."""
+    return replace(shards.schema, label=label, classes=classes)
 
 
 def _joint_classes(frame: "pd.DataFrame") -> tuple[tuple[ClassName, ...], np.ndarray]:
-    """The combinations of values that occur, in order, and each row's. Any unknown gives -1."""
+    """Return the combinations of values that occur, and each row's code: -1 if any is unknown."""
     from shardify._schema.encoders import text_of
 
     columns = [text_of(column) for _, column in frame.items()]

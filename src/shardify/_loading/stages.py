@@ -1,11 +1,15 @@
-"""The loader's three stages: plan, read and collate. Each is a generator."""
+"""The three stages of an iteration. Each is a generator that consumes the one before it.
+
+`PlanStage` yields windows, `ReadStage` turns them into tasks, and `collate_stage` runs the tasks on
+threads and yields batches.
+"""
 
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,185 +17,206 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from shardify._core.cores import ranks_on_node, usable_cores
-from shardify._loading.batches import BatchMaker, Make
-from shardify._loading.prefetch import Failure, PrefetchTask, run_ahead
-from shardify._loading.readers import Feed, Request
-from shardify._loading.samples import Drawn, Surroundings
-from shardify._sampling.plan import Window
+from shardify._loading.batches import BatchMaker, BatchSamples, MakeBatches
+from shardify._loading.prefetch import Failure, PrefetchTask, Tasks, prefetch
+from shardify._loading.readers import Reader
+from shardify._sampling.plan import Plan, Window
+from shardify._sampling.state import Checkpoint
 
-_MOST_THREADS = 8
-"""Past this, threads mostly queue for the GIL."""
+_MAX_THREADS = 8
+"""More threads than this mostly wait for the GIL."""
 
 _RELEASE_SECONDS = 0.05
-"""How long to wait for a straggling batch to free its window's buffer, before taking a third."""
+"""How long to wait for a window's last batch to free its buffer, before allocating a third."""
 
 
-def worker_share() -> tuple[int, int]:
-    """Which of a `DataLoader`'s workers this process is, and how many there are."""
+def worker_and_count() -> tuple[int, int]:
+    """Return which of a `DataLoader`'s workers this process is, and how many there are."""
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
 
 
-def every_nth(windows: Iterator[Window], first: int, step: int) -> Iterator[Window]:
-    """Only the batches `first`, `first + step` and so on."""
-    for window in windows:
-        sizes = np.diff(window.offsets)
-        own = np.zeros(len(sizes), bool)
-        own[first::step] = True
-        first = first - len(sizes) if first >= len(sizes) else (first - len(sizes)) % step
-        if own.all():
-            yield window
-        elif own.any():
-            draws = np.repeat(own, sizes)
-            offsets = np.concatenate([[0], sizes[own].cumsum()])
-            yield Window(window.positions[draws], offsets, window.seeds[draws])
+@dataclass(frozen=True, eq=False)
+class PlanStage:
+    """Yields the windows of one iteration. Worker k of n keeps only the steps k, k + n, ..."""
+
+    plan: Plan
+    start: Checkpoint
+    rank: int
+    world_size: int
+
+    def __call__(self) -> Iterator[Window]:
+        first, workers = worker_and_count()
+        for window in self.plan.windows(self.start.progress, self.rank, self.world_size):
+            sizes = np.diff(window.offsets)
+            is_ours = np.zeros(len(sizes), bool)
+            is_ours[first::workers] = True
+            first = (first - len(sizes)) % workers
+            if is_ours.all():
+                yield window
+            elif is_ours.any():
+                draws = np.repeat(is_ours, sizes)
+                offsets = np.concatenate([[0], sizes[is_ours].cumsum()])
+                yield Window(window.positions[draws], offsets, window.seeds[draws])
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in the iteration, over all workers."""
+        return self.plan.remaining(self.start.progress, self.world_size)
+
+    def skip(self, steps: int) -> "PlanStage":
+        """Return this stage without its first `steps` steps."""
+        progress = self.start.progress.advance(self.world_size, min(steps, self.steps))
+        return replace(self, start=replace(self.start, progress=progress))
 
 
-def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
+def _task_with_future(work: Callable[[], Any], reader: Reader) -> tuple[PrefetchTask, Future[Any]]:
+    """Return a task that does some reading, and a future for its result or its error."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    return PrefetchTask(run, makes_batches=False, interrupt=reader.close), future
 
 
-class _Load:
-    """A window being read: the jobs that read it, and the jobs that make its batches."""
+class _WindowTasks:
+    """Looks up a window's samples, and gives the tasks that read them and that make its batches.
 
-    def __init__(self, window: Window, request: Request, feed: Feed, at_once: int) -> None:
-        self.window, self.request, self._feed = window, request, feed
+    Attributes:
+        groups: For each batch task, the offsets in the window at which its batches start and end.
+        reads: The futures of the read tasks, until a batch task has seen them all finish.
+        released: Set once every batch is made, when the window's buffer can be reused.
+    """
+
+    def __init__(
+        self, window: Window, reader: Reader, maker: BatchMaker, make: MakeBatches, group_size: int
+    ) -> None:
+        self._seeds, self._reader, self._maker, self._make = window.seeds, reader, maker, make
+        self._request = reader.request(window.positions)
         offsets = window.offsets.tolist()
-        step = max(at_once // offsets[1], 1)
+        step = max(group_size // offsets[1], 1)
         self.groups = [offsets[at : at + step + 1] for at in range(0, len(offsets) - 1, step)]
-        self.pending: list[Future[None]] = []
-        self._made = itertools.count(1)
+        self.reads: list[Future[None]] = []
+        self._groups_done = itertools.count(1)
         self.released = threading.Event()
 
-    def reads(self) -> list[PrefetchTask]:
-        self._scanned, reads = self.request.start()
-        self.pending = [Future() for _ in reads]
-        pairs = zip(self.pending, reads, strict=True)
-        return [
-            PrefetchTask(partial(_settle, future, read), False, self._feed.close)
-            for future, read in pairs
-        ]
+    def read_tasks(self) -> list[PrefetchTask]:
+        """Allocate the window's buffer, and return the tasks that fill it."""
+        self._buffer, reads = self._request.start()
+        pairs = [_task_with_future(read, self._reader) for read in reads]
+        self.reads = [future for _, future in pairs]
+        return [task for task, _ in pairs]
 
-    def batches(self, around: Surroundings, make: Make) -> Iterator[PrefetchTask]:
+    def batch_tasks(self) -> Iterator[PrefetchTask]:
         for offsets in self.groups:
-            yield PrefetchTask(partial(self._batches, offsets, around, make), True)
+            yield PrefetchTask(partial(self._make_group, offsets), True)
 
-    def _batches(self, offsets: list[int], around: Surroundings, make: Make) -> Any:
-        def together(edges: list[int]) -> tuple[list[Any], int]:
-            part = slice(edges[0], edges[-1])
-            drawn = Drawn(around, self._scanned, self.request, self.window.seeds, part)
-            return make(drawn, [edge - part.start for edge in edges])
-
+    def _make_group(self, offsets: list[int]) -> tuple[list[Any], int]:
         try:
-            for future in self.pending:
+            for future in self.reads:
                 future.result()
-            self.pending = []
+            self.reads = []
             if len(offsets) > 2:
                 with suppress(Exception):
-                    return together(offsets)
-            # One at a time after a failure too, so that the batches before it come as usual.
-            batches, size = together(offsets[:2])
+                    return self._collate(offsets)
+            # There is one batch, or the group failed. Going batch by batch finds the one at
+            # fault, so that the batches before it are delivered as usual.
+            batches, size = self._collate(offsets[:2])
             try:
                 for pair in itertools.pairwise(offsets[1:]):
-                    batches += together(list(pair))[0]
+                    batches += self._collate(list(pair))[0]
             except Exception as error:
                 batches.append(Failure(error))
             return batches, size
         finally:
-            if next(self._made) == len(self.groups):
-                del self._scanned
+            if next(self._groups_done) == len(self.groups):
+                del self._buffer
                 self.released.set()
+
+    def _collate(self, offsets: list[int]) -> tuple[list[Any], int]:
+        draws = slice(offsets[0], offsets[-1])
+        samples = BatchSamples(self._maker, self._buffer, self._request, self._seeds, draws)
+        return self._make(samples, [offset - draws.start for offset in offsets])
 
 
 @dataclass(frozen=True, eq=False)
 class ReadStage:
-    """Windows to jobs.
+    """Turns windows into tasks.
 
-    Among one window's batches come the reads of the next, and the look-up of the one after that.
-    So two windows are in memory, and the storage hears of a read a window before it is needed.
+    A window is looked up in the index, then read, and then made into batches. These steps
+    overlap: among the batch tasks of window n come the read tasks of n + 1 and the look-up of
+    n + 2. So two windows are in memory, and remote storage can start on a window in advance.
     """
 
-    around: Surroundings
-    batches: BatchMaker
-    sample_bytes: int
+    reader: Reader
+    maker: BatchMaker
 
-    def __call__(self, windows: Iterator[Window]) -> Generator[PrefetchTask, None, None]:
-        feed, make = self.around.feed.open(), self.batches.maker()
-        at_once = self.batches.at_once(self.sample_bytes)
+    def __call__(self, windows: Iterator[Window]) -> Tasks:
+        maker = self.maker
+        make, group_size = maker.make_function(), maker.group_size(self.reader.sample_bytes)
+        with closing(self.reader.open()) as reader:
 
-        def look_up() -> _Load | None:
-            window = next(windows, None)
-            return _Load(window, feed.request(window.positions), feed, at_once) if window else None
+            def look_up_next() -> _WindowTasks | None:
+                window = next(windows, None)
+                return _WindowTasks(window, reader, maker, make, group_size) if window else None
 
-        def looking() -> tuple[Future[_Load | None], PrefetchTask]:
-            future: Future[_Load | None] = Future()
-            return future, PrefetchTask(partial(_settle, future, look_up), False, feed.close)
-
-        reading: list[Future[None]] = []
-        try:
-            future, job = looking()
-            yield job
-            previous: _Load | None = None
-            current: _Load | None = None
+            look_up, looked_up = _task_with_future(look_up_next, reader)
+            yield look_up
+            unfinished_reads: list[Future[None]] = []
+            previous: _WindowTasks | None = None
+            current: _WindowTasks | None = None
             while True:
                 count = len(current.groups) if current else 0
-                batches = current.batches(self.around, make) if current else iter(())
-                # A few batches first: by then the last window's buffer is free for the next.
-                lead = count // 8
-                yield from itertools.islice(batches, lead)
-                coming = None if future.exception() else future.result()
-                if coming is None:
+                batches = current.batch_tasks() if current else iter(())
+                # 1. Start an eighth of the batches. Meanwhile the previous window's last batches
+                # finish, which frees its buffer for the following window.
+                head = count // 8
+                yield from itertools.islice(batches, head)
+
+                # 2. If there is no following window, or its look-up failed, finish this one.
+                following = None if looked_up.exception() else looked_up.result()
+                if following is None:
                     yield from batches
-                    # Ending closes the feed, through which other threads may still be reading.
-                    wait(reading)
-                    future.result()
+                    wait(unfinished_reads)  # Closing the reader would interrupt them.
+                    looked_up.result()  # Raises the look-up's error, if there was one.
                     return
-                if previous and lead:
+
+                # 3. Spread the reads over the next three quarters of the remaining batches.
+                if previous and head:
                     previous.released.wait(_RELEASE_SECONDS)
-                future, job = looking()
-                others = coming.reads()
-                reading = [read for read in (*reading, *coming.pending) if not read.done()]
-                others.insert(0 if current else 1, job)
-                yield from _interleave(others, batches, (count - lead) * 3 // 4)
-                del others, batches
-                previous, current = current, coming
-        finally:
-            feed.close()
+                look_up, looked_up = _task_with_future(look_up_next, reader)
+                reads = following.read_tasks()
+                unfinished_reads = [f for f in unfinished_reads + following.reads if not f.done()]
+                # At the start of an iteration, the very first read is more urgent than a look-up.
+                reads.insert(0 if current else 1, look_up)
+                yield from _interleave(reads, batches, (count - head) * 3 // 4)
+                del reads, batches  # They refer to buffers.
+                previous, current = current, following
 
 
 def _interleave(
-    others: list[PrefetchTask], batches: Iterator[PrefetchTask], among: int
+    reads: list[PrefetchTask], batches: Iterator[PrefetchTask], span: int
 ) -> Iterator[PrefetchTask]:
-    """All of both, with `others` spread over the first `among` batches."""
+    """Yield all of both, with `reads` spread evenly over the first `span` of `batches`."""
     given = 0
-    for number, job in enumerate(others):
-        due = number * among // len(others)
+    for number, read in enumerate(reads):
+        due = number * span // len(reads)
         yield from itertools.islice(batches, due - given)
         given = due
-        yield job
+        yield read
     yield from batches
 
 
-@dataclass(frozen=True)
-class CollateStage:
-    """Jobs to batches, on threads. None stands for this process's part of the usable cores."""
-
-    threads: int | None
-
-    def __call__(self, jobs: Generator[PrefetchTask, None, None]) -> Generator[Any, None, None]:
-        sharers = ranks_on_node() * worker_share()[1]
-        with closing(run_ahead(jobs, thread_count(self.threads, sharers), sharers)) as groups:
-            for group in groups:
-                # Nothing here may hold on to a batch, or its memory could not be used again.
-                while group:
-                    if isinstance(group[0], Failure):
-                        raise group.pop(0).error
-                    yield group.pop(0)
+def collate_stage(tasks: Tasks, threads: int | None) -> Generator[Any, None, None]:
+    """Run the tasks on threads, and yield their batches in order."""
+    processes = ranks_on_node() * worker_and_count()[1]
+    return prefetch(tasks, thread_count(threads, processes), processes)
 
 
-def thread_count(threads: int | None, sharers: int) -> int:
-    """The threads asked for, or else this process's part of the cores that `sharers` share."""
-    return threads or min(usable_cores(sharers), _MOST_THREADS)
+def thread_count(threads: int | None, processes: int) -> int:
+    """Return the threads asked for, or else one process's part of the usable cores."""
+    return threads or min(usable_cores(processes), _MAX_THREADS)

@@ -1,146 +1,162 @@
-"""How the workers of a user's `DataLoader` agree on where an iteration starts.
+"""How the workers of a user's own `DataLoader` agree on where an iteration starts.
 
-They have no channel to each other or back to their parent, they may start in any order, and any of
-them may be killed. So they meet in a temporary folder, where making a link is an atomic vote and
-nobody ever waits.
+Each worker has a copy of `loader.dataset`, and all must start at the same step of the same epoch.
+They have no channel to each other or to their parent, they start in any order, and any of them may
+be killed. So they use files in a temporary folder, and none of them ever waits for another:
+
+1. A worker computes an `IterationId`, which is the same for all workers of one iteration.
+2. It reads the files `1`, `2`, ..., one for each recent iteration. If one of them has its id, it
+   starts where that file says.
+3. Otherwise it chooses the start, writes it to a draft, and hard-links the draft to the next free
+   number. If another worker took that number first, the link fails and it goes back to step 2.
+
+The parent reads the same files to learn which epochs its workers have run. After `set_epoch` or
+`load_state_dict` it writes the file `next`, since persistent workers get no new copy of it.
 """
 
 import contextlib
 import json
 import multiprocessing
-import multiprocessing.context
-import multiprocessing.util
 import os
 import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable
+from dataclasses import astuple
+
+# Python does not document these two. tests/loading/test_undocumented_apis.py checks them.
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardify._sampling.state import Checkpoint, Progress
 
-_ROUNDS_KEPT = 16
+_ITERATIONS_KEPT = 16
 
 
-class Ticket(NamedTuple):
+class IterationId(NamedTuple):
     """What the workers of one iteration of one `DataLoader` have in common.
 
     Attributes:
-        seed: The `DataLoader`'s. It repeats where a user seeds torch before each epoch.
-        launch: The serial number of worker 0 among its parent's processes, as this worker sees it.
-        iteration: How many this worker has been through, which is none unless it is persistent.
+        seed: The `DataLoader`'s base seed. It repeats if the user seeds torch before each epoch.
+        first_process: The N in worker 0's name, `Process-N`, as estimated from this worker's name.
+        iteration: How many iterations this worker has begun before. 0 unless it is persistent.
     """
 
     workers: int
     seed: int
-    launch: int
+    first_process: int
     iteration: int
 
     @classmethod
-    def of(cls, info: Any, iteration: int) -> "Ticket":
-        serial = re.search(r"\d+$", multiprocessing.current_process().name)
-        launch = int(serial[0]) - info.id if serial else 0
-        return cls(info.num_workers, info.seed - info.id, launch, iteration)
+    def of(cls, worker: Any, iteration: int) -> "IterationId":
+        """Compute the id from torch's `get_worker_info()`."""
+        number = re.search(r"\d+$", multiprocessing.current_process().name)
+        first_process = int(number[0]) - worker.id if number else 0
+        return cls(worker.num_workers, worker.seed - worker.id, first_process, iteration)
 
-    def matches(self, other: "Ticket") -> bool:
-        # Another thread may start a process between two workers. Launches are `workers` apart.
-        near = abs(self.launch - other.launch) < self.workers
-        return near and self._replace(launch=other.launch) == other
+    def matches(self, other: "IterationId") -> bool:
+        # The estimates differ a little if another thread started a process between two workers.
+        # Those of two iterations differ by at least `workers`.
+        is_near = abs(self.first_process - other.first_process) < self.workers
+        return is_near and self._replace(first_process=other.first_process) == other
 
 
-class Entry(NamedTuple):
-    """A start. `generation` counts the times that the parent has moved its own position."""
+class IterationStart(NamedTuple):
+    """What one file holds. `generation` is the parent's `EpochState.generation`."""
 
     generation: int
     start: Checkpoint
-    ticket: Ticket | None = None
+    id: IterationId | None = None
 
 
 class WorkerSync:
-    """Shared with child processes. Any other copy is a new, empty ledger."""
+    """The temporary folder. It is shared with child processes, and other copies get a new one."""
 
     def __init__(self) -> None:
         self._root = Path(tempfile.gettempdir(), f"shardify-{uuid.uuid4().hex}")
-        # Unlike weakref's, this finaliser runs when a child exits, and only in its own process.
-        multiprocessing.util.Finalize(self, shutil.rmtree, (self._root, True), exitpriority=0)
+        # Unlike `weakref.finalize`, this runs only in the process that set it up, and also when
+        # that process is a forked child, which exits without running `atexit`.
+        Finalize(self, shutil.rmtree, (self._root, True), exitpriority=0)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if multiprocessing.context.get_spawning_popen():
-            return super().__reduce_ex__(protocol)
-        return WorkerSync, ()
+        is_for_a_child = get_spawning_popen() is not None
+        return super().__reduce_ex__(protocol) if is_for_a_child else (WorkerSync, ())
 
-    def post(self, entry: Entry) -> None:
+    def write_next(self, generation: int, start: Checkpoint) -> None:
         """In the parent: tell persistent workers where their next iteration starts."""
         folder = self._folder(os.getpid())
-        self._draft(folder, entry).replace(folder / "posted")
+        self._write_draft(folder, IterationStart(generation, start)).replace(folder / "next")
 
-    def latest(self, generation: int) -> Checkpoint | None:
-        """In the parent: where its workers last started, if they have in this generation."""
-        return _latest(_rounds(self._folder(os.getpid())), generation)
+    def read_next(self) -> IterationStart | None:
+        """In a worker: return what the parent last gave to `write_next`."""
+        return _read(self._folder(_parent_pid()) / "next")
 
-    def posted(self) -> Entry | None:
-        """In a worker: what its parent last posted."""
-        return _read(self._folder(_parent()) / "posted")
+    def last_start(self, generation: int) -> Checkpoint | None:
+        """In the parent: return where its workers last started, if they did in this generation."""
+        return _last_start(_read_iterations(self._folder(os.getpid())), generation)
 
-    def join(
-        self, ticket: Ticket, generation: int, choose: Callable[[Checkpoint | None], Checkpoint]
+    def agree(
+        self, id: IterationId, generation: int, choose: Callable[[Checkpoint | None], Checkpoint]
     ) -> Checkpoint:
-        """In a worker: its iteration's start. The first to ask chooses it, given the one before."""
-        folder = self._folder(_parent())
+        """In a worker: return where its iteration starts.
+
+        The first worker to ask calls `choose` with the generation's previous start, if any.
+        """
+        folder = self._folder(_parent_pid())
         while True:
-            rounds = _rounds(folder)
-            for entry in rounds.values():
-                if entry.ticket and entry.ticket.matches(ticket):
-                    return entry.start
-            start, number = choose(_latest(rounds, generation)), max(rounds, default=0) + 1
-            draft = self._draft(folder, Entry(generation, start, ticket))
+            iterations = _read_iterations(folder)
+            for iteration in iterations.values():
+                if iteration.id and iteration.id.matches(id):
+                    return iteration.start
+            start = choose(_last_start(iterations, generation))
+            number = max(iterations, default=0) + 1
+            draft = self._write_draft(folder, IterationStart(generation, start, id))
             try:
                 os.link(draft, folder / str(number))
             except FileExistsError:
                 continue
             finally:
                 draft.unlink()
-            (folder / str(number - _ROUNDS_KEPT)).unlink(missing_ok=True)
+            (folder / str(number - _ITERATIONS_KEPT)).unlink(missing_ok=True)
             return start
 
-    def _folder(self, pid: int) -> Path:
-        """Ranks that were spawned with one loader have one root, and a folder each."""
-        return self._root / str(pid)
+    def _folder(self, parent_pid: int) -> Path:
+        """Return one parent's subfolder. Ranks that inherit the same loader each have their own."""
+        return self._root / str(parent_pid)
 
-    def _draft(self, folder: Path, entry: Entry) -> Path:
+    def _write_draft(self, folder: Path, record: IterationStart) -> Path:
         self._root.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(exist_ok=True)
-        path, progress = folder / f"draft-{os.getpid()}", entry.start.progress
-        start = entry.start.parts, progress.epoch, progress.stints, entry.start.fixed_rounding
-        row = entry.generation, start, entry.ticket
-        path.write_text(json.dumps(row))
+        path = folder / f"draft-{os.getpid()}"
+        path.write_text(json.dumps(record, default=astuple))
         return path
 
 
-def _parent() -> int:
+def _parent_pid() -> int:
     parent = multiprocessing.parent_process()
     return (parent and parent.pid) or os.getppid()
 
 
-def _read(path: Path) -> Entry | None:
+def _read(path: Path) -> IterationStart | None:
     try:
-        generation, (parts, epoch, stints, fixed_rounding), ticket = json.loads(path.read_text())
+        generation, (parts, (epoch, steps), fixed_rounding), id = json.loads(path.read_text())
     except FileNotFoundError:
         return None
-    start = Checkpoint(parts, Progress(epoch, tuple(map(tuple, stints))), fixed_rounding)
-    return Entry(generation, start, ticket and Ticket(*ticket))
+    start = Checkpoint(parts, Progress(epoch, tuple(map(tuple, steps))), fixed_rounding)
+    return IterationStart(generation, start, id and IterationId(*id))
 
 
-def _rounds(folder: Path) -> dict[int, Entry]:
-    """The workers' iterations, by number and in order."""
+def _read_iterations(folder: Path) -> dict[int, IterationStart]:
+    """Return the workers' recent iterations by number, oldest first."""
     numbers = []
     with contextlib.suppress(FileNotFoundError):
         numbers = sorted(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
-    return {number: entry for number in numbers if (entry := _read(folder / str(number)))}
+    return {number: record for number in numbers if (record := _read(folder / str(number)))}
 
 
-def _latest(rounds: dict[int, Entry], generation: int) -> Checkpoint | None:
-    own = (entry.start for entry in reversed(rounds.values()) if entry.generation == generation)
-    return next(own, None)
+def _last_start(iterations: dict[int, IterationStart], generation: int) -> Checkpoint | None:
+    starts = [record.start for record in iterations.values() if record.generation == generation]
+    return starts[-1] if starts else None

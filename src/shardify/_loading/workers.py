@@ -1,14 +1,21 @@
-"""Making batches in worker processes, for `num_workers=`."""
+"""Running the loader's stages in worker processes, for `num_workers=`.
+
+Each iteration starts a torch `DataLoader`. Most of this module turns the ways in which that can
+hang or fail obscurely into errors that name the cause.
+"""
 
 import errno
 import os
 import pickle
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+
+# Python does not document this class. tests/loading/test_undocumented_apis.py checks it.
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,37 +24,142 @@ import webdataset as wds
 
 from shardify._core.errors import ShardifyError
 from shardify._core.system_errors import permission_message
-from shardify._loading.epoch_state import PlanStage
-
-_FEEDER_SECONDS = 1.0
+from shardify._loading.options import RuntimeOptions
+from shardify._loading.stages import PlanStage
 
 _SPARE_FILES = 8
-"""Handing a batch over takes sockets too. A worker that cannot open one would wait forever."""
+"""Sending a batch also takes sockets. A worker that cannot open one would wait forever."""
 
-_LIVE: set[Any] = set()
-"""Iterators with workers. Collected in a cycle, their queues would close before the workers end."""
+_iterators: set[Any] = set()
+"""Hides running iterators from the cycle collector, which would close their queues too early."""
 
 
 class WorkerError(ShardifyError, RuntimeError):
-    """A batch cannot get from a worker to the loop. Like torch's, it is a `RuntimeError`."""
+    """A batch cannot get from a worker to the loop. Like torch's errors, it is a `RuntimeError`."""
 
 
-def _open_spare_files() -> None:
+def batches_from_workers(
+    plan: PlanStage, stages: Sequence[Callable[..., Any]], runtime: RuntimeOptions
+) -> Generator[Any, None, None]:
+    """Yield the workers' batches in order. No worker outlives the generator."""
+    _silence_sparse_notices()
+    # Seed the workers, and so the user's transforms, without touching torch's global generator.
+    key = (plan.plan.sampling.seed, plan.start.progress.epoch, plan.rank, plan.steps)
+    loader = torch.utils.data.DataLoader(
+        wds.DataPipeline(plan, *stages, _errors_as_values),
+        batch_size=None,
+        collate_fn=_pickle_batch,
+        num_workers=runtime.num_workers,
+        pin_memory=runtime.pin_memory,
+        generator=torch.Generator().manual_seed(hash(key) % 2**63),
+    )
+    batches, threads_before, queue_threads = None, set(threading.enumerate()), []
+    try:
+        batches = iter(loader)
+        _iterators.add(batches)
+        started = set(threading.enumerate()) - threads_before
+        queue_threads = [thread for thread in started if thread.name == "QueueFeederThread"]
+        for batch in batches:
+            if isinstance(batch, _ErrorInWorker):
+                raise batch.error
+            yield batch
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # torch's frames refer to the iterator.
+        if explained := _explain(error):
+            raise explained from error
+        raise
+    finally:
+        # torch stops the workers and closes their queues when the last reference is dropped.
+        _iterators.discard(batches)
+        del batches
+        for thread in queue_threads:
+            thread.join(timeout=1)
+
+
+@cache
+def _silence_sparse_notices() -> None:
+    """Use up torch's two once-per-process notices about rebuilding a CSR tensor."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), (1, 1))
+
+
+@dataclass(frozen=True)
+class _ErrorInWorker:
+    """Sends an error in place of a batch. torch would rebuild it from text, losing attributes."""
+
+    error: ShardifyError
+
+
+def _errors_as_values(batches: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from batches
+    except ShardifyError as error:
+        error.add_note("In a worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        yield _ErrorInWorker(error)
+
+
+@dataclass(frozen=True)
+class _Pickled:
+    """A value that is already pickled. Unpickling this wrapper gives the value itself."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def _pickle_batch(batch: Any) -> _Pickled | _ErrorInWorker:
+    """In a worker: pickle the batch now, so that a failure reaches the training loop.
+
+    The queue would pickle it on a background thread. A failure there (no shared memory left, or a
+    transform's result that cannot be pickled) loses the batch, and the loop waits forever.
+    """
+    if isinstance(batch, _ErrorInWorker):
+        return batch
+    try:
+        data = bytes(ForkingPickler.dumps(batch))
+        _check_spare_files()
+    except (OSError, RuntimeError) as error:
+        if explained := _find_system_limit(error):
+            return _ErrorInWorker(explained)
+        raise
+    return _Pickled(data)
+
+
+def _check_spare_files() -> None:
     """Raise `OSError` if this process is at, or close to, its limit of open files."""
     with ExitStack() as opened:
         for _ in range(_SPARE_FILES):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
-def _diagnose(error: Exception) -> WorkerError | None:
-    """The limit or permission that kept a batch from being handed over, if one did.
+def _explain(error: BaseException) -> WorkerError | None:
+    """Return a clearer error for a failure to start the workers or to receive a batch."""
+    if isinstance(error, ShardifyError) or not isinstance(error, EOFError | OSError | RuntimeError):
+        return None
+    if "in DataLoader worker process" in str(error):  # torch is passing on a transform's error.
+        return None
+    if explained := _find_system_limit(error):
+        return explained
+    # A tensor's memory is fetched from its worker, which may die before torch has noticed.
+    if isinstance(error, EOFError | ConnectionError | FileNotFoundError):
+        return WorkerError(
+            "A DataLoader worker died while sending a batch. If it printed no error, the system "
+            "may have killed it for lack of memory: try fewer num_workers, or a smaller "
+            "shuffle_buffer."
+        )
+    return None
 
-    torch reports these as text, and a process with no file descriptor left only sees that a
-    connection has ended or that a message is incomplete.
+
+def _find_system_limit(error: Exception) -> WorkerError | None:
+    """Return an error that names the limit or permission that kept a batch from being sent.
+
+    torch reports these only as text. A process with no file descriptor left may just see that a
+    connection has ended or that a message is incomplete, so that limit is probed directly.
     """
     text = str(error)
     try:
-        _open_spare_files()
+        _check_spare_files()
     except OSError as probe:
         text = str(probe)
     if os.strerror(errno.EMFILE) in text or "items of ancdata" in text:
@@ -63,106 +175,3 @@ def _diagnose(error: Exception) -> WorkerError | None:
         )
     message = permission_message(error)
     return WorkerError(message) if message else None
-
-
-@dataclass(frozen=True)
-class _Pickled:
-    """Arrives as the value itself.
-
-    A queue pickles on a thread of its own, where a failure (no shared memory left, or a transform's
-    result that cannot be pickled) loses the batch and leaves the consumer waiting for ever.
-    """
-
-    data: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
-
-
-@dataclass(frozen=True)
-class _Raised:
-    """torch would rebuild the error from its text, without its attributes."""
-
-    error: ShardifyError
-
-
-def _errors_as_values(batches: Iterator[Any]) -> Iterator[Any]:
-    try:
-        yield from batches
-    except ShardifyError as error:
-        error.add_note("In a worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
-        yield _Raised(error)
-
-
-def _pickled(batch: Any) -> _Pickled | _Raised:
-    if isinstance(batch, _Raised):
-        return batch
-    try:
-        data = bytes(ForkingPickler.dumps(batch))
-        _open_spare_files()
-    except (OSError, RuntimeError) as error:
-        if diagnosis := _diagnose(error):
-            return _Raised(diagnosis)
-        raise
-    return _Pickled(data)
-
-
-@cache
-def _silence_sparse_notices() -> None:
-    """Torch gives two, once a process, on rebuilding a CSR tensor. Users can act on neither."""
-    with warnings.catch_warnings(action="ignore"):
-        torch.sparse_csr_tensor(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), (1, 1))
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Name the cause of a failure to start the workers or to receive a batch."""
-    try:
-        yield
-    except (EOFError, OSError, RuntimeError) as error:
-        # torch raises a transform's error again, with the worker's traceback as its text.
-        if isinstance(error, ShardifyError) or "in DataLoader worker process" in str(error):
-            raise
-        if diagnosis := _diagnose(error):
-            raise diagnosis from error
-        # A tensor's memory is fetched from its worker, which may die before torch has noticed.
-        if isinstance(error, EOFError | ConnectionError | FileNotFoundError):
-            raise WorkerError(
-                "A DataLoader worker died while handing over a batch. If it printed no error, "
-                "the system may have killed it for lack of memory: try fewer num_workers, or a "
-                "smaller shuffle_buffer."
-            ) from error
-        raise
-
-
-def from_workers(
-    plan: PlanStage, stages: Sequence[Callable[..., Any]], workers: int, pin_memory: bool
-) -> Generator[Any, None, None]:
-    """The batches, in order. However it ends, no worker is left."""
-    _silence_sparse_notices()
-    # The workers' seeds, for the user's transforms, come from here and not from global state.
-    key = (plan.plan.sampling.seed, plan.start.progress.epoch, plan.rank, plan.steps)
-    loader = torch.utils.data.DataLoader(
-        wds.DataPipeline(plan, *stages, _errors_as_values),
-        batch_size=None,
-        collate_fn=_pickled,
-        num_workers=workers,
-        pin_memory=pin_memory,
-        generator=torch.Generator().manual_seed(hash(key) % 2**63),
-    )
-    with _explained():
-        batches: Any = iter(loader)
-    _LIVE.add(batches)
-    try:
-        with _explained():
-            for batch in batches:
-                if isinstance(batch, _Raised):
-                    raise batch.error
-                yield batch
-    finally:
-        batches._shutdown_workers()
-        _LIVE.discard(batches)
-        # Torch closes its queues, but does not wait for the threads that feed them.
-        for queue in getattr(batches, "_index_queues", ()):
-            if feeder := getattr(queue, "_thread", None):
-                feeder.join(_FEEDER_SECONDS)

@@ -149,15 +149,15 @@ def test_a_device_gets_the_same_batches(shards, device, options):
     assert_same(make(shards, device=device, **options), make(shards, **options))
 
 
-def test_dense_cells_cross_as_sparse_rows(shards):
-    class Crossings(torch.overrides.TorchFunctionMode):
+def test_dense_cells_are_copied_as_sparse_rows(shards):
+    class Copies(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.Tensor.to:
                 dimensions.add(args[0].dim())
             return function(*args, **kwargs or {})
 
     dimensions, loader = set(), make(shards, device="meta")
-    with Crossings():
+    with Copies():
         batch = next(iter(loader))
     assert dimensions == {1}
     assert batch["x"].is_meta and batch["obs"]["age"].is_meta

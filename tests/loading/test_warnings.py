@@ -48,11 +48,13 @@ MASKED = Dense(measured=True)
 
 @pytest.mark.parametrize("columns", ["donor_id", ["cell_type", "donor_id"]], ids=str)
 @pytest.mark.parametrize("ratios", [None, Schedule({0: "natural", 3: "balanced"})], ids=str)
-def test_balance_by_says_which_samples_it_never_draws(shards, columns, ratios):
+def test_balance_by_warns_which_samples_it_never_draws(shards, columns, ratios):
     arguments = {"balance_by": columns, "ratios": ratios, "collate": MASKED}
-    with pytest.warns(ShardifyWarning, match="35 of 90 samples.*every sample of .*partial") as said:
+    with pytest.warns(
+        ShardifyWarning, match="35 of 90 samples.*every sample of .*partial"
+    ) as caught:
         wds_loader(shards, **arguments)
-    (message,) = (str(warning.message) for warning in said)
+    (message,) = (str(warning.message) for warning in caught)
     assert "full" not in message
     remedy = re.search('where="(.*)"', message)[1]
     assert set(gathered(wds_loader(shards, where=remedy, **arguments))) <= set(range(5, 60))
@@ -69,9 +71,9 @@ def test_balancing_by_a_column_with_no_known_value_is_an_error(shards):
 
 
 def test_cells_in_no_batch_of_the_gene_ranking_get_a_warning(shards):
-    with pytest.warns(ShardifyWarning) as said:
+    with pytest.warns(ShardifyWarning) as caught:
         shards.gene_statistics("donor_id")
-    assert "35 of 90 cells have no known 'donor_id'" in str(said[0].message)
+    assert "35 of 90 cells have no known 'donor_id'" in str(caught[0].message)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,6 @@ def test_arguments_without_effect_get_a_warning(shards):
 )
 def test_a_decoder_that_fits_no_field_gets_a_warning(tmp_path, decode, message):
     shards = convert([{"sound.wav": b"RIFF", "label": "a"}], tmp_path, quiet=True)
-    with pytest.warns(ShardifyWarning) as said:
+    with pytest.warns(ShardifyWarning) as caught:
         wds_loader(shards, decode=decode)
-    assert message in str(said[0].message)
+    assert message in str(caught[0].message)

@@ -20,7 +20,7 @@ def shards(tmp_path_factory):
     adata.obsm["X_pca"] = np.arange(2.0 * len(adata)).reshape(-1, 2)
     adata.layers["spliced"] = adata.X[::-1]
     options = {"obsm": "X_pca", "layer": "spliced", "quiet": True}
-    return convert(adata, tmp_path_factory.mktemp("joint"), **options)
+    return convert(adata, tmp_path_factory.mktemp("grouped"), **options)
 
 
 def listed(value):
@@ -33,7 +33,7 @@ def listed(value):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "joint"),
+    ("arguments", "grouped"),
     [
         ({"obs": ["age", "donor_id"], "fields": ["x", "X_pca", "spliced"]}, True),
         ({"collate": Dense(normalize=10, log1p=True, dtype="bfloat16", measured=True)}, True),
@@ -44,19 +44,19 @@ def listed(value):
         ({"transform": lambda batch: batch}, False),
     ],
 )
-def test_they_are_the_same(shards, arguments, joint, monkeypatch):
+def test_grouping_changes_no_batch(shards, arguments, grouped, monkeypatch):
     cuts, cut = [], batches._cut
     monkeypatch.setattr(batches, "_cut", lambda value, rows: cuts.append(rows) or cut(value, rows))
 
     def epoch(samples):
-        monkeypatch.setattr(batches, "_JOINT_SAMPLES", samples)
+        monkeypatch.setattr(batches, "_GROUP_SAMPLES", samples)
         loader = wds_loader(shards, batch_size=6, shuffle_buffer=48, ratios="balanced", **arguments)
         return [listed(batch) for batch in loader]
 
     alone = epoch(0)
     assert not any(cuts)
     assert epoch(20) == epoch(1024) == alone
-    assert any(cuts) == joint
+    assert any(cuts) == grouped
 
 
 def test_cells_ragged_fields_are_padded_to_their_own_batchs_longest(tmp_path):

@@ -3,13 +3,13 @@ import tracemalloc
 
 import numpy as np
 
-from shardify._loading.buffers import Pool
+from shardify._loading.buffers import BufferPool
 
 SHAPE = (256, 1024)
 
 
-def test_a_block_is_lent_again_only_once_every_view_of_it_is_gone():
-    pool = Pool(8)
+def test_a_block_is_reused_only_once_every_view_of_it_is_gone():
+    pool = BufferPool(8)
     view = pool.empty(SHAPE, np.float32)[3:].view(np.uint8).T
     address = view.ctypes.data - 3 * 4096
     other = pool.empty(SHAPE, np.float32)
@@ -19,7 +19,7 @@ def test_a_block_is_lent_again_only_once_every_view_of_it_is_gone():
 
 
 def test_blocks_that_are_no_longer_needed_are_given_back():
-    pool = Pool(16)
+    pool = BufferPool(16)
     tracemalloc.start()
     try:
         [pool.empty(SHAPE, np.uint8) for _ in range(16)]
@@ -31,6 +31,6 @@ def test_blocks_that_are_no_longer_needed_are_given_back():
 
 
 def test_a_pickled_pool_leaves_its_blocks_behind():
-    pool = Pool(8)
+    pool = BufferPool(8)
     pool.empty(SHAPE, np.float32)
     assert len(pickle.dumps(pool)) < 200

@@ -1,3 +1,5 @@
+"""The prefetcher on its own, under more thread switches than a loader could provoke."""
+
 import gc
 import random
 import signal
@@ -8,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from shardify._loading.prefetch import PrefetchTask, run_ahead
+from shardify._loading.prefetch import PrefetchTask, prefetch
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -25,8 +27,8 @@ def racing():
     assert set(threading.enumerate()) <= before
 
 
-def numbered(count, pick, closed, fails=None):
-    """Jobs of uneven length and size. Each waits for an earlier one that does not deliver."""
+def numbered(count, rng, closed, fails=None):
+    """Tasks of uneven length and size. Each waits for an earlier one that makes no batch."""
 
     def run(number, ready, size, pause):
         ready.wait()
@@ -34,15 +36,15 @@ def numbered(count, pick, closed, fails=None):
             time.sleep(1e-4)
         if number == fails:
             raise KeyError(number)
-        return number, size
+        return [number], size
 
     try:
         for number in range(count):
             if number % 7 == 0:
                 ready = threading.Event()
                 yield PrefetchTask(ready.set, False)
-            size = pick.choice([0, 1 << 24, 1 << 40])
-            yield PrefetchTask(partial(run, number, ready, size, pick.random() < 0.1), True)
+            size = rng.choice([0, 1 << 24, 1 << 40])
+            yield PrefetchTask(partial(run, number, ready, size, rng.random() < 0.1), True)
     finally:
         closed.append(True)
 
@@ -51,10 +53,10 @@ def numbered(count, pick, closed, fails=None):
 def test_results_come_in_order_until_the_end_a_failure_or_a_close(threads):
     before = threading.active_count()
     for seed in range(80):
-        pick, closed, seen = random.Random(seed), [], []
-        count = pick.randint(1, 60)
-        fails, stops = (pick.choice([count, pick.randrange(count)]) for _ in range(2))
-        results = run_ahead(numbered(count, pick, closed, fails), threads)
+        rng, closed, seen = random.Random(seed), [], []
+        count = rng.randint(1, 60)
+        fails, stops = (rng.choice([count, rng.randrange(count)]) for _ in range(2))
+        results = prefetch(numbered(count, rng, closed, fails), threads)
         try:
             for result in results:
                 seen.append(result)
@@ -66,14 +68,14 @@ def test_results_come_in_order_until_the_end_a_failure_or_a_close(threads):
         assert closed and threading.active_count() <= before
 
 
-def test_an_error_in_making_jobs_comes_after_the_earlier_results():
-    def jobs():
+def test_an_error_in_making_tasks_comes_after_the_earlier_results():
+    def tasks():
         yield from numbered(20, random.Random(0), [])
         raise OSError("no more")
 
     seen = []
     with pytest.raises(OSError, match="no more"):
-        seen.extend(run_ahead(jobs(), 4))
+        seen.extend(prefetch(tasks(), 4))
     assert seen == list(range(20))
 
 
@@ -83,22 +85,22 @@ def test_the_larger_the_results_the_fewer_are_made_ahead(size, most):
 
     def run():
         started.append(None)
-        return None, size
+        return [None], size
 
-    jobs = (PrefetchTask(run, True) for _ in range(60))
-    for taken, _ in enumerate(run_ahead(jobs, 8), 1):
+    tasks = (PrefetchTask(run, True) for _ in range(60))
+    for taken, _ in enumerate(prefetch(tasks, 8), 1):
         time.sleep(1e-3)
         assert len(started) <= taken + most
 
 
-def test_closing_interrupts_a_job_that_would_wait_for_ever():
+def test_closing_interrupts_a_task_that_would_wait_for_ever():
     started, freed = threading.Event(), threading.Event()
 
-    def jobs():
+    def tasks():
         yield PrefetchTask(lambda: (started.set(), freed.wait()), False, freed.set)
-        yield PrefetchTask(lambda: (started.wait(), 0), True)
+        yield PrefetchTask(lambda: ([started.wait()], 0), True)
 
-    results = run_ahead(jobs(), 2)
+    results = prefetch(tasks(), 2)
     next(results)
     results.close()
     assert freed.is_set()
@@ -107,18 +109,18 @@ def test_closing_interrupts_a_job_that_would_wait_for_ever():
 def test_an_iterator_can_be_collected_on_one_of_its_own_threads():
     dropped, closed = threading.Event(), threading.Event()
 
-    def jobs():
+    def tasks():
         try:
-            yield PrefetchTask(lambda: (0, 0), True)
+            yield PrefetchTask(lambda: ([0], 0), True)
             dropped.wait()
             gc.collect()
-            yield PrefetchTask(lambda: (1, 0), True)
+            yield PrefetchTask(lambda: ([1], 0), True)
         finally:
             closed.set()
 
     gc.disable()
     try:
-        cycle = [run_ahead(jobs(), 3)]
+        cycle = [prefetch(tasks(), 3)]
         cycle.append(cycle)
         next(cycle[0])
         del cycle
@@ -128,18 +130,18 @@ def test_an_iterator_can_be_collected_on_one_of_its_own_threads():
         gc.enable()
 
 
-def test_ctrl_c_while_threads_hand_over_results_never_hangs():
+def test_ctrl_c_while_threads_store_results_never_hangs():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     main = threading.get_ident()
 
-    def jobs(pick):
-        yield from numbered(pick.randint(40, 80), pick, [])
+    def tasks(rng):
+        yield from numbered(rng.randint(40, 80), rng, [])
         signal.pthread_kill(main, signal.SIGINT)
-        yield from numbered(10**9, pick, [])
+        yield from numbered(10**9, rng, [])
 
     try:
         for seed in range(400):
-            results = run_ahead(jobs(random.Random(seed)), 4)
+            results = prefetch(tasks(random.Random(seed)), 4)
             with pytest.raises(KeyboardInterrupt):
                 for _ in results:
                     pass
