@@ -138,7 +138,7 @@ def decode_sample(members, manifest, part):
 
 
 def read_part(folder, manifest, part, shards, first_row):
-    """Its samples in stored order, each as (fields, facts)."""
+    """Its samples in stored order, each as (fields, details)."""
     files, runs = part["files"], part["runs"]
     index = read_entries(folder, files["index.bin"], "<qqI")
     splits, labels = (np.repeat(runs[key], runs["samples"]) for key in ("split", "label"))
@@ -165,14 +165,14 @@ def read_part(folder, manifest, part, shards, first_row):
         bits = np.frombuffer(read_file(folder, files["panels.bin"]), np.uint8)
         panels = np.unpackbits(bits.reshape(-1, -(-part["genes"] // 8)), axis=1)
         sources = [source for source in part["sources"] for _ in range(source["samples"])]
-        for (sample, facts), (total,) in zip(samples, totals, strict=True):
+        for (sample, details), (total,) in zip(samples, totals, strict=True):
             panel = panels[sources[sample["index"] - first_row]["panel"]]
-            facts.update(total=total, measured=np.flatnonzero(panel).tolist())
+            details.update(total=total, measured=np.flatnonzero(panel).tolist())
     return samples
 
 
 def read_set(folder):
-    """The manifest, and each row's (fields, facts)."""
+    """The manifest, and each row's (fields, details)."""
     manifest, samples = read_manifest(folder), []
     shards = iter(manifest["shardlist"])
     for part in manifest["parts"]:

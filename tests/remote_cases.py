@@ -1,7 +1,6 @@
 """What the tests of remote shards share."""
 
 import threading
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ class Served(NamedTuple):
     options: dict
 
     def storage(self, **options):
-        return closing(RemoteStorage(f"{self.base}/{NAME}", self.options | options).fresh())
+        return RemoteStorage(f"{self.base}/{NAME}", self.options | options).fresh()
 
     def shards(self, name=NAME, **options):
         return open_shards(f"{self.base}/{name}", storage_options=self.options | options)
@@ -37,8 +36,8 @@ def loader_of(shards, **options):
 def assert_right_batches(shards, root, adata, **options):
     """The order is that of the folder, and the values are the input's."""
     local, dense = loader_of(root / NAME, **options), adata.X.toarray()
-    for batch, twin in zip(loader_of(shards, **options), local, strict=True):
-        assert batch["index"].tolist() == twin["index"].tolist()
+    for batch, expected in zip(loader_of(shards, **options), local, strict=True):
+        assert batch["index"].tolist() == expected["index"].tolist()
         np.testing.assert_array_equal(batch["x"].numpy(), dense[batch["index"].numpy()])
 
 

@@ -1,4 +1,4 @@
-"""Servers on loopback for remote shards: moto's S3, and a front that misbehaves on request."""
+"""Servers on loopback for remote shards: moto's S3, and a proxy that misbehaves on request."""
 
 import contextlib
 import http.client

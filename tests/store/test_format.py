@@ -12,7 +12,7 @@ from shard_sets import convert_everything, manifest_of, same_sample
 
 import shardify
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 ENCODINGS = ["plain", "packed"]
 
 
@@ -26,14 +26,14 @@ def test_a_reader_written_from_the_document_reads_an_appended_set(tmp_path, enco
 
     parts = manifest["parts"]
     obs = pd.concat(pd.read_parquet(io.BytesIO(table(part, "obs.parquet"))) for part in parts)
-    for (sample, facts), row, (name, own) in zip(samples, rows, obs.iterrows(), strict=True):
+    for (sample, details), row, (name, own) in zip(samples, rows, obs.iterrows(), strict=True):
         assert sample.keys() == row.keys() and same_sample(sample, row)
-        assert (facts["split"], sample["label"]) == (own["_split"], own["_label"])
-        assert facts["total"] == row["x"].sum(dtype=np.float64) == own["_total_counts"]
+        assert (details["split"], sample["label"]) == (own["_split"], own["_label"])
+        assert details["total"] == row["x"].sum(dtype=np.float64) == own["_total_counts"]
         part = parts[row["index"] >= parts[0]["samples"]]
-        assert facts["measured"] == list(range(part["genes"]))
+        assert details["measured"] == list(range(part["genes"]))
         kind = manifest["classes"][row["label"]] if row["label"] >= 0 else None
-        assert facts["json"] == (
+        assert details["json"] == (
             {"name": name, "class": kind} if part["encoding"] == "plain" else None
         )
     var = pd.read_parquet(io.BytesIO(table(parts[-1], "var.parquet")))

@@ -1,11 +1,9 @@
 import io
 import tarfile
-import zlib
 
 import numpy as np
 import pytest
 
-from shardify._native import crc as checksum
 from shardify._store.codec import npy, tar
 from shardify._store.codec.pieces import Piece, join
 
@@ -15,7 +13,8 @@ SHAPES = [(), (0,), (7,), (10, 0), (3, 100), (2, 1, 4), (1,) * 6, (1,) * 12]
 def parse(member, dtype, axes):
     starts, shapes = np.zeros(1, np.int64), np.zeros((1, axes), np.int64)
     buffer, sizes = np.frombuffer(bytearray(member), np.uint8), np.array([len(member)])
-    bad = npy.parse_headers(buffer, starts, sizes, npy.opening(dtype, axes), dtype.itemsize, shapes)
+    prefix = npy.header_prefix(dtype, axes)
+    bad = npy.parse_headers(buffer, starts, sizes, prefix, dtype.itemsize, shapes)
     return None if bad >= 0 else (starts[0], tuple(shapes[0]))
 
 
@@ -62,13 +61,3 @@ def test_our_members_are_what_tarfile_writes(extension):
 def test_a_piece_outside_its_buffer_is_never_copied():
     with pytest.raises(ValueError, match="outside"):
         join([Piece(np.zeros(4, np.uint8), np.array([2]), np.array([3]))])
-
-
-@pytest.mark.parametrize("routine", [checksum.ISAL_CRC, 0], ids=["isal", "table"])
-def test_running_checksums_are_zlibs(routine, monkeypatch):
-    monkeypatch.setattr(checksum, "ISAL_CRC", routine)
-    ends = np.cumsum([*range(70), 4096, 100_001])
-    data = np.random.default_rng(0).integers(0, 256, ends[-1], np.uint8)
-    for before in (0, 0xDEADBEEF, 2**32 - 1):
-        expected = [zlib.crc32(data[:end], before) for end in ends]
-        assert checksum.running_crcs(data, ends, before).tolist() == expected

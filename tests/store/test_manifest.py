@@ -42,7 +42,7 @@ def forge(folder, path, value):
 )
 def test_a_manifest_cannot_point_outside_its_folder_or_name_a_command(copy, where, url):
     forge(copy, (*where, "url"), url)
-    with pytest.raises(DamageError, match=r"manifest\.json is not a sound manifest"):
+    with pytest.raises(DamageError, match=r"manifest\.json is not a valid manifest"):
         open_shards(copy)
 
 
@@ -71,7 +71,7 @@ def test_a_manifest_cannot_point_outside_its_folder_or_name_a_command(copy, wher
 )
 def test_a_manifest_that_contradicts_itself_is_refused(copy, path, value):
     forge(copy, path, value)
-    with pytest.raises(DamageError, match=r"manifest\.json is not a sound manifest"):
+    with pytest.raises(DamageError, match=r"manifest\.json is not a valid manifest"):
         open_shards(copy)
 
 

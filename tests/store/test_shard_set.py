@@ -14,7 +14,7 @@ from shard_sets import manifest_of, reseal, same_sample
 import shardify
 from shardify import DamageError, InputError, open_shards
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,7 @@ def test_any_row_of_any_part_is_read_and_no_file_stays_open(everything):
 
 def test_samples_that_are_not_cells_have_no_genes(tmp_path):
     shards = shardify.convert([{"a": np.ones(2), "label": "b"}], tmp_path, quiet=True)
-    assert "1 samples, 1 classes" in repr(shards)
+    assert "1 sample, 1 class " in repr(shards)
     for ask in (lambda: shards.var), shards.gene_statistics:
         with pytest.raises(InputError, match="does not hold cells"):
             ask()
@@ -124,7 +124,7 @@ def test_a_pickled_set_leaves_its_tables_behind(cells):
     assert same_sample(pickle.loads(small)[3], shards[3])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_it_is_a_map_style_dataset_for_the_batch_sampler(cells, workers):
     adata, shards = cells
     sampler = shardify.BalancedBatchSampler(shards.labels, batch_size=16)
@@ -153,7 +153,7 @@ def test_a_moved_set_reads_the_same_and_an_open_one_ignores_an_append(cells, tmp
 
 
 @pytest.mark.parametrize(("name", "size"), [("order.bin", 12), ("index.bin", 24)])
-def test_entries_that_were_exchanged_and_sealed_again_give_no_other_row(copy, name, size):
+def test_entries_that_were_exchanged_with_new_checksums_give_no_other_row(copy, name, size):
     path = copy / manifest_of(copy)["parts"][0]["files"][name]["url"]
     data = path.read_bytes()
     path.write_bytes(data[size : 2 * size] + data[:size] + data[2 * size :])

@@ -10,13 +10,14 @@ from shard_sets import same_sample
 
 from shardify import DamageError, open_shards
 from shardify._native.addresses import c_function
-from shardify._store import entries, reader, storage, tables
-from shardify._store.storage import File, LocalStorage, Ranges
+from shardify._store import entries, local, reader, tables
+from shardify._store.local import LocalStorage
+from shardify._store.storage import File, Ranges
 
 WITHOUT = {
     "linux": [],
-    "macos": [(storage, "_FADVISE"), (reader, "ISAL_CRC")],
-    "windows": [(storage, "_FADVISE"), (reader, "ISAL_CRC"), (storage, "PREAD"), (reader, "PREAD")],
+    "macos": [(local, "_FADVISE"), (reader, "ISAL_CRC")],
+    "windows": [(local, "_FADVISE"), (reader, "ISAL_CRC"), (local, "PREAD"), (reader, "PREAD")],
 }
 
 
@@ -51,7 +52,7 @@ def test_a_missing_library_or_function_has_no_address():
     assert c_function("no-such-library", "pread") == c_function(None, "no_such_function") == 0
 
 
-def test_any_stretch_of_ranges_comes_end_to_end(tmp_path, system):
+def test_any_slice_of_ranges_comes_end_to_end(tmp_path, system):
     ranges, pieces = some_ranges(*write_files(tmp_path, 40), seed=0)
     folder = pickle.loads(pickle.dumps(LocalStorage(tmp_path)))
     fetch = folder.fetch(ranges)
@@ -66,11 +67,11 @@ def test_any_stretch_of_ranges_comes_end_to_end(tmp_path, system):
 
 def test_a_file_that_shrinks_while_it_is_open_is_named(tmp_path, system):
     (file,), _ = write_files(tmp_path, 1)
-    folder, out = LocalStorage(tmp_path), np.empty(3000, np.uint8)
-    folder.fetch(Ranges.one(file, 0, 3000))(0, 1, out)
+    folder = LocalStorage(tmp_path)
+    folder.read_range(file, 0, 3000)
     os.truncate(tmp_path / "0", 2999)
     with pytest.raises(DamageError, match="0 is cut short"):
-        folder.fetch(Ranges.one(file, 0, 3000))(0, 1, out)
+        folder.read_range(file, 0, 3000)
     folder.close()
 
 
@@ -102,15 +103,15 @@ def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
 
     folder = LocalStorage(tmp_path)
     assert read(0)
-    assert 0 < open_under(tmp_path) <= storage.MAX_OPEN_FILES
+    assert 0 < open_under(tmp_path) <= local.MAX_OPEN_FILES
     folder.close()
 
 
-def test_entries_are_read_in_bounded_stretches_and_cannot_be_moved(tmp_path, monkeypatch):
-    monkeypatch.setattr(entries, "_MOST_BYTES", 6000)
+def test_entries_are_read_in_bounded_blocks_and_cannot_be_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "_BYTES_AT_ONCE", 6000)
     written = np.zeros(5000, entries.ORDER)
     written["position"] = np.arange(5000) * 7
-    raw = entries.seal(written, "a", 0).tobytes()
+    raw = entries.with_checksums(written, "a", 0).tobytes()
     for name, data in ("a", raw), ("b", raw):
         (tmp_path / name).write_bytes(data)
     folder, rng = LocalStorage(tmp_path), np.random.default_rng(0)
@@ -134,7 +135,7 @@ def test_large_reads_and_tables_are_the_same_in_pieces(everything, copy, monkeyp
     folder, rows = everything
     obs = open_shards(folder).obs
     monkeypatch.setattr(reader, "CHUNK_BYTES", 9000)
-    monkeypatch.setattr(tables, "_SMALL", 0)
+    monkeypatch.setattr(tables, "_MAX_BYTES_IN_MEMORY", 0)
     assert all(map(same_sample, open_shards(folder).__getitems__(range(len(rows))), rows))
     assert open_shards(folder).obs.equals(obs)
     path = next(copy.glob("meta/*/obs.parquet"))

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, even if several processes write one at once."""
+"""Writing files that appear complete or not at all, even if several processes write at once."""
 
 import contextlib
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 TEMPORARIES = ".*.tmp"
-"""Matches what a killed process leaves behind."""
+"""The glob pattern of our temporary files, which a killed process leaves behind."""
 
 
 @contextlib.contextmanager
-def aside(path: Path) -> Iterator[Path]:
-    """A name to write to, which takes the place of `path` if all goes well."""
+def temporary_for(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. If the block succeeds, that file replaces `path`."""
     temporary = path.parent / TEMPORARIES.replace("*", uuid.uuid4().hex)
     try:
         yield temporary
@@ -24,9 +24,12 @@ def aside(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def whole_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """The same, opened. `durable` flushes it to disk before it takes that place."""
-    with aside(path) as temporary, temporary.open("wb") as stream:
+    """Yield an open file that replaces `path` if the block succeeds. `durable` syncs it first."""
+    with temporary_for(path) as temporary, temporary.open("wb") as stream:
         yield stream
         if durable:
             stream.flush()
             os.fsync(stream.fileno())
+
+
+aside = temporary_for  # ALIAS

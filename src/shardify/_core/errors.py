@@ -1,10 +1,12 @@
-"""How we speak to users: errors, warnings and notes."""
+"""Errors, warnings and notes for users, and helpers to word them."""
 
+import contextlib
 import difflib
 import importlib
 import logging
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from shardify._core.public import public
@@ -14,7 +16,7 @@ log = logging.getLogger("shardify")
 
 @public
 class ShardifyError(Exception):
-    """Base of our errors. The message names the file, the cause and the remedy."""
+    """The base of shardify's errors. The message names the file, the cause and the remedy."""
 
 
 @public
@@ -40,13 +42,26 @@ class ShardifyWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 
 
+@contextlib.contextmanager
+def log_to_stderr(level: int) -> Iterator[None]:
+    """Print shardify's log messages of this level and above on standard error."""
+    handler, previous = logging.StreamHandler(sys.stderr), log.level
+    log.addHandler(handler)
+    log.setLevel(level)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(previous)
+
+
 def _encodable(message: str) -> str:
-    """A file's name need not be UTF-8, and a log's handler may fail on one that is not."""
+    """Escape the bytes of a file name that are not UTF-8, on which a log handler could fail."""
     return message.encode(errors="backslashreplace").decode()
 
 
 def note(message: str) -> None:
-    """Say what was chosen or found."""
+    """Tell the user what was chosen or found."""
     log.info("%s", _encodable(message))
 
 
@@ -55,14 +70,14 @@ def warn(message: str) -> None:
 
 
 def listing(values: Iterable[object], most: int = 8) -> str:
-    """`'a', 'b' and 3 more`."""
+    """Quote the first `most` values for a message: `'a', 'b' and 3 more`."""
     items = list(values)
     shown = ", ".join(repr(str(v) if isinstance(v, str) else v) for v in items[:most])
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def suggest(name: object, names: Iterable[object]) -> str:
-    """A sentence to follow "there is no such name": the nearest names, or else some of them."""
+    """Return a sentence that offers the names closest to a wrong `name`, or else lists some."""
     known = {str(candidate): candidate for candidate in names}
     folded: dict[str, list[object]] = {}
     for text, candidate in known.items():
@@ -74,7 +89,7 @@ def suggest(name: object, names: Iterable[object]) -> str:
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

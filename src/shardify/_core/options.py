@@ -1,4 +1,9 @@
-"""How an option is declared, once, for the command line, the config file and Python."""
+"""Declaring an option once, for the command line, the config file and Python.
+
+An option is a field of an `OptionGroup`. The field's metadata holds its parser and its help:
+
+    jobs: int = declare_option(1, parsers.whole(1), "N", "How many processes to use.")
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -9,7 +14,8 @@ from shardify._core.errors import InputError
 
 
 def declare_option(default: Any, parse: Callable[[Any], Any], metavar: str, text: str) -> Any:
-    many = parse in (parsers.texts, parsers.assignments, parsers.terms)
+    """Return the dataclass field for an option. `text` is its help."""
+    many = parse in (parsers.texts, parsers.assignments, parsers.terms)  # It can be repeated.
     return field(
         default=default, metadata={"parse": parse, "metavar": metavar, "help": text, "many": many}
     )
@@ -20,24 +26,24 @@ def declare_flag(text: str) -> Any:
 
 
 def flag_of(name: str) -> str:
+    """Return an option's name on the command line: `shard_size` gives `--shard-size`."""
     return "--" + name.rstrip("_").replace("_", "-")
 
 
 def pairs(items: tuple[str, ...]) -> dict[str, str]:
-    """The NAME=VALUE items of an option, as a mapping."""
+    """Turn an option's NAME=VALUE items into a dict."""
     return {name: value for name, _, value in (item.partition("=") for item in items)}
 
 
 @dataclass(frozen=True)
 class OptionGroup:
+    """The base of dataclasses of options. It parses each value when the group is built."""
+
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
-            if (
-                value is None
-                or value is option.default
-                or (isinstance(value, list | tuple) and not value)
-            ):
+            is_empty = isinstance(value, list | tuple) and not value
+            if value is None or value is option.default or is_empty:
                 value = option.default
             else:
                 try:
@@ -49,6 +55,7 @@ class OptionGroup:
             object.__setattr__(self, option.name, value)
 
     def _exclusive(self, name: str, *others: str) -> None:
+        """Raise if the option `name` is given together with one of the `others`."""
         for other in others:
             if getattr(self, name) and getattr(self, other):
                 raise InputError(f"{flag_of(name)} and {flag_of(other)} conflict. Give only one.")

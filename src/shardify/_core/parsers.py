@@ -1,6 +1,7 @@
-"""The values of options, as typed or as Python objects.
+"""Parsers for the values of options, which may be typed text or Python objects.
 
-A parser raises ValueError with what the value must be.
+A parser raises a ValueError that completes the sentence "--option must be ...". `whole`, `size` and
+`choice` are not parsers themselves, but return one.
 """
 
 import os
@@ -16,6 +17,7 @@ def text(value: Any) -> str:
 
 
 def texts(value: Any) -> tuple[str, ...]:
+    """Parse one text or several, without repeats. A mapping gives KEY=VALUE items."""
     if isinstance(value, Mapping):
         value = [f"{key}={item}" for key, item in value.items()]
     items = value if isinstance(value, list | tuple) else [value]
@@ -54,6 +56,7 @@ def whole(least: int) -> Callable[[Any], int]:
 
 
 def amount(value: Any) -> float:
+    """Parse a share of the samples, or a number of them."""
     parsed = number(value)
     if parsed >= 1 and parsed % 1:
         raise ValueError("a fraction below 1, or a whole number of samples")
@@ -67,6 +70,8 @@ def fraction(value: Any) -> float:
 
 
 def size(least: str) -> Callable[[Any], int]:
+    """Return a parser for a number of bytes, such as `500MB` or `2GiB`."""
+
     def to_bytes(value: Any) -> int:
         match = re.fullmatch(
             r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower()
@@ -98,11 +103,13 @@ def text_or_number(value: Any) -> str:
 
 
 def terms(value: Any) -> tuple[str, ...]:
+    """Like `texts`, but integers are accepted too, since a class may be named by a number."""
     items = value if isinstance(value, list | tuple) else [value]
     return texts([str(item) if isinstance(item, int) else item for item in items])
 
 
 def blocks(value: Any) -> tuple[int, ...]:
+    """Parse the lengths of the train, val, test and gap blocks."""
     parts = value if isinstance(value, list | tuple) else str(value).split(",")
     parts = [str(part).strip() for part in parts]
     if len(parts) != 4 or not all(part.isdecimal() for part in parts) or not int(parts[0]):

@@ -1,4 +1,8 @@
-"""Failures that say nothing about a file's content: permissions, limits and lost mounts."""
+"""Recognising failures that are not a file's fault: permissions, exhausted limits, lost mounts.
+
+Libraries wrap these in errors of their own. Code that catches such an error asks here first, so
+that it does not call an intact file damaged, or skip a good input.
+"""
 
 import errno
 import math
@@ -33,17 +37,18 @@ class TemporaryError(ShardifyError):
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised `from`, or in place of (`from None`)."""
+    """Yield the error, and those that it was raised `from`, or in place of (`from None`)."""
     while error is not None:
         yield error
         error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
 
 
 def _temporary_remedy(error: BaseException) -> str | None:
+    """Return what the user should do if this error is temporary, or else None."""
     if isinstance(error, OSError) and error.errno:
         return _TEMPORARY.get(error.errno)
     if isinstance(error, MemoryError):
-        # NumPy gives the shape. More than the machine has is asked for by a damaged header.
+        # NumPy's error has the array's shape. If that can never fit, a damaged header asked for it.
         return _MEMORY if math.prod(getattr(error, "shape", ())) < memory_limit() else None
     if isinstance(error, OSError | ImportError | RuntimeError):
         # The dynamic loader, HDF5 and torch give the system's message without its number.
@@ -70,8 +75,8 @@ def raise_if_temporary(error: BaseException, name: object = None) -> None:
             ) from cause
 
 
-def _denied(path: Path) -> str:
-    """The fault may be that of a folder above `path`, which then need not exist."""
+def _denied_message(path: Path) -> str:
+    """Name what is inaccessible: `path`, or a folder above it. `path` need not exist."""
     cause = f"{path} cannot be opened"
     # `os.path.isdir` never raises, and is False for what lies inside a closed folder.
     folder = next(filter(os.path.isdir, path.absolute().parents), None)
@@ -86,15 +91,17 @@ def _denied(path: Path) -> str:
 
 
 def permission_message(error: BaseException, name: object = None) -> str | None:
-    """What to tell the user if a missing permission caused `error`, however it was wrapped."""
+    """Return the user's message if a missing permission caused `error`, or else None."""
     for cause in _causes(error):
         if isinstance(cause, PermissionError) and (place := cause.filename or name):
-            return _denied(Path(os.fsdecode(place) if isinstance(place, bytes) else str(place)))
+            return _denied_message(
+                Path(os.fsdecode(place) if isinstance(place, bytes) else str(place))
+            )
     return None
 
 
 def with_real_cause(error: InputError, name: object = None) -> InputError:
-    """An input's error, reworded if a permission is missing. A temporary failure is raised.
+    """Return an input's error, reworded if a permission is missing. Raise a temporary failure.
 
     An `InputError` lets `--skip-bad` leave the input out, which a temporary failure must not.
     """

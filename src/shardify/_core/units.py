@@ -1,8 +1,10 @@
-"""Numbers as people read them."""
+"""Formatting sizes and counts for messages."""
 
 
 def in_bytes(size: float) -> str:
-    """`1.2 GB`."""
+    """Format a size: `1.2 GB`."""
+    if size == 1:
+        return "1 byte"
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -11,11 +13,11 @@ def in_bytes(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 class`, `2,000 samples`."""
+    """Format a number with its noun: `1 class`, `2,000 samples`."""
     plural = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{plural}"
 
 
 def by_number(number: int, singular: str, plural: str) -> str:
-    """The word that agrees with `number`: `by_number(n, "has", "have")`."""
+    """Return the word that agrees with `number`: `by_number(n, "has", "have")`."""
     return singular if number == 1 else plural

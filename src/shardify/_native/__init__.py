@@ -1,1 +1,1 @@
-"""Support for numba kernels: their decorators and cache, intrinsics, and CRC-32."""
+"""What kernels are built from: their decorators and cache, intrinsics, CRC-32 and row helpers."""

@@ -1,10 +1,17 @@
-"""What kernels need beyond numba: unaligned access by address, and calls into C libraries.
+"""Raw memory access and calls of C functions, for kernels. An address is a plain integer.
 
-A C function is called through its address, which a kernel takes as an argument. That keeps the
-kernel cacheable, and lets a whole list of reads or checksums run without the GIL.
+Tar members are not aligned, and numba can only index arrays. So kernels work on addresses:
+
+    at = address_of(buffer) + 3
+    n = load_u32(at)    # the uint32 in buffer[3:7]
+
+Nothing here checks bounds. A C function is called through its address too, which the kernel takes
+as an argument. The address differs between processes, so it cannot be part of cached code.
 """
 
 import ctypes
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from llvmlite import ir
@@ -12,27 +19,42 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_I8, _I32, _I64 = (ir.IntType(bits) for bits in (8, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
 def c_function(library: str | None, name: str) -> int:
-    """The address of a function in a shared library (None: the C library), or 0 without it."""
+    """Return the address of a function in a shared library (None: the C library), or else 0."""
     try:
         return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
     except (OSError, AttributeError, TypeError):
         return 0
 
 
-def _pointer(builder: Any, address: Any, element: Any) -> Any:
+def int64_intrinsic(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *arguments)`, which emits LLVM IR, into a function for kernels.
+
+    Kernels call it without `builder`. Its arguments are int64, and it returns the type `result`.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        @wraps(emit)
+        def resolve(_: Any, *given: Any) -> Any:
+            signature = result(*[types.int64] * len(given))
+            return signature, lambda context, builder, _, args: emit(builder, *args)
+
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def pointer(builder: Any, address: Any, element: Any) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
 def _loader(stored: Any, result: Any) -> Any:
     def load(typing: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = builder.load(
-                _pointer(builder, args[0], context.get_value_type(stored)), align=1
-            )
+            value = builder.load(pointer(builder, args[0], context.get_value_type(stored)), align=1)
             return context.cast(builder, value, stored, result)
 
         return result(types.int64), generate
@@ -44,7 +66,7 @@ def _storer(stored: Any) -> Any:
     def store(typing: Any, address: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             item = context.cast(builder, args[1], value, stored)
-            builder.store(item, _pointer(builder, args[0], item.type), align=1)
+            builder.store(item, pointer(builder, args[0], item.type), align=1)
 
         return types.void(types.int64, value), generate
 
@@ -68,88 +90,67 @@ store_f64 = _storer(types.float64)
 
 def _address_of(typing: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, _I64)
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, I64)
 
     return types.int64(array), generate
 
 
 def _view(typing: Any, address: Any, count: Any, dtype: Any) -> Any:
-    """An array over raw memory. LLVM vectorises a loop that writes only if it goes through one."""
+    """Return an array over raw memory. LLVM vectorises stores to an array, but not to addresses."""
     kind = types.Array(dtype.instance_type, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(kind)(context, builder)
         element = context.get_data_type(kind.dtype)
-        size = _I64(context.get_abi_sizeof(element))
-        data = _pointer(builder, args[0], element)
+        size = I64(context.get_abi_sizeof(element))
+        data = pointer(builder, args[0], element)
         context.populate_array(
             array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None
         )
-        return array._getvalue()
+        return array._getvalue()  # Numba's guide to extensions documents this method.
 
     return kind(types.int64, types.int64, dtype), generate
 
 
-def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        to, origin = (_pointer(builder, address, _I8) for address in args[:2])
-        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-def _prefetch(typing: Any, address: Any) -> Any:
-    """Ask for a cache line. Any address will do, since this never faults."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(builder, args[0], _I8)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
-
-    return types.void(types.int64), generate
-
-
-def _claim(typing: Any, address: Any, amount: Any) -> Any:
-    """Add to an int64 that other threads add to, and return what it was."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", _pointer(builder, args[0], _I64), args[1], "monotonic")
-
-    return types.int64(types.int64, types.int64), generate
-
-
-def _call_pread(typing: Any, function: Any, fd: Any, target: Any, size: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = _pointer(builder, args[0], ir.FunctionType(_I64, [_I32, _I64, _I64, _I64]))
-        return builder.call(callee, [builder.trunc(args[1], _I32), *args[2:]])
-
-    return types.int64(*[types.int64] * 5), generate
-
-
-def _call_fadvise(typing: Any, function: Any, fd: Any, offset: Any, size: Any, advice: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = _pointer(builder, args[0], ir.FunctionType(_I32, [_I32, _I64, _I64, _I32]))
-        builder.call(
-            callee, [builder.trunc(args[1], _I32), *args[2:4], builder.trunc(args[4], _I32)]
-        )
-
-    return types.void(*[types.int64] * 5), generate
-
-
-def _call_crc(typing: Any, function: Any, crc: Any, address: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = _pointer(builder, args[0], ir.FunctionType(_I32, [_I32, _I64, _I64]))
-        return builder.zext(builder.call(callee, [builder.trunc(args[1], _I32), *args[2:]]), _I64)
-
-    return types.int64(*[types.int64] * 4), generate
-
-
 address_of: Any = intrinsic(_address_of)
 view: Any = intrinsic(_view)
-copy: Any = intrinsic(_copy)
-prefetch: Any = intrinsic(_prefetch)
-claim: Any = intrinsic(_claim)
-call_pread: Any = intrinsic(_call_pread)
-call_fadvise: Any = intrinsic(_call_fadvise)
-call_crc: Any = intrinsic(_call_crc)
+
+
+@int64_intrinsic(types.void)
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    cgutils.raw_memcpy(builder, pointer(builder, target, I8), pointer(builder, source, I8), size, 1)
+
+
+@int64_intrinsic(types.void)
+def prefetch(builder: Any, address: Any) -> None:
+    """Ask the CPU to load a cache line. Any address is safe, since this never faults."""
+    line = pointer(builder, address, I8)
+    kind = ir.FunctionType(ir.VoidType(), [line.type, I32, I32, I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [line.type], kind)
+    builder.call(function, [line, I32(0), I32(3), I32(1)])  # For reading, to keep, as data.
+
+
+@int64_intrinsic(types.int64)
+def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
+    """Add to an int64 that other threads add to as well, and return its old value."""
+    return builder.atomic_rmw("add", pointer(builder, address, I64), amount, "monotonic")
+
+
+def _call(builder: Any, function: Any, result: Any, *args: Any) -> Any:
+    callee = pointer(builder, function, ir.FunctionType(result, [arg.type for arg in args]))
+    return builder.call(callee, args)
+
+
+@int64_intrinsic(types.int64)
+def call_pread(builder: Any, function: Any, fd: Any, target: Any, size: Any, offset: Any) -> Any:
+    return _call(builder, function, I64, builder.trunc(fd, I32), target, size, offset)
+
+
+@int64_intrinsic(types.void)
+def call_fadvise(builder: Any, function: Any, fd: Any, offset: Any, size: Any, advice: Any) -> None:
+    _call(builder, function, I32, builder.trunc(fd, I32), offset, size, builder.trunc(advice, I32))
+
+
+@int64_intrinsic(types.int64)
+def call_crc(builder: Any, function: Any, crc: Any, address: Any, size: Any) -> Any:
+    return builder.zext(_call(builder, function, I32, builder.trunc(crc, I32), address, size), I64)

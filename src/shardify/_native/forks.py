@@ -6,19 +6,16 @@ threads take locks that we cannot list: in numba, in imports, in random generato
 in the user's transforms. So before any fork they are paused between two pieces of work.
 """
 
-import importlib
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
-
-from llvmlite.binding import ffi
-from numba.core.compiler_lock import global_compiler_lock
 
 from shardify._core.errors import warn
+from shardify._native.numba_internals import compiler_locks, replace_stuck_compiler_locks
 
 # Every wait is bounded, since the other thread may itself be waiting for the one that forks.
 WAIT_SECONDS = 10.0
@@ -55,21 +52,25 @@ class ForkGuard:
     __enter__, __exit__ = enter, leave
 
     def is_idle(self) -> bool:
+        """Whether every thread inside the guard is itself about to fork."""
         return self.threads.copy() <= _forking.copy().keys()
 
 
 JOBS = ForkGuard()
-"""A loader's threads while they read and collate."""
+"""Entered by a loader's threads while they read and collate."""
 
 NETWORK = ForkGuard()
-"""The event loops of remote shard sets. They are paused second, since jobs wait for them."""
+"""Entered by the event loops of remote storage. It closes second, since `JOBS` wait for them."""
 
 
 def _no_thread_is_importing() -> bool:
-    # Python has a lock for each module that is being imported, and no public way to see them.
-    references = getattr(importlib._bootstrap, "_module_locks", {}).copy()
-    owners = {getattr(reference(), "owner", None) for reference in references.values()}
-    return not owners & (sys._current_frames().keys() - _forking.copy().keys())
+    """Whether no other thread is inside an import, during which it holds the module's lock."""
+    return not any(
+        frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        for thread, innermost in sys._current_frames().items()
+        if thread not in _forking
+        for frame, _ in traceback.walk_stack(innermost)
+    )
 
 
 def _wait_until(condition: Callable[[], bool]) -> bool:
@@ -81,14 +82,9 @@ def _wait_until(condition: Callable[[], bool]) -> bool:
     return True
 
 
-def _compiler_locks() -> tuple[Any, ...]:
-    """Numba's and LLVM's, in the order in which numba takes them. Each wraps an `RLock`."""
-    return global_compiler_lock, ffi.lib._lock
-
-
 def _before_fork() -> None:
     if threading.get_ident() in _forking:
-        return
+        return  # The hook is registered several times, and has already run.
     undo = _forking[threading.get_ident()] = ExitStack()
     if _fork_lock.acquire(timeout=COMPILE_SECONDS):
         undo.callback(_fork_lock.release)
@@ -98,9 +94,9 @@ def _before_fork() -> None:
         _wait_until(guard.is_idle)
     _wait_until(_no_thread_is_importing)
     compilers_are_idle = True
-    for wrapper in _compiler_locks():
-        if wrapper._lock.acquire(timeout=COMPILE_SECONDS):
-            undo.callback(wrapper._lock.release)
+    for lock in compiler_locks():
+        if lock.acquire(timeout=COMPILE_SECONDS):
+            undo.callback(lock.release)
         else:
             compilers_are_idle = False
     if not (compilers_are_idle and JOBS.is_idle()):
@@ -124,11 +120,7 @@ def _after_fork_in_child() -> None:
     NETWORK.threads.clear()
     # If a wait timed out, a thread that the child does not have still holds these.
     _fork_lock = threading.RLock()
-    for wrapper in _compiler_locks():
-        if wrapper._lock.acquire(blocking=False):
-            wrapper._lock.release()
-        else:
-            wrapper._lock = threading.RLock()
+    replace_stuck_compiler_locks()
 
 
 _modules_at_install = 0
@@ -138,7 +130,7 @@ def install_fork_hooks() -> None:
     """Register our hooks, and again if modules have been imported since.
 
     The hook that was registered last runs first. Ours must run before that of a library such as
-    h5py, which takes a lock that a job may need in order to finish.
+    h5py, which takes a lock that a loader's thread may need in order to finish.
     """
     global _modules_at_install
     if hasattr(os, "register_at_fork") and len(sys.modules) > _modules_at_install:

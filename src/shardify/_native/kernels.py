@@ -1,4 +1,14 @@
-"""How we compile functions."""
+"""The decorators that turn a Python function into a kernel: machine code, compiled by numba.
+
+    @kernel
+    def double(values, out):
+        for i in range(len(values)):
+            out[i] = 2 * values[i]
+
+A kernel is compiled on first use, and cached on disk if a folder is writable. It cannot allocate,
+so its caller passes in outputs and scratch space. Numba checks no bounds, so a kernel must check
+any number from a file before it uses it as an index or a length.
+"""
 
 import sys
 import zlib
@@ -15,54 +25,45 @@ from numba.extending import register_jitable
 
 from shardify._core.errors import ShardifyError
 from shardify._native.forks import install_fork_hooks
-from shardify._native.kernel_cache import KernelCache
+from shardify._native.numba_internals import NO_REFERENCE_COUNTS, enable_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Casts for kernels, where they are plain integers and not the NumPy scalars that mypy would see.
-# An unsigned index spares numba's check for a negative one. Unsigned plus signed gives signed.
-# A bare constant as an argument has its callee compiled once more, for that value.
+# Casts for use in kernels, typed as Any because their results are plain integers there.
+# - `array[u64(i)]` skips numba's check for a negative index. Unsigned plus signed gives signed.
+# - `callee(i64(4))` avoids compiling the callee once more, just for the constant 4.
 i64: Any = np.int64
 u64: Any = np.uint64
 
-# Without numba's runtime, slicing an array counts no references, and compiling is quicker.
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **NO_REFERENCE_COUNTS}
 
 # Any thread may be compiling or loading a kernel when another one forks.
 install_fork_hooks()
 
 
 @cache
-def _stamp(name: str) -> int:
-    """A checksum of a module, and of those of its package from which it takes code."""
+def _source_fingerprint(name: str) -> int:
+    """Return a checksum of a module's source, and of our modules whose functions it imports."""
     module, package = sys.modules[name], name.partition(".")[0] + "."
-    homes = {
+    imported = {
         value.__name__ if isinstance(value, ModuleType) else value.__module__
         for value in vars(module).values()
         if isinstance(value, ModuleType | FunctionType)
         or type(value).__module__.startswith("numba.")
     }
-    others = [_stamp(home) for home in sorted(homes - {name}) if home.startswith(package)]
-    return zlib.crc32(Path(module.__file__ or "").read_bytes() + repr(others).encode())
+    ours = [other for other in sorted(imported - {name}) if other.startswith(package)]
+    fingerprints = repr([_source_fingerprint(other) for other in ours])
+    return zlib.crc32(Path(module.__file__ or "").read_bytes() + fingerprints.encode())
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, release the GIL, and cache on disk wherever something is writable.
-
-    Numba checks no bounds: a kernel checks whatever it takes from a file before it uses it.
-    A kernel cannot allocate, so its caller gives it any scratch.
-    """
-    return _cached(function, _OPTIONS)
+    """Compile a function that releases the GIL while it runs."""
+    return _compile(function, _OPTIONS)
 
 
 def kernel_holding_gil(function: F) -> F:
-    """A kernel that keeps the GIL, as it ends sooner than it could win that back."""
-    return _cached(function, _OPTIONS | {"nogil": False})
+    """Compile a function that is so short that regaining the GIL would take longer than it does."""
+    return _compile(function, _OPTIONS | {"nogil": False})
 
 
 def _refuse_without_jit(*_: Any, **__: Any) -> NoReturn:
@@ -72,18 +73,19 @@ def _refuse_without_jit(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _cached(function: F, options: dict[str, Any]) -> F:
+def _compile(function: F, options: dict[str, Any]) -> F:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         # Kernels use LLVM intrinsics, which have no Python version. Importing them still works.
         return cast(F, _refuse_without_jit)
     compiled: Any = numba.njit(**options)(function)
     with suppress(OSError, RuntimeError):
-        # Numba names its cache after this, and would not itself notice that a callee has changed.
-        function.__qualname__ += f"_{_stamp(function.__module__):08x}"
-        compiled._cache = KernelCache(function)
+        # Numba does not notice when a callee in another file changes. It names its cache files
+        # after `__qualname__`, so a new fingerprint there gives a new cache.
+        function.__qualname__ += f"_{_source_fingerprint(function.__module__):08x}"
+        enable_cache(compiled)
     return cast(F, compiled)
 
 
 def inner_kernel(function: F) -> F:
-    """A kernel that only other kernels call. Having no entry from Python, it compiles sooner."""
+    """Mark a function that only kernels call. It needs no Python wrapper, so it compiles sooner."""
     return register_jitable(**_OPTIONS)(function)

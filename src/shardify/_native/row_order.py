@@ -1,4 +1,9 @@
-"""Putting a sparse row in the order of its columns, through a bitmap."""
+"""Sorting a sparse row by column, without comparisons.
+
+Each value is added into a dense array, and its column's bit is set in a bitmap. Walking the set
+bits then gives the columns in order, and skips 64 unused columns at a time. The columns [5, 2, 5]
+with the values [1, 4, 2] set the bits 2 and 5, and come out as [2, 5] with [4, 3].
+"""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,7 +27,10 @@ def sort_row(
     out_values: np.ndarray,
     scratch: SortScratch,
 ) -> int:
-    """Sort a row, in place if need be, sum repeats and drop zeros. Return its new length."""
+    """Sort a row, sum repeated columns and drop zeros. Return its new length.
+
+    The outputs may be the inputs.
+    """
     sums, seen = scratch
     for i in range(len(columns)):
         column = np.uint32(columns[i])

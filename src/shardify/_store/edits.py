@@ -1,4 +1,9 @@
-"""Finding users' edits to a shard set's tables, which change only the copy in memory."""
+"""Detecting a user's edits to `shards.obs` and `shards.var`.
+
+An edit such as `shards.obs["age"] = 0` changes only the table in memory, and loaders read the
+stored one. So that no edit is ignored in silence, the table that the user was given (`shown`) is
+compared with the stored one. This module imports pandas, so `shard_set` imports it lazily.
+"""
 
 from collections.abc import Sequence
 
@@ -9,9 +14,10 @@ from shardify._schema.encoders import text_of
 from shardify._tables.frames import with_default_text
 
 FIXED_OBS = ("_label", "_split", "_total_counts")
-"""Columns that show what every loader takes from the shards."""
+"""Columns of obs whose values loaders always take from the shards."""
 
 ROW_IDENTITY = ("_source", "_row")
+"""Columns of obs that together identify a sample. If they differ, rows have moved."""
 
 FIXED_VAR = ("is_gene", "organism")
 """Columns of var on which the stored totals and gene statistics depend."""
@@ -23,7 +29,7 @@ OBS_REMEDY = (
 
 
 def edited_columns(shown: pd.DataFrame, stored: pd.DataFrame) -> list[str]:
-    """The columns of `stored` that hold other values in `shown`. A change of type is no edit."""
+    """Return the columns of `stored` whose values differ in `shown`. A new dtype is no edit."""
     return [
         name
         for name, column in with_default_text(stored).items()
@@ -36,7 +42,7 @@ def _same_values(shown: pd.Series, stored: pd.Series) -> bool:
 
 
 def is_reordered(shown: pd.Index, stored: pd.Index) -> bool:
-    """Whether these are the same names in another order."""
+    """Whether the two indexes hold the same names in different orders."""
     return (
         len(shown) == len(stored)
         and not shown.equals(stored)
@@ -44,8 +50,8 @@ def is_reordered(shown: pd.Index, stored: pd.Index) -> bool:
     )
 
 
-def review_obs(shown: pd.DataFrame, stored: pd.DataFrame, label: Sequence[str]) -> None:
-    """Warn of edits that a user would expect to change any loader's batches."""
+def warn_of_obs_edits(shown: pd.DataFrame, stored: pd.DataFrame, label: Sequence[str]) -> None:
+    """Warn if rows were moved, or if one of the columns in `stored` was edited."""
     edited = edited_columns(shown, stored)
     if len(shown) != len(stored) or set(edited) & set(ROW_IDENTITY):
         warn(
@@ -63,14 +69,11 @@ def review_obs(shown: pd.DataFrame, stored: pd.DataFrame, label: Sequence[str]) 
 
 
 def check_gene_rows(name: str, table: pd.DataFrame, genes: pd.DataFrame) -> None:
-    """Refuse a table whose rows are no longer those of `genes`. They may have been renamed."""
+    """Raise if the table's rows are no longer those of `genes`. Renaming them is allowed."""
     moved = len(table) != len(genes) or is_reordered(table.index, genes.index)
-    if (
-        not moved
-        and not table.index.equals(genes.index)
-        and "symbol" in table
-        and "symbol" in genes
-    ):
+    has_symbols = "symbol" in table and "symbol" in genes
+    if not moved and has_symbols and not table.index.equals(genes.index):
+        # The ids were renamed, so only the symbols can show a new order.
         moved = is_reordered(pd.Index(table["symbol"]), pd.Index(genes["symbol"]))
     if moved:
         raise InputError(
@@ -81,15 +84,15 @@ def check_gene_rows(name: str, table: pd.DataFrame, genes: pd.DataFrame) -> None
 
 
 def var_snapshot(var: pd.DataFrame) -> pd.DataFrame:
-    """A copy of what `review_var` compares."""
+    """Copy the part of `var` that `check_var` compares."""
     return var.filter(["symbol", *FIXED_VAR]).copy().set_axis(var.index.copy(deep=True))
 
 
-def review_var(shown: pd.DataFrame, stored: pd.DataFrame) -> None:
-    """Loaders use `var` as it is in memory, but what was stored does not follow it."""
+def check_var(shown: pd.DataFrame, stored: pd.DataFrame) -> None:
+    """Raise if genes were moved, and warn of edits that stored results do not follow."""
     check_gene_rows("shards.var", shown, stored)
     if edited := edited_columns(shown, stored.filter(FIXED_VAR)):
         warn(
-            f"{listing(edited)} of shards.var was edited. Cells' totals, and gene statistics that "
-            "were stored or computed before, ignore that. Choose genes with genes= instead."
+            f"{listing(edited)} of shards.var was edited. That changes neither the cells' totals "
+            "nor gene statistics that were stored or computed before. Choose genes with genes=."
         )

@@ -1,152 +1,277 @@
-"""Positions to checked bytes in memory. The reader knows nothing of classes or batches."""
+"""Reading samples from the tars: from their positions to checked bytes in memory.
 
-from collections.abc import Callable
+1. A `SampleRead` looks the positions up in the index, and has the storage start on their bytes.
+2. The samples are divided into *chunks* of about 8 MiB, which threads can read independently.
+3. A kernel works through a chunk in *slices* of 256 KiB. It reads a slice, checks it and copies
+   out the wanted members while the slice is still in the CPU cache. Tar headers, padding and
+   other fields are not kept, and so cost no memory.
+
+The result is a `SampleBuffer`, which decodes the fields.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
+from shardify._native.addresses import address_of, atomic_add, copy
 from shardify._native.crc import ISAL_CRC
-from shardify._native.intrinsics import LINE
-from shardify._store import entries, manifest
-from shardify._store.catalog import Catalog
+from shardify._native.intrinsics import LINE, fence, stream_line
+from shardify._native.kernels import inner_kernel, kernel
+from shardify._store import entries
+from shardify._store.catalog import Catalog, Runs
 from shardify._store.codec import scan
 from shardify._store.codec.decode import SLACK, Allocator, SampleBuffer
 from shardify._store.codec.members import MemberSlots
 from shardify._store.codec.tar import BLOCK
-from shardify._store.intake import PIECE_BYTES, take_in
-from shardify._store.storage import PREAD, Ranges, Storage
+from shardify._store.local import PREAD, read_ranges
+from shardify._store.manifest import INDEX, TOTALS
+from shardify._store.storage import Ranges, Storage
 
 CHUNK_BYTES = 8 << 20
-"""What one thread reads in one go."""
+SLICE_BYTES = 256 << 10
+_BLOCK_BYTES = 64 << 20
+_NO_DESCRIPTORS = np.empty(0, np.int64)
 
-_NO_FILES = np.empty(0, np.int64)
 
+class SampleRead:
+    """One read of the samples at some positions, which are int64, ascending and distinct.
 
-class Reading:
-    """The reading of some samples: looked up when built, then read in independent chunks.
-
-    Args:
-        positions: int64, ascending and distinct.
+    Attributes:
+        rows: The row of each sample.
+        nbytes: The samples' size in the tars.
+        requests: The number of ranges that the storage is asked for.
     """
 
     def __init__(self, catalog: Catalog, storage: Storage, positions: np.ndarray) -> None:
         shards = catalog.shards_at(positions)
-        opens_shard = positions == catalog.shard_edges[shards]
-        opens_run = opens_shard.copy()
-        opens_run[0] = True
-        opens_run[1:] |= np.diff(positions) != 1
+        starts_shard = positions == catalog.shard_edges[shards]
+        starts_run = starts_shard.copy()
+        starts_run[0] = True
+        starts_run[1:] |= np.diff(positions) != 1
 
-        # A sample starts where the one before it ends, so a run needs one entry more.
-        extra = opens_run & ~opens_shard
-        own = np.arange(len(positions)) + extra.cumsum()
+        # The index says only where samples end. So for the first of several adjacent samples, the
+        # entry before it is read too. `own` is the place of each sample's own entry in `index`.
+        needs_previous = starts_run & ~starts_shard
+        own = np.arange(len(positions)) + needs_previous.cumsum()
         numbers = np.empty(own[-1] + 1, np.int64)
-        numbers[own[extra] - 1] = positions[extra] - 1
+        numbers[own[needs_previous] - 1] = positions[needs_previous] - 1
         numbers[own] = positions
         index = _read_index(catalog, storage, numbers)
         ends, crcs = index["end"][own], index["crc"]
-        offsets = np.where(opens_shard, 0, index["end"][own - 1])
+        offsets = np.where(starts_shard, 0, index["end"][own - 1])
         sizes = ends - offsets
-        self._blame = partial(_blame, catalog, positions)
+        self._raise_damaged = partial(_raise_damaged, catalog, positions)
         bad = (offsets < 0) | (ends > catalog.shard_sizes[shards]) | (ends < 0) | (sizes < BLOCK)
-        # Samples that overlap could ask for a tar's worth of memory each.
+        # Refuse samples that overlap, since each of them could ask for a whole tar of memory.
         bad[1:] |= (offsets[1:] < ends[:-1]) & (shards[1:] == shards[:-1])
         if bad.any():
-            self._blame(int(bad.argmax()))
+            self._raise_damaged(int(bad.argmax()))
 
         self.rows = index["row"][own]
-        self._table = table = np.empty((len(positions), 4), np.int64)
-        starts = sizes.cumsum() - sizes
-        table[:, scan.ROW] = self.rows
-        table[:, scan.CRC_BEFORE] = np.where(opens_shard, 0, crcs[own - 1])
-        table[:, scan.CRC_AFTER] = crcs[own]
-        table[:, scan.IS_PACKED] = catalog.shard_is_packed[shards]
-        self.nbytes = int(starts[-1] + sizes[-1])
+        self._expected = expected = np.empty((len(positions), 4), np.int64)
+        expected[:, scan.ROW] = self.rows
+        expected[:, scan.CRC_BEFORE] = np.where(starts_shard, 0, crcs[own - 1])
+        expected[:, scan.CRC_AFTER] = crcs[own]
+        expected[:, scan.IS_PACKED] = catalog.shard_is_packed[shards]
 
-        opens_chunk = np.diff(starts // CHUNK_BYTES, prepend=-1) > 0
-        firsts = np.flatnonzero(opens_run | opens_chunk)
-        self.requests = len(firsts)
+        # Adjacent samples of one chunk are fetched as one range.
+        starts = sizes.cumsum() - sizes
+        starts_chunk = np.diff(starts // CHUNK_BYTES, prepend=-1) > 0
+        firsts = np.flatnonzero(starts_run | starts_chunk)
+        self.nbytes, self.requests = int(starts[-1] + sizes[-1]), len(firsts)
         lengths = np.diff(starts[firsts], append=self.nbytes)
         ranges = Ranges(catalog.shard_files, shards[firsts], offsets[firsts], lengths)
-        self._storage, self._fetch = storage, storage.fetch(ranges)
-        self._each = Ranges(catalog.shard_files, shards, offsets, sizes)
-        self._samples = [*np.flatnonzero(opens_chunk).tolist(), len(positions)]
-        self._ranges = [*np.flatnonzero(opens_chunk[firsts]).tolist(), len(firsts)]
+        self._storage, self._collect = storage, storage.fetch(ranges)
+        self._samples = Ranges(catalog.shard_files, shards, offsets, sizes)
+        # The first sample of each chunk, and its first range.
+        self._sample_edges = [*np.flatnonzero(starts_chunk).tolist(), len(positions)]
+        self._range_edges = [*np.flatnonzero(starts_chunk[firsts]).tolist(), len(firsts)]
 
     def start(
         self, slots: MemberSlots, empty: Allocator = np.empty
     ) -> tuple[SampleBuffer, list[Callable[[], None]]]:
-        """The samples, which are there once all the calls beside them have returned.
+        """Return an unfilled `SampleBuffer`, and for each chunk a call that reads it in.
 
-        Their buffer is filled from its start, and the pages that are left over are never touched.
+        The buffer could hold everything that is read. It is filled from its start, and the pages
+        that are left over are never touched, so they take no memory.
         """
         room = self.nbytes + LINE * max(len(slots), 1) * len(self.rows)
         buffer = empty((LINE + room + SLACK,), np.uint8)
-        scanned = SampleBuffer(buffer, len(self.rows), slots, self._blame)
-        large = (self._each.sizes + (LINE - 1) & -LINE) * (self._each.sizes > PIECE_BYTES)
-        ends = large.cumsum() + -buffer.ctypes.data % LINE
-        read = partial(self._read_chunk, scanned, ends - large, ends[-1:].copy())
-        return scanned, [partial(read, chunk) for chunk in range(len(self._samples) - 1)]
+        samples = SampleBuffer(buffer, len(self.rows), slots, self._raise_damaged)
+        # Samples that are larger than a slice come first, each in whole cache lines.
+        sizes = self._samples.sizes
+        large_sizes = (sizes + (LINE - 1) & -LINE) * (sizes > SLICE_BYTES)
+        ends = large_sizes.cumsum() + -buffer.ctypes.data % LINE
+        read = partial(self._read_chunk, samples, ends - large_sizes, ends[-1:].copy())
+        return samples, [partial(read, chunk) for chunk in range(len(self._sample_edges) - 1)]
 
     def _read_chunk(
         self, into: SampleBuffer, places: np.ndarray, used: np.ndarray, chunk: int
     ) -> None:
-        first, last = self._samples[chunk : chunk + 2]
-        done, (_, _, offsets, sizes) = first, self._each
+        first, last = self._sample_edges[chunk : chunk + 2]
+        _, _, offsets, sizes = self._samples
+        done = first
 
-        def take(stop: int, fds: np.ndarray, raw: np.ndarray) -> None:
+        def read_up_to(stop: int, fds: np.ndarray, raw: np.ndarray) -> None:
             nonlocal done
-            own, slots = slice(done, stop), into.slots
-            source = fds, offsets[own], sizes[own], places[own], raw
-            wanted = self._table[own], slots.text, slots.edges, into.found[own]
-            kept, bad = take_in((PREAD, ISAL_CRC), *source, *wanted, into.buffer, used)
+            todo, slots = slice(done, stop), into.slots
+            source = fds, offsets[todo], sizes[todo], places[todo], raw
+            wanted = self._expected[todo], slots.text, slots.edges, into.found[todo]
+            kept, bad = _read_slices((PREAD, ISAL_CRC), *source, *wanted, into.buffer, used)
             done += kept
             if bad >= 0:
-                self._blame(own.start + bad)
+                self._raise_damaged(todo.start + bad)
 
-        def from_files(_: Ranges, part: slice, fds: np.ndarray) -> None:
-            if part.start == done:
-                take(part.stop, fds, np.empty(PIECE_BYTES + LINE, np.uint8))
+        def read_from_descriptors(group: slice, fds: np.ndarray) -> None:
+            if group.start == done:  # Otherwise an earlier read has failed.
+                read_up_to(group.stop, fds, np.empty(SLICE_BYTES + LINE, np.uint8))
 
-        def fetched() -> None:
+        def read_from_storage() -> None:
             raw = np.empty(sizes[first:last].sum() + LINE, np.uint8)
-            self._fetch(self._ranges[chunk], self._ranges[chunk + 1], raw)
-            take(last, _NO_FILES, raw[sizes[first:done].sum() :])
+            self._collect(self._range_edges[chunk], self._range_edges[chunk + 1], raw)
+            read_up_to(last, _NO_DESCRIPTORS, raw[sizes[first:done].sum() :])
 
         if PREAD:
-            self._storage.over_files(self._each, first, last, from_files)
-        # For a URL, and after a read that failed: fetching tries again, and knows the cause.
+            self._storage.visit_descriptors(self._samples, first, last, read_from_descriptors)
+        # Samples are left if the storage has no descriptors, or if a read has failed. In that case
+        # the storage tries again, and can report the cause.
         if done < last:
-            self._storage.insist(fetched)
+            self._storage.retry_on_damage(read_from_storage)
 
     def read(self, slots: MemberSlots) -> SampleBuffer:
-        """All of it, on this thread."""
-        scanned, reads = self.start(slots)
+        """Read all chunks on this thread."""
+        samples, reads = self.start(slots)
         for read in reads:
             read()
-        return scanned
+        return samples
 
 
-def read_totals(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
-    parts = catalog.entries_at(storage, manifest.TOTALS, entries.TOTALS, positions)
-    return np.concatenate([found["total"] for _, found in parts])
+Reading = SampleRead  # ALIAS
 
 
-def _read_index(catalog: Catalog, storage: Storage, numbers: np.ndarray) -> np.ndarray:
+@kernel
+def _read_slices(
+    functions: tuple[int, int],
+    fds: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    places: np.ndarray,
+    raw: np.ndarray,
+    expected: np.ndarray,
+    text: np.ndarray,
+    edges: np.ndarray,
+    found: np.ndarray,
+    buffer: np.ndarray,
+    used: np.ndarray,
+) -> tuple[int, int]:
+    """Read and check samples, copy their wanted members to `buffer`, and note where in `found`.
+
+    Returns the number of samples that are done, and the first damaged one or -1. A failed read
+    returns early too, with -1.
+
+    Args:
+        functions: The addresses of `pread` and of the CRC function.
+        fds: A descriptor for each sample, or none at all if the samples are already in `raw`.
+        places: Where in `buffer` each sample goes that is larger than a slice. Such a sample does
+            not fit the cache, so it is read straight there and kept whole.
+        raw: The samples end to end, or else room for one slice. It has a cache line to spare.
+        expected, text, edges: As `scan_samples` takes them.
+        used: One number, shared by all threads: where the free part of `buffer` starts.
+    """
+    first, passed = 0, 0
+    while first < len(sizes):
+        last, size = first + 1, sizes[first]
+        while last < len(sizes) and size + sizes[last] <= SLICE_BYTES:
+            last, size = last + 1, size + sizes[last]
+        own, members, large = slice(first, last), found[first:last], size > SLICE_BYTES
+        data = buffer[places[first] :] if large else raw[0 if len(fds) else passed :]
+        if len(fds):
+            if read_ranges(functions[0], fds[own], offsets[own], sizes[own], data) < last - first:
+                return first, -1
+        elif large:
+            copy(address_of(data), address_of(raw) + passed, size)
+        base = address_of(data)
+        bad = scan.scan_samples(functions[1], base, sizes[own], expected[own], text, edges, members)
+        if bad >= 0:
+            return first, first + bad
+        if large:
+            for slot in range(found.shape[1]):
+                found[first, slot, 0] += places[first] * (found[first, slot, 0] >= 0)
+        else:
+            _copy_members(base, members, address_of(buffer), address_of(used))
+        first, passed = last, passed + size
+    return first, -1
+
+
+@inner_kernel
+def _copy_members(origin: int, found: np.ndarray, target: int, used: int) -> None:
+    """Reserve whole cache lines at `target` for each member, copy it, and update its start."""
+    size = 0
+    for i in range(len(found)):
+        for slot in range(found.shape[1]):
+            size += found[i, slot, 1] + LINE - 1 & -LINE
+    at = atomic_add(used, size)
+    for i in range(len(found)):
+        for slot in range(found.shape[1]):
+            start = found[i, slot, 0]
+            if start >= 0:
+                found[i, slot, 0] = at
+                # Nothing will read the copy for a while, so it bypasses the CPU cache.
+                for line in range(start, start + found[i, slot, 1], LINE):
+                    stream_line(target + at, origin + line)
+                    at += LINE
+    fence()
+
+
+def _read_index(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
     parts = []
-    for part, found in catalog.entries_at(storage, manifest.INDEX, entries.INDEX, numbers):
+    for part, found in catalog.entries_at(storage, INDEX, entries.INDEX, positions):
         first, last = catalog.part_edges[part : part + 2]
         if found["row"].min() < first or found["row"].max() >= last:
-            path = catalog.manifest.parts[part].files[manifest.INDEX].url
+            path = catalog.manifest.parts[part].files[INDEX].url
             raise storage.damaged(path, "names a row outside its part")
         parts.append(found)
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-def _blame(catalog: Catalog, positions: np.ndarray, sample: int) -> NoReturn:
+def _raise_damaged(catalog: Catalog, positions: np.ndarray, sample: int) -> NoReturn:
     shard = int(catalog.shards_at(positions[sample : sample + 1])[0])
     number = positions[sample] - catalog.shard_edges[shard]
     raise catalog.storage.damaged(
         catalog.shard_files[shard].path,
         f"is altered: its sample number {number:,} is not what the index describes",
     )
+
+
+def read_totals(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
+    """Return the total count of the cells at ascending positions."""
+    parts = catalog.entries_at(storage, TOTALS, entries.TOTALS, positions)
+    return np.concatenate([found["total"] for _, found in parts])
+
+
+def read_block(
+    catalog: Catalog, storage: Storage, positions: np.ndarray
+) -> tuple[SampleBuffer, np.ndarray, np.ndarray]:
+    """Read all fields of the samples at any positions, in any order.
+
+    Returns the buffer, and for each position its sample's number in the buffer, and its row.
+    """
+    distinct, picks = np.unique(positions, return_inverse=True)
+    read = SampleRead(catalog, storage, distinct)
+    return read.read(MemberSlots(catalog.manifest.fields)), picks, read.rows[picks]
+
+
+def block_samples(catalog: Catalog) -> int:
+    """Return how many samples a pass over the shard set gives to `read_block` at a time."""
+    return min(max(_BLOCK_BYTES // catalog.sample_bytes, 1), 1 << 15)
+
+
+def stored_blocks(catalog: Catalog, runs: Runs) -> Iterator[np.ndarray]:
+    """Yield the positions of the runs, `block_samples` at a time."""
+    ends, step = runs.counts.cumsum(), block_samples(catalog)
+    for first in range(0, int(runs.counts.sum()), step):
+        numbers = np.arange(first, min(first + step, ends[-1]))
+        run = ends.searchsorted(numbers, "right")
+        yield numbers - (ends - runs.counts)[run] + runs.starts[run]

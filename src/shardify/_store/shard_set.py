@@ -1,9 +1,14 @@
-"""An open shard set."""
+"""`ShardSet` and `open_shards`: a shard set as users see it.
+
+The functions after them are for the other layers, which need more of a shard set than its public
+methods. Whatever needs pandas is imported on first use, since most loaders start without it.
+"""
 
 import contextlib
 import hashlib
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +18,15 @@ import numpy as np
 from shardify._core.errors import InputError, listing, suggest, warn
 from shardify._core.lazy import cached_property
 from shardify._core.public import public
+from shardify._core.units import counted
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
-from shardify._store.manifest import INDEX, NAME, ORDER
-from shardify._store.storage import is_url, open_storage
-from shardify._store.sweep import read_block
+from shardify._store.local import LocalStorage, has_index_files
+from shardify._store.manifest import ORDER
+from shardify._store.reader import read_block
+from shardify._store.storage import MANIFEST, Storage
 from shardify._tables.where import check_mask
 
 if TYPE_CHECKING:
@@ -52,27 +59,28 @@ class ShardSet:
     def __repr__(self) -> str:
         manifest = self._catalog.manifest
         sizes = {split: int(self._catalog.runs_of(split).counts.sum()) for split in self.splits}
-        what = f"cells x {self._catalog.width:,} genes" if manifest.values else "samples"
-        by = f" of {' | '.join(manifest.label)}" if manifest.label else ""
+        size = counted(len(self), "cell" if manifest.values else "sample")
+        genes = f" x {counted(self._catalog.width, 'gene')}" if manifest.values else ""
+        label = f" of {' | '.join(manifest.label)}" if manifest.label else ""
         return (
-            f"<ShardSet {self.path}: {len(self):,} {what}, {len(self.classes):,} classes{by}; "
-            + ", ".join(f"{split} {size:,}" for split, size in sizes.items())
+            f"<ShardSet {self.path}: {size}{genes}, {counted(len(self.classes), 'class')}{label}; "
+            + ", ".join(f"{split} {count:,}" for split, count in sizes.items())
             + f"; {', '.join(dict.fromkeys(part.encoding for part in manifest.parts))}>"
         )
 
     @property
     def path(self) -> str:
-        """Its folder or URL."""
+        """The shard set's folder or URL."""
         return self._catalog.storage.url()
 
     @property
     def classes(self) -> list[ClassName]:
-        """A class's code is its position here: sorted, with those of each append after."""
+        """The names of the classes, by code. They are sorted, and an append adds its own last."""
         return list(self._catalog.manifest.classes)
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """Those that hold a sample."""
+        """The splits that hold at least one sample."""
         return self._catalog.splits()
 
     @property
@@ -80,19 +88,19 @@ class ShardSet:
         return self._catalog.manifest.fields
 
     def counts(self, split: str = "train") -> dict[ClassName, int]:
-        """The samples of each class in a split, or in `"all"`. Those with no class are left out."""
+        """Count each class's samples in a split, or in `"all"`. Unlabelled ones are left out."""
         runs = self._catalog.runs_of(split)
         totals = np.bincount(runs.labels + 1, runs.counts, len(self.classes) + 1)[1:]
         return dict(zip(self.classes, totals.astype(np.int64).tolist(), strict=True))
 
     def urls(self, split: str = "train", cls: ClassName | int | None = None) -> list[str]:
-        """The tars of a split, or of one class in it, by name or code, for stock webdataset."""
+        """List a split's tars for stock webdataset. `cls` chooses one class, by name or code."""
         catalog = self._catalog
         runs = catalog.runs_of(split)
         code = None if cls is None else self._code(cls)
-        own = slice(None) if code is None else runs.labels == code
-        firsts = catalog.shards_at(runs.starts[own]).tolist()
-        lasts = catalog.shards_at((runs.starts + runs.counts - 1)[own]).tolist()
+        chosen = slice(None) if code is None else runs.labels == code
+        firsts = catalog.shards_at(runs.starts[chosen]).tolist()
+        lasts = catalog.shards_at((runs.starts + runs.counts - 1)[chosen]).tolist()
         numbers = {
             n for first, last in zip(firsts, lasts, strict=True) for n in range(first, last + 1)
         }
@@ -112,26 +120,21 @@ class ShardSet:
         Edits change only this table in memory. Loaders read the stored one, and raise or warn if
         they would ignore an edit.
         """
-        from shardify._store.tables import read_obs
         from shardify._tables.frames import with_default_text
 
-        obs = with_default_text(read_obs(self._catalog))
+        obs = with_default_text(self._read_obs())
         self._obs_columns = tuple(obs.columns)
         return obs
 
     @cached_property
     def _obs_columns(self) -> tuple[str, ...]:
-        """The stored ones. `obs` may have gained others."""
-        from shardify._store.tables import read_obs
-
-        return tuple(read_obs(self._catalog).columns)
+        """The names of the stored columns. The user may have added others to `obs`."""
+        return tuple(self._read_obs().columns)
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """The int64 class of each row, or -1."""
-        from shardify._store.tables import read_obs
-
-        return read_obs(self._catalog, ["_label"])["_label"].to_numpy(np.int64)
+        """The class code of each row, as int64. -1 means that it has no class."""
+        return self._read_obs(["_label"])["_label"].to_numpy(np.int64)
 
     @property
     def var(self) -> "pd.DataFrame":
@@ -153,7 +156,7 @@ class ShardSet:
 
     @cached_property
     def _stored_var(self) -> "pd.DataFrame":
-        """Enough of `var` to tell whether it has been edited. A pickled copy reads it again."""
+        """A snapshot of `var` before any edit. It is not pickled, so a copy reads it again."""
         from shardify._store.edits import var_snapshot
 
         return var_snapshot(ShardSet(self._catalog).var)
@@ -169,7 +172,7 @@ class ShardSet:
             where: Use just these cells, whatever their split: an expression over obs, or a boolean
                 for each of its rows. Their statistics never replace those in `schema`.
         """
-        from shardify._store.gene_passes import compute_statistics, serves, with_statistics
+        from shardify._store import gene_passes
 
         if not isinstance(batch, str | None):
             raise InputError(
@@ -178,17 +181,17 @@ class ShardSet:
             )
         check_gene_tables(self)
         if batch is not None and "obs" in vars(self):
-            stored_obs(self, [batch])
+            stored_obs(self, [batch])  # This raises if the user has edited the column.
         if where is None:
-            self.schema = with_statistics(self._catalog, self.schema, batch)
+            self.schema = gene_passes.with_statistics(self._catalog, self.schema, batch)
             assert self.schema.statistics is not None
             return self.schema.statistics.copy()
-        review_mask(self, where)
+        warn_if_mask_is_reordered(self, where)
         mask = mask_of(self, where)
         digest, last = hashlib.sha256(np.packbits(mask).data).digest(), self._chosen_statistics
-        # The loaders of one fold ask for the same cells, and share the passes over them.
-        if last is None or last[0] != digest or not serves(last[1], batch):
-            last = digest, compute_statistics(self._catalog, self.schema, batch, mask)
+        # Keep the last result, because the loaders of one fold all ask for the same cells.
+        if last is None or last[0] != digest or not gene_passes.statistics_suffice(last[1], batch):
+            last = digest, gene_passes.compute_statistics(self._catalog, self.schema, batch, mask)
             self._chosen_statistics = last
         return last[1].copy()
 
@@ -196,7 +199,7 @@ class ShardSet:
         return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        """Each row's `label`, `index` and fields. Sparse rows come dense, as float32."""
+        """Read each row as a dict of its fields, `label` and `index`. Sparse rows come dense."""
         numbers, size = [_row_number(row) for row in rows], len(self)
         if not numbers:
             return []
@@ -204,25 +207,28 @@ class ShardSet:
             if not -size <= row < size:
                 raise IndexError(f"{self.path} has rows 0 to {size - 1:,}, and no row {row:,}.")
         wanted = np.array(numbers, np.int64) % size
-        catalog, storage = self._catalog, self._catalog.storage.fresh()
-        try:
+        catalog = self._catalog
+        with catalog.storage.fresh() as storage:
             positions = catalog.positions_in_order(storage, "all", wanted)
-            scanned, picks, found = read_block(catalog, storage, positions)
-        finally:
-            storage.close()
+            samples, picks, found = read_block(catalog, storage, positions)
         if (found != wanted).any():
             part = catalog.part_edges.searchsorted(wanted[found != wanted][0], "right") - 1
             path = catalog.manifest.parts[part].files[ORDER].url
             raise storage.damaged(path, "disagrees with the index")
-        columns = {field.name: self._values(scanned, field, picks) for field in self.fields}
+        columns = {field.name: self._values(samples, field, picks) for field in self.fields}
         columns["label"] = catalog.labels_at(positions).tolist()
         columns["index"] = found.tolist()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def _values(self, scanned: SampleBuffer, field: Field, picks: np.ndarray) -> list[Any]:
+    def _read_obs(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
+        from shardify._store.tables import read_obs
+
+        return read_obs(self._catalog, columns)
+
+    def _values(self, samples: SampleBuffer, field: Field, picks: np.ndarray) -> list[Any]:
         if field.kind != "sparse":
-            return scanned.listed(field, picks)
-        indptr, indices, values, width = scanned.sparse(field, picks, self._catalog.width)
+            return samples.listed(field, picks)
+        indptr, indices, values, width = samples.sparse(field, picks, self._catalog.width)
         dense = np.zeros((len(picks), width), np.float32)
         dense[np.repeat(np.arange(len(picks)), np.diff(indptr)), indices] = values
         return list(dense)
@@ -267,38 +273,49 @@ def open_shards(path: Shards, *, storage_options: Mapping[str, Any] | None = Non
     return ShardSet(Catalog.open(open_storage(path, storage_options)))
 
 
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", place))
+
+
+def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Storage:
+    """Choose the storage for a folder or a URL."""
+    if is_url(place):
+        from shardify._store.remote.storage import RemoteStorage
+
+        return RemoteStorage(str(place), options or {})
+    return LocalStorage(Path(place).expanduser().absolute())
+
+
 def is_shard_set(path: str) -> bool:
-    """Whether a path is meant as a shard set, sound or not, rather than as an input."""
+    """Whether a path is meant as a shard set, even a damaged one, rather than as an input."""
     folder = Path(path)
-    if is_url(path) or any(folder.glob(f"meta/*/{INDEX}")):
+    if is_url(path) or has_index_files(folder):
         return True
     # A folder of inputs may well have a manifest.json of its own.
     with contextlib.suppress(OSError):
-        if (folder / NAME).is_file():
-            with (folder / NAME).open("rb") as stream:
+        if (folder / MANIFEST).is_file():
+            with (folder / MANIFEST).open("rb") as stream:
                 return b'"shardify"' in stream.read(256)
     return False
 
 
 def catalog_of(shards: ShardSet) -> Catalog:
-    """What the other layers read a shard set through."""
     return shards._catalog
 
 
 def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
-    """The obs columns that an argument names. It is an error if `shards.obs` shows other values."""
+    """Read some obs columns as stored. Raise if the user has edited them in `shards.obs`."""
     from shardify._store.edits import OBS_REMEDY, edited_columns
-    from shardify._store.tables import read_obs
 
     shown = vars(shards).get("obs")
     if shown is None:
-        return read_obs(shards._catalog, columns)[list(columns)]
+        return shards._read_obs(columns)[list(columns)]
     if added := [name for name in columns if name in shown and name not in shards._obs_columns]:
         raise InputError(
             f"{listing(added)} was added to shards.obs in memory, and {shards.path} does not "
             f"store it. {OBS_REMEDY}"
         )
-    stored = read_obs(shards._catalog, columns)[list(columns)]
+    stored = shards._read_obs(columns)[list(columns)]
     if edited := edited_columns(shown, stored):
         raise InputError(
             f"{listing(edited)} of shards.obs was edited in memory, and {shards.path} still stores "
@@ -308,7 +325,7 @@ def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
 
 
 def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
-    """Whether each row satisfies an expression, or the mask itself, checked."""
+    """Return a boolean for each row, from an expression over obs or from a user's mask."""
     if not isinstance(where, str):
         mask = np.asarray(where)
         check_mask(mask, len(shards))
@@ -319,21 +336,20 @@ def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
     return expression.evaluate(stored_obs(shards, list(expression.columns)), shards.schema.encoders)
 
 
-def review_mask(shards: ShardSet, where: Any) -> None:
-    """Warn of a Series that names the samples in another order than the stored one."""
+def warn_if_mask_is_reordered(shards: ShardSet, where: Any) -> None:
+    """Warn if `where` is a Series whose index lists the samples in another order than obs."""
     if isinstance(where, str | np.ndarray | None):
         return
     import pandas as pd
 
     from shardify._store.edits import is_reordered
-    from shardify._store.tables import read_obs
 
     if not isinstance(where, pd.Series):
         return
     if where.index.dtype.kind in "iu":
         names = pd.RangeIndex(len(shards))
     else:
-        names = (shards.obs if "obs" in vars(shards) else read_obs(shards._catalog)).index
+        names = (shards.obs if "obs" in vars(shards) else shards._read_obs()).index
     if is_reordered(where.index, names):
         warn(
             "The Series in where= has the samples in another order than shards.obs, and a mask "
@@ -346,28 +362,31 @@ def check_gene_tables(shards: ShardSet) -> None:
     schema = vars(shards).get("schema")
     if schema is None or schema.var is None:
         return
-    from shardify._store.edits import check_gene_rows, review_var
+    from shardify._store.edits import check_gene_rows, check_var
 
-    review_var(schema.var, shards._stored_var)
+    check_var(schema.var, shards._stored_var)
     if schema.statistics is not None:
         check_gene_rows("shards.schema.statistics", schema.statistics, shards._stored_var)
 
 
-def review_edits(shards: ShardSet) -> None:
-    """Say which edits to the tables that the user has been given a new loader would ignore."""
+def check_edits(shards: ShardSet) -> None:
+    """Raise or warn if a new loader would ignore an edit to `obs`, `labels` or `var`."""
     check_gene_tables(shards)
     shown, labels = vars(shards).get("obs"), vars(shards).get("labels")
     if shown is None and labels is None:
         return
-    from shardify._store.edits import FIXED_OBS, OBS_REMEDY, ROW_IDENTITY, review_obs
-    from shardify._store.tables import read_obs
+    from shardify._store.edits import FIXED_OBS, OBS_REMEDY, ROW_IDENTITY, warn_of_obs_edits
 
     label, columns = shards._catalog.manifest.label, ["_label"]
     if shown is not None:
         names = dict.fromkeys([*label, *FIXED_OBS, *ROW_IDENTITY])
         columns = [name for name in names if name in shards._obs_columns]
-    stored = read_obs(shards._catalog, columns)
+    stored = shards._read_obs(columns)
     if shown is not None:
-        review_obs(shown, stored, label)
+        warn_of_obs_edits(shown, stored, label)
     if labels is not None and not np.array_equal(labels, stored["_label"]):
         warn(f"shards.labels was edited, which the loader ignores. {OBS_REMEDY}")
+
+
+review_mask = warn_if_mask_is_reordered  # ALIAS
+review_edits = check_edits  # ALIAS

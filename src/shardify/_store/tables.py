@@ -1,4 +1,7 @@
-"""A shard set's tables and annotations, checked before they are parsed."""
+"""Reading a shard set's `obs`, `var` and annotations. Each file is checked before it is parsed.
+
+This module imports pandas, which most loaders start without, so import it only where it is needed.
+"""
 
 import contextlib
 import io
@@ -12,15 +15,14 @@ import pyarrow as pa
 
 from shardify._core.errors import InputError, ShardifyError, suggest
 from shardify._core.system_errors import raise_if_temporary
+from shardify._core.units import counted
 from shardify._schema.schema import Schema
-from shardify._store import manifest as names
 from shardify._store.catalog import Catalog
-from shardify._store.manifest import Part, StoredFile
-from shardify._store.storage import LocalStorage
+from shardify._store.manifest import ANNOTATIONS, OBS, VAR, Part, StoredFile
 from shardify._tables.frames import frame_columns, merge_frames, read_frame, with_default_text
 
-_SMALL = 32 << 20
-_UNPARSABLE = (
+_MAX_BYTES_IN_MEMORY = 32 << 20
+_PARSE_ERRORS = (
     pa.ArrowException,
     AttributeError,
     LookupError,
@@ -32,59 +34,58 @@ _UNPARSABLE = (
 
 
 @contextlib.contextmanager
-def _checked(catalog: Catalog, stored: StoredFile) -> Iterator[IO[bytes]]:
-    """The file, open, once all of it has passed its checksum. A large one is never in memory."""
+def _open_checked(catalog: Catalog, stored: StoredFile) -> Iterator[IO[bytes]]:
+    """Open a file that has passed its checksum. A parser's error in the block becomes damage."""
     storage = catalog.storage
+
+    def download() -> None:
+        stream.seek(0)
+        stream.writelines(block.data for block in catalog.blocks(stored))
+        stream.seek(0)
+
     with contextlib.ExitStack() as stack:
         stream: IO[bytes]
-        if stored.filesize <= _SMALL:
+        if stored.filesize <= _MAX_BYTES_IN_MEMORY:
             stream = io.BytesIO(catalog.read(stored))
-        elif isinstance(storage, LocalStorage):
-            for _ in catalog.blocks(stored):
-                pass
-            stream = stack.enter_context((storage.root / stored.url).open("rb"))
+        elif path := storage.local_path(stored.url):
+            catalog.check(stored)
+            stream = stack.enter_context(path.open("rb"))
         else:
             stream = stack.enter_context(tempfile.TemporaryFile())
-            storage.insist(lambda: _download(catalog, stored, stream))
+            storage.retry_on_damage(download)
         try:
             yield stream
         except ShardifyError:
             raise
-        except _UNPARSABLE as error:
+        except _PARSE_ERRORS as error:
             raise_if_temporary(error, storage.url(stored.url))
             raise storage.damaged(stored.url, f"cannot be parsed ({error!s:.200})") from error
 
 
-def _download(catalog: Catalog, stored: StoredFile, stream: IO[bytes]) -> None:
-    stream.seek(0)
-    stream.writelines(block.data for block in catalog.blocks(stored))
-    stream.seek(0)
-
-
-def _read(catalog: Catalog, stored: StoredFile, rows: int) -> pd.DataFrame:
-    with _checked(catalog, stored) as stream:
-        return _of_length(catalog, stored, read_frame(stream), rows)
-
-
-def _of_length(
-    catalog: Catalog, stored: StoredFile, frame: pd.DataFrame, rows: int
-) -> pd.DataFrame:
+def _check_length(catalog: Catalog, stored: StoredFile, frame: pd.DataFrame, rows: int) -> None:
     if len(frame) != rows:
-        raise catalog.storage.damaged(stored.url, f"has {len(frame):,} rows, not {rows:,}")
+        raise catalog.storage.damaged(stored.url, f"has {counted(len(frame), 'row')}, not {rows:,}")
+
+
+def _read_table(
+    catalog: Catalog, stored: StoredFile, rows: int, columns: Sequence[str] | None = None
+) -> pd.DataFrame:
+    with _open_checked(catalog, stored) as stream:
+        frame = read_frame(stream, columns)
+    _check_length(catalog, stored, frame, rows)
     return frame
 
 
 def read_obs(catalog: Catalog, columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """All of obs, or only some columns without the rows' names. Text is left Arrow-backed."""
+    """Read all of obs, or only some columns without the samples' names. Text stays Arrow-backed."""
     frames, known = [], dict[str, None]()
     for part in catalog.manifest.parts:
-        stored = part.files[names.OBS]
-        with _checked(catalog, stored) as stream:
-            own = dict.fromkeys(frame_columns(stream))
-            wanted = None if columns is None else [name for name in columns if name in own]
-            frame = read_frame(stream, wanted, index=columns is None)
-        frames.append(_of_length(catalog, stored, frame, part.samples))
-        known |= own
+        with _open_checked(catalog, part.files[OBS]) as stream:
+            in_part = dict.fromkeys(frame_columns(stream))
+            wanted = None if columns is None else [name for name in columns if name in in_part]
+            frames.append(read_frame(stream, wanted, index=columns is None))
+        _check_length(catalog, part.files[OBS], frames[-1], part.samples)
+        known |= in_part
     for name in columns or ():
         if name not in known:
             raise InputError(
@@ -94,21 +95,19 @@ def read_obs(catalog: Catalog, columns: Sequence[str] | None = None) -> pd.DataF
 
 
 def read_named_obs(catalog: Catalog, part: Part, columns: Sequence[str]) -> pd.DataFrame:
-    """The names of one part's rows, with some of its columns."""
-    stored = part.files[names.OBS]
-    with _checked(catalog, stored) as stream:
-        frame = read_frame(stream, list(columns), index=True)
-    return _of_length(catalog, stored, frame, part.samples)
+    """Read some columns of one part's obs, with the samples' names as the index."""
+    return _read_table(catalog, part.files[OBS], part.samples, list(columns))
 
 
 def read_schema(catalog: Catalog) -> Schema:
+    """Read the schema. The last part's `var` and annotations describe the whole shard set."""
     manifest = catalog.manifest
     files = manifest.parts[-1].files
     var, statistics = (
-        stored and with_default_text(_read(catalog, stored, catalog.width))
-        for stored in (files.get(names.VAR), manifest.statistics)
+        stored and with_default_text(_read_table(catalog, stored, catalog.width))
+        for stored in (files.get(VAR), manifest.statistics)
     )
-    with _checked(catalog, files[names.ANNOTATIONS]) as stream:
+    with _open_checked(catalog, files[ANNOTATIONS]) as stream:
         return Schema.from_annotations(
             json.load(stream),
             fields=manifest.fields,

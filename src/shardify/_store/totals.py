@@ -1,4 +1,8 @@
-"""Whether the cells' recorded totals can be used."""
+"""Detecting cells whose stored total counts are wrong, before a collator uses them.
+
+An earlier release summed a cell's counts over true genes only. For an input without any, such as
+antibody counts, that gave totals of zero. Later parts have `WITHOUT_GENES` among their findings.
+"""
 
 import numpy as np
 
@@ -8,11 +12,11 @@ from shardify._store.catalog import Catalog
 
 
 def check_totals(catalog: Catalog) -> None:
-    """Refuse totals from a release that counted only genes, for an input that has no genes."""
+    """Raise an `InputError` if any input has such totals."""
     manifest = catalog.manifest
     findings = [part.provenance.get("findings", {}) for part in manifest.parts]
-    doubtful = [bool(own.get("other_features")) and WITHOUT_GENES not in own for own in findings]
-    if not any(doubtful):
+    suspect = [bool(item.get("other_features")) and WITHOUT_GENES not in item for item in findings]
+    if not any(suspect):
         return
     # This imports pandas, which most loaders start without.
     from shardify._store.tables import read_schema
@@ -21,8 +25,8 @@ def check_totals(catalog: Catalog) -> None:
     assert var is not None
     has_genes = (catalog.panels & true_genes(var)).any(axis=1)
     inputs = [
-        (source, is_doubtful)
-        for part, is_doubtful in zip(manifest.parts, doubtful, strict=True)
+        (source, is_suspect)
+        for part, is_suspect in zip(manifest.parts, suspect, strict=True)
         for source in part.sources
         if source.samples
     ]
@@ -30,8 +34,8 @@ def check_totals(catalog: Catalog) -> None:
     panels = catalog.panels_of(sizes.cumsum() - sizes)
     names = [
         source.name
-        for (source, is_doubtful), panel in zip(inputs, panels, strict=True)
-        if is_doubtful and not has_genes[panel]
+        for (source, is_suspect), panel in zip(inputs, panels, strict=True)
+        if is_suspect and not has_genes[panel]
     ]
     if names:
         raise InputError(

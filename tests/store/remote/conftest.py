@@ -6,7 +6,7 @@ from remote_cases import NAME, NOISE, NOISE_FILE, Served
 from servers import BUCKET, HOST, Proxy, from_folder, from_port, s3_server, upload
 
 from shardify import convert
-from shardify._store.remote import event_loop as remote_link
+from shardify._store.remote import event_loop
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def s3_port(root, adata):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(remote_link, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def served(request):
 
 
 @pytest.fixture
-def deaf():
+def closed_port():
     """An address of ours at which nothing listens."""
     with socket.socket() as held:
         held.bind((HOST, 0))

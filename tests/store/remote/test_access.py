@@ -8,11 +8,9 @@ from remote_cases import NAME, NOISE, Served, assert_right_batches, left_open, l
 from servers import BUCKET, SECRET, Proxy, from_folder
 from werkzeug.serving import generate_adhoc_ssl_context
 
-from shardify import InputError, open_shards
-from shardify._core.errors import MissingExtraError
-from shardify._store.remote.location import RemoteError
+from shardify import InputError, RemoteError, ShardifyError, open_shards
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
 def test_https_checks_the_certificate_unless_told_otherwise(root, adata):
@@ -54,6 +52,11 @@ def test_a_bucket_that_refuses_presigned_urls_is_read_by_ordinary_calls(s3):
         assert read_noise(storage, range(20), [1] * 20) == NOISE[:20]
     assert len(s3.proxy.faults) <= 5
     assert s3.proxy.requests[-1].headers["x-amz-request-payer"] == "requester"
+
+
+def test_ordinary_calls_take_the_additional_options_that_apply_to_them(s3):
+    s3.shards(s3_additional_kwargs={"ExpectedBucketOwner": "123456789012", "ACL": "private"})
+    assert s3.proxy.requests[-1].headers["x-amz-expected-bucket-owner"] == "123456789012"
 
 
 @pytest.mark.parametrize("fault", [403, "drop"])
@@ -139,8 +142,9 @@ def test_commands_do_not_print_credentials(web, words):
 def test_a_missing_package_names_the_extra(request, monkeypatch, module, kind):
     served = request.getfixturevalue(kind)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MissingExtraError, match=r"shardify\[remote\]"):
+    with pytest.raises(ImportError, match=r"shardify\[remote\]") as caught:
         served.shards()
+    assert isinstance(caught.value, ShardifyError)
 
 
 def test_an_unknown_protocol_is_refused():

@@ -22,11 +22,10 @@ from remote_cases import (
 )
 from servers import BUCKET, upload
 
-from shardify import DamageError, ShardifyWarning, open_shards
-from shardify._store.remote import event_loop as remote_link
-from shardify._store.remote.location import RemoteError
+from shardify import DamageError, RemoteError, ShardifyWarning, open_shards
+from shardify._store.remote import event_loop
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_an_outage_stops_the_loader_and_leaves_nothing_open(served):
 
 def test_pauses_between_tries_double_up_to_a_limit(web, monkeypatch):
     pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(remote_link, "_FIRST_PAUSE", 0.1)
+    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 0.1)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     web.proxy.misbehave = lambda request: 503
     with web.storage() as storage, pytest.raises(RemoteError, match="tried 13 times"):
@@ -139,12 +138,12 @@ def test_a_missing_short_or_long_object_is_damage(request, root, tmp_path, kind,
     assert caught.value.path == victim.relative_to(copy).as_posix()
 
 
-def test_a_server_that_cannot_be_reached_is_given_up_on_soon(deaf):
+def test_a_server_that_cannot_be_reached_is_given_up_on_soon(closed_port):
     for url, options in [
-        (f"http://{deaf}/atlas", {}),
-        (f"s3://{BUCKET}/atlas", {"endpoint_url": f"http://{deaf}"}),
+        (f"http://{closed_port}/atlas", {}),
+        (f"s3://{BUCKET}/atlas", {"endpoint_url": f"http://{closed_port}"}),
     ]:
-        with pytest.raises(RemoteError, match=rf"(?i)connect.*{deaf}.*tried 3 times"):
+        with pytest.raises(RemoteError, match=rf"(?i)connect.*{closed_port}.*tried 3 times"):
             open_shards(url, storage_options=options)
 
 
@@ -152,7 +151,7 @@ def test_a_server_that_cannot_be_reached_is_given_up_on_soon(deaf):
 def test_closing_from_another_thread_ends_a_wait_and_leaves_nothing_open(
     served, fault, monkeypatch
 ):
-    monkeypatch.setattr(remote_link, "_FIRST_PAUSE", 1000)
+    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 1000)
     asked = threading.Event()
     served.proxy.misbehave = lambda request: asked.set() or fault
     with ThreadPoolExecutor(1) as pool, served.storage(request_timeout=1000) as storage:

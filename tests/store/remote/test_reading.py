@@ -3,7 +3,6 @@ import multiprocessing
 import pickle
 import shutil
 import sys
-from contextlib import closing
 
 import fsspec
 import numpy as np
@@ -20,9 +19,8 @@ from remote_cases import (
 )
 
 from shardify import open_shards
-from shardify._store.remote import storage as remote
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
 @pytest.mark.parametrize("options", [{}, {"ratios": "balanced"}, {"shuffle": False}])
@@ -55,7 +53,7 @@ def test_other_file_systems_give_the_same_batches(kind, root, adata, web, tmp_pa
 @pytest.mark.parametrize("fault", [None, "ignore range"])
 @pytest.mark.filterwarnings("ignore:.*ignores Range")
 def test_any_ranges_come_end_to_end(web, monkeypatch, fault):
-    monkeypatch.setattr(remote, "_PIECE_BYTES", 50_000)
+    monkeypatch.setattr("shardify._store.remote.storage._MAX_REQUEST_BYTES", 50_000)
     web.proxy.misbehave = lambda request: fault
     rng = np.random.default_rng(1)
     with web.storage(requests_in_flight=3) as storage:
@@ -111,7 +109,7 @@ def test_a_forked_child_reads_without_disturbing_its_parent(served):
 def test_a_storage_in_use_can_be_pickled(served):
     with served.storage() as storage:
         read_noise(storage)
-        with closing(pickle.loads(pickle.dumps(storage))) as copy:
+        with pickle.loads(pickle.dumps(storage)) as copy:
             assert read_noise(copy) == NOISE[1000:6000]
 
 

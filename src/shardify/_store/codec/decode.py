@@ -1,4 +1,9 @@
-"""Scanned samples to columns."""
+"""Decoding samples whose members have been found (see `scan`) into columns for a batch.
+
+A `SampleBuffer` holds the bytes of many samples, such as a whole window. A batch passes `picks`,
+the numbers of its samples in the buffer, and gets one field of them. Sparse rows are decoded into
+CSR arrays. Arrays and bytes are not copied: the result says where in the buffer they are.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -19,9 +24,10 @@ from shardify._store.codec.row_simd import LANES
 from shardify._store.codec.scan import scan_records
 
 Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+"""A function like `np.empty`."""
 
 SLACK = LANES
-"""Bytes that a buffer must have past its last sample."""
+"""Spare bytes that a buffer needs after its last sample, since the decoder reads whole vectors."""
 
 _ROW_MEMBERS = 3
 _PACKED, _GENES, _COUNTS = range(_ROW_MEMBERS)
@@ -30,11 +36,12 @@ _NPY_HEADER = npy.header_size(1)
 _DESCRS = np.array(
     [int.from_bytes(np.dtype(name or "u1").str[1:].encode(), "little") for name in row_codec.DTYPES]
 )
+"""For each type code, the two letters that name it in an `.npy` header ("u2"), as a uint16."""
 
 
 @inner_kernel
-def _vector_code(at: int, size: int) -> int:
-    """The type of a one-dimensional `.npy` member, or 0."""
+def _type_code(at: int, size: int) -> int:
+    """Return the `row_codec` type code of a one-dimensional `.npy` member, or 0 if it has none."""
     if size >= _NPY_HEADER and load_u8(at + npy.DESCR_AT) == ord("<"):
         for code in range(1, len(_DESCRS)):
             if load_u16(at + npy.DESCR_AT + 1) == _DESCRS[code]:
@@ -43,8 +50,8 @@ def _vector_code(at: int, size: int) -> int:
 
 
 @kernel_holding_gil
-def _take_rows(found: np.ndarray, picks: np.ndarray, slot: int, out: np.ndarray) -> int:
-    """Take the places of a sparse field's members. Return the most columns that they can hold."""
+def _gather_members(found: np.ndarray, picks: np.ndarray, slot: int, out: np.ndarray) -> int:
+    """Copy the picks' three slots of a sparse field to `out`. Return a bound on their non-zeros."""
     room = 0
     for i in range(len(picks)):
         for member in range(_ROW_MEMBERS):
@@ -65,11 +72,14 @@ def _decode_sparse(
     indices: np.ndarray,
     values: np.ndarray,
 ) -> int:
-    """Return the first malformed sample, or -1. `indices` and `values` have `LANES` to spare."""
+    """Decode packed or plain rows into CSR arrays. Return the first malformed sample, or -1.
+
+    `indices` and `values` need `LANES` spare entries.
+    """
     base, end = address_of(buffer), 0
     indptr[0] = 0
     for i in range(len(found)):
-        # Samples lie anywhere in the buffer. Once a member is begun, the processor reads ahead.
+        # The next sample may be anywhere, so prefetch its start. The CPU prefetches the rest.
         for member in range(_ROW_MEMBERS if i + 1 < len(found) else 0):
             for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), LINE):
                 prefetch(base + found[i + 1, member, 0] + line)
@@ -80,7 +90,7 @@ def _decode_sparse(
         elif found[i, _GENES, 0] >= 0 or not optional:
             genes, genes_size = base + found[i, _GENES, 0], found[i, _GENES, 1]
             counts, counts_size = base + found[i, _COUNTS, 0], found[i, _COUNTS, 1]
-            gene_code, code = _vector_code(genes, genes_size), _vector_code(counts, counts_size)
+            gene_code, code = _type_code(genes, genes_size), _type_code(counts, counts_size)
             if not code or (gene_code != row_codec.U16 and gene_code != row_codec.U32):
                 return i
             step = row_codec.itemsize(gene_code)
@@ -98,10 +108,12 @@ def _decode_sparse(
 
 
 @lru_cache(maxsize=1024)
-def _expected(dtype: str, shape: tuple[int | None, ...]) -> tuple[np.dtype, np.ndarray, np.ndarray]:
-    """A field's type, how its headers open, and its extents, with -1 where samples differ."""
+def _array_layout(
+    dtype: str, shape: tuple[int | None, ...]
+) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    """Return a field's dtype, the prefix of its headers, and its shape with -1 for None."""
     extents = np.array([-1 if extent is None else extent for extent in shape], np.int64)
-    return np.dtype(dtype), npy.opening(np.dtype(dtype), len(shape)), extents
+    return np.dtype(dtype), npy.header_prefix(np.dtype(dtype), len(shape)), extents
 
 
 @kernel
@@ -116,14 +128,14 @@ def _find_arrays(
     shapes: np.ndarray,
 ) -> int:
     """Fill in `starts`, `sizes` and `shapes`. Return the first malformed one of `picks`, or -1."""
-    opening, itemsize, extents, optional = expected
+    prefix, itemsize, extents, optional = expected
     for i in range(len(picks)):
         starts[i], sizes[i] = found[picks[i], slot, 0], found[picks[i], slot, 1]
         if starts[i] < 0 and not optional:
             return i
         for line in range(3):
             prefetch(address_of(buffer) + starts[i] + LINE * line)
-    bad = npy.parse_headers(buffer, starts, sizes, opening, itemsize, shapes)
+    bad = npy.parse_headers(buffer, starts, sizes, prefix, itemsize, shapes)
     for i in range(len(picks) if bad < 0 else 0):
         for axis in range(len(extents)):
             if starts[i] >= 0 and extents[axis] >= 0 and shapes[i, axis] != extents[axis]:
@@ -131,32 +143,37 @@ def _find_arrays(
     return bad
 
 
-def _never(sample: int) -> NoReturn:
+def _raise_encoding_bug(sample: int) -> NoReturn:
     raise AssertionError(f"record {sample} was encoded wrongly")
 
 
 class SampleBuffer:
-    """Samples in a buffer, and where their members lie. `picks` choose among them.
+    """The bytes of some samples, and where their members are.
 
-    Args:
-        buffer: Has `SLACK` bytes to spare.
-        blame: Raises the error for a malformed sample, given its number.
+    Attributes:
+        buffer: The bytes, with `SLACK` more to spare.
+        found: The start and size of each member, by sample and slot. The scan fills it in.
+        raise_damaged: Raises the error for a malformed sample, given its number.
     """
 
     def __init__(
-        self, buffer: np.ndarray, samples: int, slots: MemberSlots, blame: Callable[[int], NoReturn]
+        self,
+        buffer: np.ndarray,
+        samples: int,
+        slots: MemberSlots,
+        raise_damaged: Callable[[int], NoReturn],
     ) -> None:
         self.buffer = buffer
         self.slots = slots
         self.found = np.empty((samples, len(slots), 2), np.int64)
-        self.blame = blame
+        self.raise_damaged = raise_damaged
 
     @classmethod
     def of_records(cls, records: Piece, slots: MemberSlots) -> "SampleBuffer":
-        """From packed samples that we have just encoded ourselves."""
-        scanned = cls(records.buffer, len(records.sizes), slots, _never)
-        bad = scan_records(*records, slots.text, slots.edges, scanned.found)
-        return scanned if bad < 0 else _never(bad)
+        """Scan packed samples that we have just encoded, and that are in no tar yet."""
+        samples = cls(records.buffer, len(records.sizes), slots, _raise_encoding_bug)
+        bad = scan_records(*records, slots.text, slots.edges, samples.found)
+        return samples if bad < 0 else _raise_encoding_bug(bad)
 
     def sparse(
         self,
@@ -166,36 +183,39 @@ class SampleBuffer:
         dtype: DTypeLike = np.float32,
         empty: Allocator = np.empty,
     ) -> SparseRows:
+        """Decode a sparse field of `width` columns, with values of `dtype`."""
         found = np.empty((len(picks), _ROW_MEMBERS, 2), np.int64)
-        room = _take_rows(self.found, picks, self.slots.of[field.name].start, found)
+        room = _gather_members(self.found, picks, self.slots.of[field.name].start, found)
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
-        # Spare pages are never touched.
+        # `room` is generous, but pages that are never touched take no memory.
         indices, values = empty((room + LANES,), np.int32), empty((room + LANES,), dtype)
         bad = _decode_sparse(self.buffer, found, width, field.optional, indptr, indices, values)
         if bad >= 0:
-            self.blame(int(picks[bad]))
+            self.raise_damaged(int(picks[bad]))
         end = indptr.item(-1)
         return SparseRows(indptr, indices[:end], values[:end], width)
 
     def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
-        dtype, opening, extents = _expected(field.dtype, field.shape)
+        """Locate the values of a fixed or ragged array field, and parse their shapes."""
+        dtype, prefix, extents = _array_layout(field.dtype, field.shape)
         starts, sizes = np.empty((2, len(picks)), np.int64)
         shapes = np.zeros((len(picks), len(extents)), np.int64)
         slot = self.slots.of[field.name].start
-        expected = opening, dtype.itemsize, extents, field.optional
+        expected = prefix, dtype.itemsize, extents, field.optional
         bad = _find_arrays(self.buffer, self.found, slot, picks, expected, starts, sizes, shapes)
         if bad >= 0:
-            self.blame(int(picks[bad]))
+            self.raise_damaged(int(picks[bad]))
         return Arrays(self.buffer, starts, shapes, dtype)
 
     def blobs(self, field: Field, picks: np.ndarray) -> Blobs:
+        """Locate the content of a bytes field, and tell which of its extensions each has."""
         found = self.found.take(picks, axis=0)[:, self.slots.of[field.name]]
         which = found[:, :, 0].argmax(axis=1)
         starts, sizes = found[np.arange(len(picks)), which].T.copy()
         if not field.optional and (starts < 0).any():
-            self.blame(int(picks[starts.argmin()]))
+            self.raise_damaged(int(picks[starts.argmin()]))
         return Blobs(self.buffer, starts, sizes, which)
 
     def listed(self, field: Field, picks: np.ndarray) -> list[Any]:
-        """A copy of each sample's array or bytes, or None."""
+        """Return a copy of each sample's array or bytes, or None where a sample lacks it."""
         return (self.blobs if field.kind == "bytes" else self.arrays)(field, picks).listed()

@@ -1,4 +1,9 @@
-"""What the members of a sample are called, in either encoding."""
+"""The names of a sample's members, in either encoding.
+
+The cell in row 7 is stored as `000000000007.genes.npy` and `000000000007.counts.npy` if it is
+plain. If it is packed, it is the section `x/row` inside the member `000000000007.packed`. The names
+here leave out the key, which is the row.
+"""
 
 from collections.abc import Sequence
 
@@ -11,24 +16,24 @@ PACKED = "packed"
 """The extension of a packed sample's only member."""
 
 ROW = "/row"
-"""Ends the name of a section that holds a sparse row. No extension has a slash."""
+"""The suffix of a section that holds a sparse row. It cannot clash: no extension has a slash."""
 
 
 def sections_of(field: Field) -> tuple[str, ...]:
-    """The names under which a field may stand inside a packed sample."""
+    """Return the names that a field can have in a packed sample: one for each extension."""
     if field.kind == "bytes":
         return tuple(f"{field.stem}.{name}" if field.stem else name for name in field.extensions)
     return (field.stem + (ROW if field.kind == "sparse" else ".npy"),)
 
 
 def plain_pair(stem: str) -> tuple[str, str]:
-    """The two plain members of a sparse field."""
+    """Return the names of a sparse field's two plain members: its columns and its values."""
     prefix = "" if stem == MATRIX else f"{stem}."
     return f"{prefix}genes.npy", f"{prefix}counts.npy"
 
 
 def own_member(extension: str, fields: Sequence[Field]) -> str:
-    """The name of our `cls` or `json` member, which gives way to a field of that extension."""
+    """Name our `cls` or `json` member. It gets a prefix if a user's field has taken the name."""
     taken = {name.lower() for field in fields for name in sections_of(field)}
     while extension in taken:
         extension = f"shardify.{extension}"
@@ -36,18 +41,22 @@ def own_member(extension: str, fields: Sequence[Field]) -> str:
 
 
 class MemberSlots:
-    """Numbers every member and section that some fields can have, for the kernels that find them.
+    """Gives a number, its *slot*, to every member and section name that some fields can have.
 
-    A sparse field has three slots in a row: its section, its genes and its counts.
+    A sparse field has three consecutive slots: its packed section, its genes and its counts.
+
+    Attributes:
+        of: The slots of each field, by the field's name.
+        text, edges: The names in a form for kernels. Slot `i` is `text[edges[i] : edges[i + 1]]`.
     """
 
     def __init__(self, fields: Sequence[Field]) -> None:
         names: list[str] = []
         self.of: dict[str, slice] = {}
         for field in fields:
-            own = sections_of(field) + (plain_pair(field.stem) if field.kind == "sparse" else ())
-            self.of[field.name] = slice(len(names), len(names) + len(own))
-            names += own
+            new = sections_of(field) + (plain_pair(field.stem) if field.kind == "sparse" else ())
+            self.of[field.name] = slice(len(names), len(names) + len(new))
+            names += new
         self.names = names
         encoded = [name.encode() for name in names]
         self.text = np.frombuffer(bytearray(b"".join(encoded) + b"\0"), np.uint8)

@@ -1,4 +1,12 @@
-"""Headers of `.npy` members, written and parsed many at a time."""
+"""Writing and parsing the headers of `.npy` members, many at a time.
+
+NumPy's own functions take microseconds for each. Our headers have one fixed spelling, so all of a
+field's headers share a prefix, and differ only in the shape that follows it:
+
+    <10 bytes of magic and length>{'descr': '<u2', 'fortran_order': False, 'shape': (12,), }
+
+Spaces and a line feed pad them to a size that depends only on the number of axes.
+"""
 
 import numpy as np
 
@@ -9,15 +17,16 @@ from shardify._store.codec.pieces import Piece
 DESCR_AT = 21
 """Where the dtype, such as `<u2`, starts in a header."""
 
-_MOST_DIGITS = 10
+_MAX_DIGITS = 10
 
 
 def header_size(axes: int) -> int:
-    return max(128, -(-(66 + (_MOST_DIGITS + 2) * axes) // 64) * 64)
+    """Return a multiple of 64 that has room for any shape with this many axes."""
+    return max(128, -(-(66 + (_MAX_DIGITS + 2) * axes) // 64) * 64)
 
 
-def opening(dtype: np.dtype, axes: int) -> np.ndarray:
-    """A header up to its first dimension."""
+def header_prefix(dtype: np.dtype, axes: int) -> np.ndarray:
+    """Return a header's bytes up to the first number of its shape."""
     length = (header_size(axes) - 10).to_bytes(2, "little")
     text = f"{{'descr': '{dtype.newbyteorder('<').str}', 'fortran_order': False, 'shape': ("
     return np.frombuffer(bytearray(b"\x93NUMPY\x01\x00" + length + text.encode()), np.uint8)
@@ -25,7 +34,7 @@ def opening(dtype: np.dtype, axes: int) -> np.ndarray:
 
 @inner_kernel
 def write_decimal(at: int, value: int, digits: int) -> int:
-    """Write at least `digits` digits, and return where they end."""
+    """Write `value` at an address, with at least `digits` digits. Return where they end."""
     while value >= 10**digits:
         digits += 1
     for place in range(digits):
@@ -35,12 +44,12 @@ def write_decimal(at: int, value: int, digits: int) -> int:
 
 
 @kernel
-def _fill(out: np.ndarray, start: np.ndarray, shapes: np.ndarray) -> None:
+def _fill_headers(out: np.ndarray, prefix: np.ndarray, shapes: np.ndarray) -> None:
     axes = shapes.shape[1]
     for i in range(len(out)):
         at = address_of(out) + i * out.shape[1]
-        copy(at, address_of(start), len(start))
-        at += len(start)
+        copy(at, address_of(prefix), len(prefix))
+        at += len(prefix)
         for axis in range(axes):
             at = write_decimal(at + (axis > 0), shapes[i, axis], 1)
             if axis + 1 < axes or axes == 1:
@@ -53,11 +62,13 @@ def _fill(out: np.ndarray, start: np.ndarray, shapes: np.ndarray) -> None:
 
 
 def headers(dtype: np.dtype, shapes: np.ndarray) -> Piece:
-    """A header for each row of `shapes`."""
-    if shapes.max(initial=0) >= 10**_MOST_DIGITS:
+    """Return a header for each row of `shapes`."""
+    if shapes.max(initial=0) >= 10**_MAX_DIGITS:
         raise ValueError("an axis is too long for a header")
     out = np.full((len(shapes), header_size(shapes.shape[1])), ord(" "), np.uint8)
-    _fill(out, opening(dtype, shapes.shape[1]), np.ascontiguousarray(shapes, np.int64))
+    _fill_headers(
+        out, header_prefix(dtype, shapes.shape[1]), np.ascontiguousarray(shapes, np.int64)
+    )
     return Piece.of_rows(out)
 
 
@@ -66,34 +77,38 @@ def parse_headers(
     buffer: np.ndarray,
     starts: np.ndarray,
     sizes: np.ndarray,
-    start: np.ndarray,
+    prefix: np.ndarray,
     itemsize: int,
     shapes: np.ndarray,
 ) -> int:
-    """Fill in `shapes`, and move `starts` on to the values. Return the first bad member, or -1."""
+    """Parse the members at `starts`. Return the first malformed one, or -1.
+
+    It fills in `shapes`, and moves each start past its header. A negative start, which means that
+    the sample has no such member, is skipped.
+    """
     for i in range(len(starts)):
         if starts[i] < 0:
             continue
         at = address_of(buffer) + starts[i]
-        length = 10 + load_u16(address_of(start) + 8)
+        length = 10 + load_u16(address_of(prefix) + 8)
         if sizes[i] < length:
             return i
-        for j in range(0, len(start), 8):
-            word = min(j, len(start) - 8)
-            if load_i64(at + word) != load_i64(address_of(start) + word):
+        for j in range(0, len(prefix), 8):  # Compare eight bytes at a time.
+            word = min(j, len(prefix) - 8)
+            if load_i64(at + word) != load_i64(address_of(prefix) + word):
                 return i
-        j, values = len(start), float(itemsize)
+        j, nbytes = len(prefix), float(itemsize)
         for axis in range(shapes.shape[1]):
             extent, first = 0, j
-            while j < min(length, first + _MOST_DIGITS) and 48 <= load_u8(at + j) <= 57:
+            while j < min(length, first + _MAX_DIGITS) and 48 <= load_u8(at + j) <= 57:
                 extent = extent * 10 + load_u8(at + j) - 48
                 j += 1
             if j == first:
                 return i
             shapes[i, axis] = extent
-            values *= extent
-            j += 2
-        if values != sizes[i] - length:
+            nbytes *= extent
+            j += 2  # Skip ", ".
+        if nbytes != sizes[i] - length:
             return i
         starts[i] += length
     return -1

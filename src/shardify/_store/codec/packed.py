@@ -1,4 +1,12 @@
-"""The packed encoding: a class, then one named section for each field."""
+"""The packed encoding, in which a sample is one tar member instead of several.
+
+The member holds the class code as an int32, and then one *section* for each field:
+
+    02 00 00 00 | 05 "x/row" 13 00 00 00 <19 bytes> | ...
+    class 2     | the name's length, the name, the content's size, the content
+
+A sparse field's content is a row as `row_codec` writes it. Any other is that of the plain member.
+"""
 
 import io
 from collections.abc import Sequence
@@ -18,11 +26,11 @@ MAX_SAMPLE_BYTES = 2**31 - 1
 
 
 def section(name: str, content: Sequence[Piece], present: np.ndarray | None = None) -> list[Piece]:
-    """The pieces of one section for each sample: its name, its size and its content."""
+    """Return the pieces of one section for each sample: its header and its content."""
     sizes = total_sizes(content)
-    label = bytes([len(name.encode())]) + name.encode()
-    headers = np.empty((len(sizes), len(label) + 4), np.uint8)
-    headers[:, :-4] = np.frombuffer(label, np.uint8)
+    prefix = bytes([len(name.encode())]) + name.encode()
+    headers = np.empty((len(sizes), len(prefix) + 4), np.uint8)
+    headers[:, :-4] = np.frombuffer(prefix, np.uint8)
     headers[:, -4:] = sizes.astype("<u4").view(np.uint8).reshape(-1, 4)
     pieces = [Piece.of_rows(headers), *content]
     return pieces if present is None else [piece.only(present) for piece in pieces]
@@ -30,7 +38,7 @@ def section(name: str, content: Sequence[Piece], present: np.ndarray | None = No
 
 @public
 def unpack(sample: dict[str, Any]) -> dict[str, Any]:
-    """Turn a packed webdataset sample into the members of a plain one, less its JSON.
+    """Turn a packed webdataset sample into the members of a plain one, except for its JSON.
 
     Use it as `wds.WebDataset(urls).map(shardify.unpack).decode()`. Plain samples pass through.
     """
@@ -59,8 +67,9 @@ def unpack(sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpack_row(row: bytes, sample: dict[str, Any]) -> list[bytes]:
+    """Return a packed row's columns and values as two `.npy` files."""
     buffer = np.frombuffer(row + bytes(max(LANES, row_codec.HEADER)), np.uint8)
-    dtype = row_codec.DTYPES[buffer[12] % len(row_codec.DTYPES)]
+    dtype = row_codec.DTYPES[buffer[row_codec.TYPE_AT] % len(row_codec.DTYPES)]
     values = np.empty(len(row) + LANES, np.float64 if dtype.startswith("float") else np.int64)
     columns = np.empty(len(row) + LANES, np.int32)
     n = row_codec.decode_row(

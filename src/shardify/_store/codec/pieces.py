@@ -1,4 +1,12 @@
-"""Assembling many records at once, each from the same sequence of pieces."""
+"""Building many records at once, without a Python loop over them.
+
+Every record is the same sequence of pieces, such as a header, a content and padding. A `Piece`
+holds that piece for all records, and `join` interleaves them:
+
+    headers = Piece.of_bytes([b"A:", b"B:"])
+    bodies = Piece.of_bytes([b"one", b"three"])
+    join([headers, bodies])    # the two records b"A:one" and b"B:three"
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +18,7 @@ from shardify._native.kernels import kernel
 
 
 class Piece(NamedTuple):
-    """For each record, `sizes[i]` bytes at `starts[i]` of a uint8 buffer."""
+    """Some bytes of each record. For record `i`, `sizes[i]` bytes at `starts[i]` of `buffer`."""
 
     buffer: np.ndarray
     starts: np.ndarray
@@ -18,14 +26,14 @@ class Piece(NamedTuple):
 
     @classmethod
     def of_rows(cls, table: np.ndarray) -> "Piece":
-        """A row of a C-ordered array for each record."""
+        """Give each record one row of a C-ordered array."""
         size = table[:1].nbytes
         starts = np.arange(len(table), dtype=np.int64) * size
         return cls(table.reshape(-1).view(np.uint8), starts, np.full(len(table), size, np.int64))
 
     @classmethod
     def of_ends(cls, buffer: np.ndarray, ends: np.ndarray) -> "Piece":
-        """Records that lie end to end from the buffer's start."""
+        """Describe records that lie end to end from the buffer's start."""
         sizes = np.diff(ends, prepend=0)
         return cls(buffer, ends - sizes, sizes)
 
@@ -35,7 +43,7 @@ class Piece(NamedTuple):
         return cls(np.frombuffer(b"".join(items), np.uint8), sizes.cumsum() - sizes, sizes)
 
     def only(self, present: np.ndarray) -> "Piece":
-        """Empty for the records that are not `present`."""
+        """Make the piece empty for the records that are not `present`."""
         return self._replace(sizes=np.where(present, self.sizes, 0))
 
     def take(self, which: np.ndarray | slice) -> "Piece":
@@ -56,7 +64,7 @@ def total_sizes(pieces: Sequence[Piece]) -> np.ndarray:
 
 
 def join(pieces: Sequence[Piece], out: np.ndarray | None = None) -> Piece:
-    """The records, end to end: in `out` if they fit there."""
+    """Return the whole records, end to end. They are written to `out` if they fit there."""
     for buffer, starts, sizes in pieces:
         if ((sizes < 0) | (sizes > 0) & ((starts < 0) | (starts + sizes > len(buffer)))).any():
             raise ValueError("a piece lies outside its buffer")

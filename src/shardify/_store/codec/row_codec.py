@@ -1,35 +1,51 @@
-"""The compact form of one sparse row, and the types in which values are stored.
+"""Encoding one sparse row in about one byte for each non-zero, and choosing types for values.
 
-A row is a 16-byte header and a byte for each column, whose bits are shared between the gap before
-the column and its count. A number that does not fit takes an extra byte, and the few that outgrow
-that too take a patch, so that the main loop has no branch. `docs/format.md` gives the layout.
+A column is stored as its *gap*: the number of columns skipped since the one before. Gaps and counts
+are usually small, so one byte, the *code*, holds both: the count minus 1 in its low `bits` bits,
+and the gap in the others. A number that does not fit takes an *extra* byte. The few that outgrow
+that too take a *patch*, which is added afterwards, so that the main loop has no branch.
+
+The columns 3, 4 and 2000 with the counts 1, 2 and 999 are stored with `bits` = 2:
+
+    03000000               header: 3 non-zeros,
+    0100 0100 0100 0100    one extra and one patch for the gaps, and the same for the counts,
+    00 00 0200             type SHARED, layout _CODES, 2 bits
+    0c 01 ff               codes: gap 3 count 1, gap 0 count 2, and one whose numbers do not fit
+    cb  0200 0100          the gaps' extra and patch: gap[2] = 256 * 3 + 0xcb + 1024 * 1 = 1995
+    e7  0200 0300          the counts' extra and patch: count[2] = 0xe7 + 256 * 3 = 999
+
+Values that are not small counts follow the gaps as a plain array. A row with over 65,535 non-zeros
+stores its columns as uint32. `docs/format.md` has the full rules. Here `at` is always an address.
 """
 
 import numpy as np
 
-from shardify._native import addresses as native
+from shardify._native import addresses
 from shardify._native.addresses import address_of, load_u8, load_u16, load_u32, store_32, view
 from shardify._native.kernels import i64, inner_kernel, kernel, u64
 from shardify._store.codec.row_simd import GAP_ESCAPES, LANES, unpack_lanes
 
 SHARED, U16, I16, U32, I32, F32, I64, F64 = range(8)
 DTYPES = ("", "uint16", "int16", "uint32", "int32", "float32", "int64", "float64")
+"""The types of values, by type code. SHARED means counts that share the codes with the gaps."""
 
+# The flags of `needs_of`. OVER_X means that some value does not fit the type X exactly.
 NEGATIVE, FRACTIONAL, OVER_F64 = 1, 2, 4
 _OVER_U16, _OVER_I16, _OVER_U32, _OVER_I32, _OVER_F32 = 8, 16, 32, 64, 128
 
 HEADER = 16
+TYPE_AT = 12
 MAX_WIDTH = 1 << 24
-"""Columns, and counts that share their bytes: either fits a patch, and float32."""
+"""The bound on columns and on SHARED counts. Below it, both fit a patch and a float32."""
 
 _MAX_CODES = (1 << 16) - 1
-_MOST_BITS = 4
+_MAX_BITS = 4
 _GAP_BITS, _COUNT_BITS = 10, 8
-"""What a code and its extra byte hold between them. A patch has the higher bits."""
+"""The bits of a number that a code and its extra byte hold together. A patch has the rest."""
 
-_CODES, _WHOLE_COLUMNS = 0, 1
+_CODES, _WHOLE_COLUMNS = 0, 1  # The two layouts of columns.
 _ROOM = 14
-"""The most bytes that a column takes: a code, an extra, a patch and eight of value."""
+"""The most bytes that one non-zero takes: a code, an extra, a patch and an 8-byte value."""
 
 
 @kernel
@@ -39,7 +55,11 @@ def itemsize(code: int) -> int:
 
 @kernel
 def needs_of(low: float, high: float, whole: bool, single: bool) -> int:
-    """What values in this range ask of their type. Those of several rows combine with `|`."""
+    """Return flags for what these values need of a type. Flags of several rows combine with `|`.
+
+    The values lie from `low` to `high`. `whole` says that all are integers, and `single` that all
+    are exact in float32.
+    """
     needs = NEGATIVE * (low < 0) | FRACTIONAL * (not whole) | _OVER_F32 * (not single)
     needs |= _OVER_U16 * (high >= 2.0**16) | _OVER_I16 * (low < -(2.0**15) or high >= 2.0**15)
     needs |= _OVER_U32 * (high >= 2.0**32) | _OVER_I32 * (low < -(2.0**31) or high >= 2.0**31)
@@ -48,7 +68,7 @@ def needs_of(low: float, high: float, whole: bool, single: bool) -> int:
 
 @kernel
 def narrowest(needs: int) -> int:
-    """The code of the smallest type that meets these needs."""
+    """Return the code of the smallest type that meets these needs."""
     if not needs & (FRACTIONAL | NEGATIVE | _OVER_U16):
         return U16
     if not needs & (FRACTIONAL | _OVER_I16):
@@ -61,18 +81,18 @@ def narrowest(needs: int) -> int:
 
 
 def most_bytes(rows: int, nonzeros: int) -> int:
-    """Room for any such rows, and for the scratch that `encode_row` keeps past the end of one."""
+    """Return enough room for any such rows, and for the scratch space of `encode_row`."""
     return HEADER * rows + (_ROOM + 8) * nonzeros + 1
 
 
 @inner_kernel
 def _thresholds(bits: int) -> tuple[int, int]:
-    """The least gap, and the least count, that take an extra byte."""
+    """Return the smallest gap, and the smallest count, that need an extra byte."""
     return (256 >> bits) - GAP_ESCAPES, 1 << bits
 
 
 @inner_kernel
-def _at_least(numbers: np.ndarray, threshold: int) -> int:
+def _count_at_least(numbers: np.ndarray, threshold: int) -> int:
     count, least = np.int32(0), np.int32(threshold)
     for i in range(len(numbers)):
         count = np.int32(count + (numbers[i] >= least))
@@ -80,17 +100,22 @@ def _at_least(numbers: np.ndarray, threshold: int) -> int:
 
 
 @inner_kernel
-def _write_overflow(at: int, numbers: np.ndarray, threshold: int, held: int, tally: int) -> int:
-    """Write extra bytes and then patches, and their numbers at `tally`. Return the end."""
+def _write_overflow(
+    at: int, numbers: np.ndarray, threshold: int, low_bits: int, sizes_at: int
+) -> int:
+    """Write the extra bytes and then the patches of gaps or of counts. Return where they end.
+
+    How many there are of each goes into the header, at `sizes_at`.
+    """
     start = at
     for i in range(len(numbers)):
-        native.store_u8(at, numbers[i])
+        addresses.store_u8(at, numbers[i])  # The next one overwrites it, unless it is needed.
         at += numbers[i] >= threshold
-    patches = _at_least(numbers, 1 << held)
-    store_32(tally, at - start | patches << 16)
+    patches = _count_at_least(numbers, 1 << low_bits)
+    store_32(sizes_at, at - start | patches << 16)
     end, place = at + 4 * patches, 0
     while at < end:
-        high = numbers[u64(place)] >> held
+        high = numbers[u64(place)] >> low_bits
         if high > 0:
             store_32(at, place | high << 16)
             at += 4
@@ -100,12 +125,12 @@ def _write_overflow(at: int, numbers: np.ndarray, threshold: int, held: int, tal
 
 @inner_kernel
 def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
-    """How many bits of each code to give to counts: none, if they are smaller at `size` each."""
-    best, least, patches = 0, 0, 4 * _at_least(counts, 1 << _COUNT_BITS)
-    for bits in range(_MOST_BITS + 1):
+    """Return the `bits` that make the row smallest. 0 stores the counts apart, in `size` bytes."""
+    best, least, patches = 0, 0, 4 * _count_at_least(counts, 1 << _COUNT_BITS)
+    for bits in range(_MAX_BITS + 1):
         long_gap, large_count = _thresholds(bits)
-        cost = _at_least(counts, large_count) + patches if bits else size * len(counts)
-        cost += _at_least(gaps, long_gap)
+        cost = _count_at_least(counts, large_count) + patches if bits else size * len(counts)
+        cost += _count_at_least(gaps, long_gap)
         if cost < least or not bits:
             best, least = bits, cost
     return best
@@ -113,18 +138,20 @@ def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
 
 @kernel
 def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> int:
-    """Write sorted columns and their non-zero values, which fit `code`. Return the end."""
+    """Write sorted columns and their non-zero values, which fit the type `code`. Return the end."""
     header, at, n, bits = at, at + HEADER, len(columns), i64(0)
-    native.store_64(header + 4, 0)
+    addresses.store_64(header + 4, 0)
     if n > _MAX_CODES:
-        native.copy(at, address_of(columns), 4 * n)
+        addresses.copy(at, address_of(columns), 4 * n)
         at += 4 * n
     elif n:
+        # The scratch arrays lie past the longest that the row can become.
         gaps = view(at + _ROOM * n, n, np.int32)
         counts = view(at + (_ROOM + 4) * n, n, np.int32)
         gaps[0] = columns[0]
         for i in range(n - 1):
             gaps[i + 1] = columns[i + 1] - columns[i] - 1
+        # Only unsigned values below MAX_WIDTH can share the codes.
         fit = code in (U16, U32)
         for i in range(n if code == U32 else 0):
             fit &= values[i] < MAX_WIDTH
@@ -143,15 +170,16 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> i
             at = _write_overflow(at, counts, large_count, i64(_COUNT_BITS), header + 8)
             code = SHARED
 
+    # Values that do not share the codes follow as a plain array.
     for i in range(0 if bits else n):
         if code == F32:
-            native.store_f32(at, values[i])
+            addresses.store_f32(at, values[i])
         elif code == F64:
-            native.store_f64(at, values[i])
+            addresses.store_f64(at, values[i])
         elif code == I64:
-            native.store_64(at, values[i])
+            addresses.store_64(at, values[i])
         elif code <= I16:
-            native.store_16(at, np.int64(values[i]))
+            addresses.store_16(at, np.int64(values[i]))
         else:
             store_32(at, np.int64(values[i]))
         at += itemsize(code)
@@ -161,7 +189,7 @@ def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> i
 
 
 @inner_kernel
-def _rising(columns: np.ndarray) -> bool:
+def _is_rising(columns: np.ndarray) -> bool:
     falls = np.uint16(0)
     for i in range(len(columns) - 1):
         falls = np.uint16(falls | (columns[i] >= columns[i + 1]))
@@ -170,21 +198,22 @@ def _rising(columns: np.ndarray) -> bool:
 
 @inner_kernel
 def read_columns(at: int, n: int, size: int, target: int, width: int) -> bool:
-    """Widen `n` columns of `size` bytes each to int32. False unless they rise within `width`."""
+    """Copy `n` columns of `size` bytes to int32. Return False unless they rise below `width`."""
     columns = view(target, n, np.int32)
     if size == 2:
         narrow = view(at, n, np.uint16)
         for i in range(n):
             columns[i] = narrow[i]
-        rising = _rising(narrow)
+        rising = _is_rising(narrow)
     else:
-        native.copy(target, at, 4 * n)
-        rising = _rising(columns)
+        addresses.copy(target, at, 4 * n)
+        rising = _is_rising(columns)
     return rising and (n == 0 or (columns[0] >= 0 and columns[n - 1] < width))
 
 
 @inner_kernel
 def read_values(at: int, code: int, out: np.ndarray) -> None:
+    """Convert a plain array of the type `code` to the type of `out`."""
     if code == U16:
         counts = view(at, len(out), np.uint16)
         for i in range(len(out)):
@@ -196,20 +225,23 @@ def read_values(at: int, code: int, out: np.ndarray) -> None:
     else:
         for i in range(len(out)):
             if code == I16:
-                out[i] = native.load_i16(at + 2 * i)
+                out[i] = addresses.load_i16(at + 2 * i)
             elif code == U32:
                 out[i] = load_u32(at + 4 * i)
             elif code == I32:
-                out[i] = native.load_i32(at + 4 * i)
+                out[i] = addresses.load_i32(at + 4 * i)
             elif code == I64:
-                out[i] = native.load_i64(at + 8 * i)
+                out[i] = addresses.load_i64(at + 8 * i)
             else:
-                out[i] = native.load_f64(at + 8 * i)
+                out[i] = addresses.load_f64(at + 8 * i)
 
 
 @inner_kernel
 def _patch_columns(at: int, end: int, columns: np.ndarray) -> int:
-    """Return how far the last column has moved, or -1 unless the patches rise within the row."""
+    """Apply the gaps' patches at `at:end`. Each moves its own column and all later ones.
+
+    Returns how far the last column has moved, or -1 unless the patches' places rise within the row.
+    """
     moved = 0
     for patch in range(at, end, 4):
         place = load_u16(patch)
@@ -224,23 +256,24 @@ def _patch_columns(at: int, end: int, columns: np.ndarray) -> int:
 
 @kernel
 def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) -> int:
-    """Write columns as int32 to `target`, and values. Return their number, or -1 if malformed.
+    """Decode a row into int32 columns at `target`, and `values`. Return their number.
 
-    Up to `LANES` bytes past the row are read. As many columns and values past its last are
-    overwritten, so `values` must have that many to spare.
+    A malformed row returns -1. Whole vectors are read and written, so the row needs `LANES`
+    readable bytes after it, and both outputs need `LANES` spare entries.
     """
     if size < HEADER:
         return -1
     n, code, layout, bits = load_u32(at), load_u8(at + 12), load_u8(at + 13), load_u16(at + 14)
+    # Find where each section starts, and check that together they fill the row exactly.
     codes, end = at + HEADER, at + size
     gap_extras = codes + (n if layout == _CODES else 4 * n)
     gap_patches = gap_extras + load_u16(at + 4)
     count_extras = gap_patches + 4 * load_u16(at + 6)
     count_patches = count_extras + load_u16(at + 8)
-    typed = count_patches + 4 * load_u16(at + 10)
-    if typed + (0 if bits else n * itemsize(code)) != end or n + LANES > len(values):
+    values_at = count_patches + 4 * load_u16(at + 10)
+    if values_at + (0 if bits else n * itemsize(code)) != end or n + LANES > len(values):
         return -1
-    if code > F64 or bits > _MOST_BITS or (code == SHARED) != (bits > 0):
+    if code > F64 or bits > _MAX_BITS or (code == SHARED) != (bits > 0):
         return -1
     if layout == _CODES and n <= _MAX_CODES:
         columns, state = view(target, n, np.int32), (-1, gap_extras, count_extras)
@@ -250,17 +283,18 @@ def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) 
             if state[1] > end or state[2] > end:
                 return -1
         state = unpack_lanes(columns, values, whole, n - whole, codes, bits, state)
+        # Each unused lane of the last step has advanced the column by one.
         last = state[0] - (LANES - (n - whole))
         moved = _patch_columns(gap_patches, count_extras, columns)
         if state[1] != gap_patches or state[2] != count_patches or not 0 <= moved < width - last:
             return -1
     else:
-        bare = layout == _WHOLE_COLUMNS and not bits and typed == gap_extras
-        if not bare or not read_columns(codes, n, i64(4), target, width):
+        is_bare = layout == _WHOLE_COLUMNS and not bits and values_at == gap_extras
+        if not is_bare or not read_columns(codes, n, i64(4), target, width):
             return -1
     if not bits:
-        read_values(typed, code, values[:n])
-    for patch in range(count_patches, typed, 4):
+        read_values(values_at, code, values[:n])
+    for patch in range(count_patches, values_at, 4):
         if load_u16(patch) >= n or not bits:
             return -1
         values[load_u16(patch)] += load_u16(patch + 2) << _COUNT_BITS

@@ -1,7 +1,18 @@
-"""The inner step of decoding a row, in vector operations that LLVM does not find by itself.
+"""The inner step of `row_codec.decode_row`: 32 codes at once, in hand-written vector operations.
 
-This is portable IR, in which few bytes cross between a vector's halves, as that is slow.
-`row_codec` says what the bytes mean.
+For each code, in a *lane* of its own, `unpack_lanes` does what this loop would:
+
+    gap, count = code >> bits, (code & top) + 1           # top = 2**bits - 1
+    if gap >= long_gap: gap = 256 * (gap - long_gap) + next(gap_extras)
+    if count > top: count = next(count_extras)
+    column += 1 + gap
+
+A number that takes an extra byte is said to *escape*. Both `next` and `+=` depend on the lanes
+before, so LLVM does not vectorise the loop. Here both become prefix sums: of the escapes, which
+tells each lane where its extra byte is, and of the gaps.
+
+The functions run at compile time, and emit portable LLVM IR. They keep to the 16-lane halves of a
+vector where they can, because moving bytes between the halves is slow.
 """
 
 from collections.abc import Iterable
@@ -11,26 +22,29 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from shardify._native.addresses import I8, I16, I32, I64, pointer
 from shardify._native.intrinsics import permute, shuffle, spread
 
 LANES = 32
 """How many bytes `unpack_lanes` may read at each address, and how many entries it writes."""
 
 GAP_ESCAPES = 4
-"""So many of a code's highest gaps stand for the high bits of a gap, and call for its low byte."""
+"""The four highest gaps of a code are escapes, which stand for 0, 256, 512 or 768 plus an extra."""
 
 _HALF = LANES // 2
-_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-_BYTES, _INTS = ir.VectorType(_I8, LANES), ir.VectorType(_I32, LANES)
-_SHORTS = ir.VectorType(_I16, _HALF)
+_BYTES, _INTS = ir.VectorType(I8, LANES), ir.VectorType(I32, LANES)
+_SHORTS = ir.VectorType(I16, _HALF)
 
 
 def _load(builder: Any, address: Any, count: int) -> Any:
-    return builder.load(builder.inttoptr(address, ir.VectorType(_I8, count).as_pointer()), align=1)
+    return builder.load(pointer(builder, address, ir.VectorType(I8, count)), align=1)
 
 
 def _escapes_before(builder: Any, gaps: Any, counts: Any) -> list[Any]:
-    """For each lane, how many lanes before it in its half escape. Both sums share a byte."""
+    """Count, for each lane, the escaping gaps and counts before it in its half.
+
+    Both sums are below 16, so they are computed together, in the two nibbles of a byte.
+    """
 
     def moved(vector: Any, step: int) -> Any:
         lanes = (i - step if i % _HALF >= step else LANES for i in range(LANES))
@@ -46,9 +60,9 @@ def _escapes_before(builder: Any, gaps: Any, counts: Any) -> list[Any]:
 def _low_bytes(
     context: Any, builder: Any, own: Any, escapes: Any, places: Any, address: Any
 ) -> tuple[Any, Any]:
-    """`own`, with the bytes from `address` on in the lanes that escape, and where those end."""
-    mask = builder.zext(builder.bitcast(escapes, ir.IntType(LANES)), _I64)
-    middle = builder.add(address, builder.ctpop(builder.and_(mask, _I64((1 << _HALF) - 1))))
+    """Put the extra bytes at `address` in the escaping lanes of `own`. Also return their end."""
+    mask = builder.zext(builder.bitcast(escapes, ir.IntType(LANES)), I64)
+    middle = builder.add(address, builder.ctpop(builder.and_(mask, I64((1 << _HALF) - 1))))
     first, second = (_load(builder, at, _HALF) for at in (address, middle))
     extras = shuffle(builder, first, second, range(LANES))
     low = builder.select(escapes, permute(context, builder, extras, places), own)
@@ -56,7 +70,7 @@ def _low_bytes(
 
 
 def _running_sums(builder: Any, low: Any, high: Any) -> Any:
-    """Of one more than each number, as 16-bit numbers."""
+    """Return the 16-bit prefix sums of `gap + 1`, given each gap's low and high byte."""
 
     def plus(sums: Any, source: Any, lanes: Iterable[int]) -> Any:
         return builder.add(sums, shuffle(builder, source, _SHORTS(None), lanes))
@@ -77,6 +91,7 @@ def _running_sums(builder: Any, low: Any, high: Any) -> Any:
 
 
 def _store(context: Any, builder: Any, kind: Any, array: Any, first: Any, numbers: Any) -> None:
+    """Convert int32 lanes to the array's type, and store them from `array[first]` on."""
     result = ir.VectorType(context.get_data_type(kind.dtype), LANES)
     if isinstance(kind.dtype, types.Float):
         numbers = builder.sitofp(numbers, result)
@@ -91,7 +106,7 @@ def _unpack_lanes(
 ) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def bytes_of(number: Any) -> Any:
-            return spread(builder, builder.trunc(number, _I8), LANES)
+            return spread(builder, builder.trunc(number, I8), LANES)
 
         start, count_bits = args[2], args[5]
         before, gap_at, count_at = (builder.extract_value(args[6], i) for i in range(3))
@@ -99,25 +114,25 @@ def _unpack_lanes(
         code = _load(builder, builder.add(args[4], start), LANES)
         code = builder.select(alive, code, _BYTES(None))
 
-        top = builder.sub(builder.shl(_I64(1), count_bits), _I64(1))
-        long_gap = bytes_of(builder.sub(builder.lshr(_I64(256), count_bits), _I64(GAP_ESCAPES)))
+        top = builder.sub(builder.shl(I64(1), count_bits), I64(1))
+        long_gap = bytes_of(builder.sub(builder.lshr(I64(256), count_bits), I64(GAP_ESCAPES)))
         gaps, counts = builder.lshr(code, bytes_of(count_bits)), builder.and_(code, bytes_of(top))
         long = builder.icmp_unsigned(">=", gaps, long_gap)
         # Without count bits, no count escapes.
-        large = builder.icmp_unsigned("==", counts, bytes_of(builder.or_(top, _I64(1))))
+        large = builder.icmp_unsigned("==", counts, bytes_of(builder.or_(top, I64(1))))
         places = _escapes_before(builder, long, large)
 
         low, gap_at = _low_bytes(context, builder, gaps, long, places[0], gap_at)
         high = builder.select(long, builder.sub(gaps, long_gap), _BYTES(None))
         sums = _running_sums(builder, low, high)
-        offset = spread(builder, builder.trunc(before, _I32), LANES)
+        offset = spread(builder, builder.trunc(before, I32), LANES)
         placed = builder.add(builder.zext(sums, _INTS), offset)
         _store(context, builder, columns, args[0], start, placed)
 
         counts = builder.add(counts, _BYTES(1))
         counts, count_at = _low_bytes(context, builder, counts, large, places[1], count_at)
         _store(context, builder, values, args[1], start, builder.zext(counts, _INTS))
-        total = builder.zext(builder.extract_element(sums, _I32(LANES - 1)), _I64)
+        total = builder.zext(builder.extract_element(sums, I32(LANES - 1)), I64)
         return context.make_tuple(builder, triple, [builder.add(before, total), gap_at, count_at])
 
     triple = types.UniTuple(types.int64, 3)
@@ -127,6 +142,6 @@ def _unpack_lanes(
 unpack_lanes: Any = intrinsic(_unpack_lanes)
 """`(columns, values, first, live, codes, bits, state)`: decode the codes from `first` on.
 
-Lanes past the first `live` get rubbish. `state` is the column before, and the addresses of the
-next extra bytes of gaps and of counts. Returns the next state.
+Only the first `live` lanes get meaningful results. `state` holds the previous column, and the
+addresses of the next extra bytes of the gaps and of the counts. It returns the next state.
 """

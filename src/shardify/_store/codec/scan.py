@@ -1,7 +1,10 @@
-"""Finding each sample's members in bytes that were read, and checking them on the way.
+"""Finding each sample's members in the bytes that were read, and checking them on the way.
 
-Both scans fill `found[sample, slot]` with the start and size of what they meet, and leave
--1 and 0 elsewhere. They trust nothing in the bytes.
+The result is `found[sample, slot] = (start, size)`, with `(-1, 0)` for a member that the sample
+lacks. `text` and `edges` are the wanted names, from `MemberSlots`. For example, with the slots
+`x/row`, `genes.npy` and `counts.npy`, a packed cell may give `[(526, 19), (-1, 0), (-1, 0)]`.
+
+The bytes may be damaged or forged, so every length in them is checked before it is used.
 """
 
 import numpy as np
@@ -13,14 +16,15 @@ from shardify._store.codec.members import KEY_DIGITS
 from shardify._store.codec.tar import BLOCK, SIZE_AT, SIZE_DIGITS
 
 CLASS_BYTES = 4
-"""A packed sample opens with its class."""
+"""The size of the class code at the start of a packed sample."""
 
 ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(4)
-"""Columns of the table that `scan_samples` takes."""
+"""The columns of `expected` in `scan_samples`: what the index says about each sample."""
 
 
 @inner_kernel
 def _slot_of(name: int, length: int, text: np.ndarray, edges: np.ndarray) -> int:
+    """Return the slot of the name at the address `name`, or -1 if it is not wanted."""
     for slot in range(len(edges) - 1):
         if edges[slot + 1] - edges[slot] == length:
             j = 0
@@ -32,7 +36,8 @@ def _slot_of(name: int, length: int, text: np.ndarray, edges: np.ndarray) -> int
 
 
 @inner_kernel
-def _number(at: int, digits: int, base: int) -> int:
+def _parse_number(at: int, digits: int, base: int) -> int:
+    """Parse ASCII digits at an address. Return -1 if a byte is no digit."""
     value = 0
     for j in range(digits):
         digit = load_u8(at + j) - 48
@@ -46,6 +51,7 @@ def _number(at: int, digits: int, base: int) -> int:
 def _find_sections(
     base: int, at: int, end: int, text: np.ndarray, edges: np.ndarray, found: np.ndarray, i: int
 ) -> bool:
+    """Record the sections of packed sample `i`. Return False unless they fill `at:end` exactly."""
     at += CLASS_BYTES
     while at < end:
         length = load_u8(base + at)
@@ -75,7 +81,7 @@ def scan_records(
     edges: np.ndarray,
     found: np.ndarray,
 ) -> int:
-    """Scan packed samples without their tar headers. Return the first malformed one, or -1."""
+    """Scan packed samples that have no tar headers. Return the first malformed one, or -1."""
     for i in range(len(starts)):
         _clear(found, i)
         end = starts[i] + sizes[i]
@@ -89,25 +95,31 @@ def scan_samples(
     crc_function: int,
     base: int,
     sizes: np.ndarray,
-    table: np.ndarray,
+    expected: np.ndarray,
     text: np.ndarray,
     edges: np.ndarray,
     found: np.ndarray,
 ) -> int:
-    """Check and scan samples that lie end to end from `base`. Return the first bad one, or -1."""
+    """Scan samples that lie end to end from the address `base`. Return the first bad one, or -1.
+
+    A sample must have the expected checksum, and each of its members must have its row as the key.
+    """
     end = 0
-    for i in range(len(table)):
+    for i in range(len(expected)):
         at, end = end, end + sizes[i]
-        if crc_at(crc_function, table[i, CRC_BEFORE], base + at, end - at) != table[i, CRC_AFTER]:
+        if (
+            crc_at(crc_function, expected[i, CRC_BEFORE], base + at, end - at)
+            != expected[i, CRC_AFTER]
+        ):
             return i
         _clear(found, i)
         while at < end:
-            if at + BLOCK > end or _number(base + at, KEY_DIGITS, 10) != table[i, ROW]:
+            if at + BLOCK > end or _parse_number(base + at, KEY_DIGITS, 10) != expected[i, ROW]:
                 return i
-            start, size = at + BLOCK, _number(base + at + SIZE_AT, SIZE_DIGITS, 8)
+            start, size = at + BLOCK, _parse_number(base + at + SIZE_AT, SIZE_DIGITS, 8)
             if size < 0 or start + size > end:
                 return i
-            if table[i, IS_PACKED]:
+            if expected[i, IS_PACKED]:
                 if not _find_sections(base, start, start + size, text, edges, found, i):
                     return i
             else:

@@ -1,4 +1,12 @@
-"""USTAR members, written many at a time."""
+"""Writing tar members in the USTAR format, many at a time.
+
+A member is a 512-byte header, and its content padded with zeros to a multiple of 512. Our headers
+are copies of one template, in which only these bytes differ:
+
+    0 to 11       the key, in decimal: the 000000000007 of "000000000007.packed"
+    124 to 134    the content's size, in octal
+    148 to 154    the sum of the header's bytes, in octal, and a zero byte
+"""
 
 from collections.abc import Sequence
 
@@ -18,12 +26,12 @@ _ZEROS = np.zeros(BLOCK, np.uint8)
 
 
 def stored_size(size: np.ndarray) -> np.ndarray:
-    """What a member of this size takes in a tar."""
+    """Return the bytes that a member of this size takes, with its header and padding."""
     return BLOCK + (size + BLOCK - 1) // BLOCK * BLOCK
 
 
 def _template(extension: str) -> np.ndarray:
-    """A header whose key and size are zero: a regular file, mode 644, owner 0, mtime 0."""
+    """Return a header whose key and size are zero: a regular file, mode 644, owner 0, mtime 0."""
     name = ("0" * KEY_DIGITS + "." + extension).encode()
     numbers = b"0000644\0" + b"0000000\0" * 2 + b"00000000000\0" * 2 + b" " * 8 + b"0"
     header = (name.ljust(100, b"\0") + numbers).ljust(257, b"\0") + b"ustar\x0000"
@@ -37,7 +45,9 @@ def _write_octal(at: int, value: int, digits: int) -> None:
 
 
 @kernel
-def _fill(out: np.ndarray, template: np.ndarray, keys: np.ndarray, sizes: np.ndarray) -> None:
+def _fill_headers(
+    out: np.ndarray, template: np.ndarray, keys: np.ndarray, sizes: np.ndarray
+) -> None:
     for i in range(len(keys)):
         at = address_of(out) + i * BLOCK
         copy(at, address_of(template), BLOCK)
@@ -53,10 +63,10 @@ def _fill(out: np.ndarray, template: np.ndarray, keys: np.ndarray, sizes: np.nda
 def member(
     keys: np.ndarray, extension: str, content: Sequence[Piece], present: np.ndarray | None = None
 ) -> list[Piece]:
-    """The pieces of one member for each key: header, content and padding."""
+    """Return the pieces of one member for each key: header, content and padding."""
     sizes = total_sizes(content)
     headers = np.empty((len(keys), BLOCK), np.uint8)
-    _fill(headers, _template(extension), np.array(keys, np.int64), sizes)
+    _fill_headers(headers, _template(extension), np.array(keys, np.int64), sizes)
     padding = Piece(_ZEROS, np.zeros(len(keys), np.int64), -sizes % BLOCK)
     pieces = [Piece.of_rows(headers), *content, padding]
     return pieces if present is None else [piece.only(present) for piece in pieces]

@@ -1,7 +1,7 @@
-"""One request to one kind of server. Retries and timeouts are the link's.
+"""The interface for making one attempt at one request. `RequestLoop` adds timeouts and retries.
 
-fsspec's `cat_file` hides the status and the headers, which tell an ignored `Range` and an object's
-size. So HTTP and S3 are asked through the sessions that their file systems set up.
+HTTP and S3 have clients of their own, because fsspec's `cat_file` hides the status and the headers.
+Those tell an object's size, and whether the server has ignored `Range`.
 """
 
 import re
@@ -14,22 +14,27 @@ from typing import Any, Literal, NamedTuple
 from shardify._store.remote.location import RemoteLocation
 
 Span = tuple[int, int] | None
-"""A first byte and a last (exclusive), or None for the whole file."""
+"""The bytes `start:stop` of a file, or None for all of it."""
 
-Kind = Literal["missing", "size", "refused", "invalid", "busy", "broken"]
+FailureKind = Literal["missing", "size", "refused", "invalid", "busy", "broken"]
 
 READ_BYTES = 1 << 20
 
 
-class Fault(Exception):
-    """Why a request failed. Those that are `busy` or `broken` are worth another try."""
+class Failure(Exception):
+    """Why a request failed. Only `busy` and `broken` are worth another try.
 
-    def __init__(self, kind: Kind, cause: str) -> None:
+    The file is `missing` or has the wrong `size`. Access is `refused`. The URL or an option is
+    `invalid`. The server is `busy`. The connection or the reply is `broken`.
+    """
+
+    def __init__(self, kind: FailureKind, cause: str) -> None:
         super().__init__(kind, cause)
         self.kind, self.cause = kind, cause
 
     @classmethod
-    def of_status(cls, status: int, name: str | None = None) -> "Fault":
+    def of_status(cls, status: int, name: str | None = None) -> "Failure":
+        """Classify an HTTP status. `name` is S3's error code, if there is one."""
         cause = f"the server answers {status} {name or responses.get(status, '')}".strip()
         if status == 416:
             return cls("size", "is cut short")
@@ -37,24 +42,32 @@ class Fault(Exception):
             return cls("invalid" if name == "NoSuchBucket" else "missing", cause)
         if status in (401, 403, 407) or name in ("ExpiredToken", "InvalidToken"):
             return cls("refused", cause)
-        is_passing = status >= 500 or status in (408, 425, 429) or name == "RequestTimeout"
-        return cls("busy" if is_passing else "invalid", cause)
+        is_temporary = status >= 500 or status in (408, 425, 429) or name == "RequestTimeout"
+        return cls("busy" if is_temporary else "invalid", cause)
 
     @classmethod
-    def of(cls, error: BaseException) -> "Fault":
-        if isinstance(error, Fault):
+    def of(cls, error: BaseException) -> "Failure":
+        """Classify any exception. The result keeps no reference to it."""
+        if isinstance(error, Failure):
             return cls(error.kind, error.cause)
         cause = f"{type(error).__name__}: {error}".rstrip(": .")
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return cls("missing", cause)
         if isinstance(error, PermissionError):
             return cls("refused", cause)
-        is_lasting = isinstance(error, TypeError | ValueError | ImportError | NotImplementedError)
-        return cls("invalid" if is_lasting else "broken", cause)
+        is_permanent = isinstance(error, TypeError | ValueError | ImportError | NotImplementedError)
+        return cls("invalid" if is_permanent else "broken", cause)
 
 
 class Reply(NamedTuple):
-    """A body on its way. `read` gives its next bytes, and none at its end."""
+    """A response whose body is still arriving.
+
+    Attributes:
+        start: The offset in the file of the body's first byte.
+        file_size: The size of the whole file, if the server states it.
+        is_whole: Whether the body is the whole file.
+        read: Returns the body's next bytes, or no bytes at its end.
+    """
 
     start: int
     file_size: int | None
@@ -69,26 +82,26 @@ class Reply(NamedTuple):
             length = "" if "content-encoding" in headers else headers.get("content-length", "")
             return cls(0, int(length) if length.isdecimal() else None, True, read)
         if status not in (200, 206):
-            raise Fault.of_status(status)
+            raise Failure.of_status(status)
         match = re.fullmatch(r"bytes[ =](\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         if not match:
-            raise Fault("broken", "the server does not say which bytes it sends")
+            raise Failure("broken", "the server does not say which bytes it sends")
         return cls(int(match[1]), None if match[2] == "*" else int(match[2]), False, read)
 
 
 class Client(ABC):
-    """It is built, used and closed on one event loop."""
+    """Talks to one kind of server. It is used and closed on one event loop."""
 
-    def __init__(self, place: RemoteLocation) -> None:
-        self.place = place
-        self.most_requests = place.limits.requests_in_flight
+    def __init__(self, location: RemoteLocation) -> None:
+        self.location = location
+        self.max_requests = location.limits.requests_in_flight
 
     def file_system(self) -> Any:
-        """An asynchronous one of our own, which fsspec does not hand to anyone else."""
+        """Return a new asynchronous file system, which fsspec shares with nobody else."""
         import fsspec
 
         ours = {"asynchronous": True, "skip_instance_cache": True}
-        return fsspec.filesystem(self.place.protocols[0], **self.place.options | ours)
+        return fsspec.filesystem(self.location.protocols[0], **self.location.options | ours)
 
     @abstractmethod
     def get(self, path: str, span: Span) -> AbstractAsyncContextManager[Reply]: ...

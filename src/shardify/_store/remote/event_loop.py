@@ -1,4 +1,9 @@
-"""A thread with an event loop, which keeps many requests in flight and repeats those that fail."""
+"""A thread with an event loop, which keeps many requests in flight and retries those that fail.
+
+Any thread may call `start` to queue requests ahead of their use, and `wait` when it needs them.
+Up to `max_requests` worker tasks take requests from the queue. All private methods but `_call` run
+on the loop's own thread, so the queue and the requests need no lock.
+"""
 
 import asyncio
 import os
@@ -13,31 +18,35 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from shardify._core.units import counted
 from shardify._native.forks import NETWORK
-from shardify._store.remote.client import Client, Fault
+from shardify._store.remote.client import Client, Failure
 
 WHOLE = -1
-"""In place of a file's size: it is not known, and all of the file is wanted."""
+"""Stands for a file's size if that is unknown, and the whole file is wanted: the manifest."""
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 30.0
 _OPENING_RETRIES = 2
-"""A server that has never answered is more likely mistyped than down for a moment."""
+"""Retries for the manifest. If a server has never answered, its address is probably mistyped."""
 _PROGRESS_BYTES = 64 << 10
-"""Each so many bytes start the timeout anew, so a slow line passes and a trickle does not."""
+"""The timeout restarts after this many bytes, so a slow line passes and a trickle does not."""
 _JOIN_SECONDS = 5.0
 
-_RUNNING: set["Link"] = set()
-"""Keeps a forked child from finalising its copies, whose sockets are still the parent's."""
+_RUNNING: set["RequestLoop"] = set()
+"""References that keep a forked child from finalising these loops, and the parent's sockets."""
 
 
-class Closed(Exception):
-    """The link was closed."""
+class LoopClosedError(Exception):
+    """The `RequestLoop` was closed before or while it was used."""
 
 
 @dataclass(eq=False, slots=True)
 class RangeRequest:
-    """Some bytes of a file. Only the link's thread changes it, until it `is_done`."""
+    """The bytes `start:stop` of a file, which arrive in `chunks`.
+
+    Until it `is_done`, only the loop's thread changes it. `is_taken` means that a worker has it.
+    """
 
     path: str
     file_size: int
@@ -46,15 +55,15 @@ class RangeRequest:
     chunks: list[memoryview] = field(default_factory=list)
     is_taken: bool = False
     is_done: bool = False
-    wait: "_Wait | None" = None
+    waiter: "_Waiter | None" = None
 
 
 @dataclass(eq=False)
-class _Wait:
-    """A thread waiting for pieces. It hears of None when they have all come, or of a failure."""
+class _Waiter:
+    """A waiting thread. Its `outcome` gets a failure, or None when no request is `left`."""
 
     left: int = 0
-    inbox: SimpleQueue[tuple[RangeRequest, Fault] | Closed | None] = field(
+    outcome: SimpleQueue[tuple[RangeRequest, Failure] | LoopClosedError | None] = field(
         default_factory=SimpleQueue
     )
 
@@ -74,15 +83,15 @@ class _Selector(_BaseSelector):
             NETWORK.enter()
 
 
-class Link:
+class RequestLoop:
     def __init__(self, client: Client) -> None:
         self.pid = os.getpid()
         self.ignores_ranges = False
-        self._limits = client.place.limits
+        self._limits = client.location.limits
         self._client = client
         self._queue: deque[RangeRequest] = deque()
         self._workers: set[asyncio.Task[None]] = set()
-        self._waits: set[_Wait] = set()
+        self._waiters: set[_Waiter] = set()
         self._jitter = random.Random()
         self._is_closed = False
         self._closing = asyncio.Event()
@@ -91,42 +100,44 @@ class Link:
         _RUNNING.add(self)
         self._thread.start()
 
-    def start(self, pieces: list[RangeRequest]) -> None:
-        self._call(lambda: self._enqueue(self._queue.extend, pieces))
+    def start(self, requests: list[RangeRequest]) -> None:
+        """Queue the requests, and return at once."""
+        self._call(lambda: self._enqueue(self._queue.extend, requests))
 
-    def wait(self, pieces: list[RangeRequest]) -> tuple[RangeRequest, Fault] | None:
-        """Until all have come, started or not. Or else, one that has failed for good, and why."""
-        if all(piece.is_done for piece in pieces):
+    def wait(self, requests: list[RangeRequest]) -> tuple[RangeRequest, Failure] | None:
+        """Wait for the requests, started or not. If one fails for good, return it and why."""
+        if all(request.is_done for request in requests):
             return None
-        wait = _Wait()
-        self._waits.add(wait)
+        waiter = _Waiter()
+        self._waiters.add(waiter)
         try:
-            self._call(lambda: self._hurry(pieces, wait))
-            outcome = wait.inbox.get()
+            self._call(lambda: self._prioritise(requests, waiter))
+            outcome = waiter.outcome.get()
         finally:
-            self._waits.discard(wait)
-        if isinstance(outcome, Closed):
+            self._waiters.discard(waiter)
+        if isinstance(outcome, LoopClosedError):
             raise outcome
         return outcome
 
     def close(self) -> None:
-        # No lock, and waiters are woken from here: the garbage collector may close a loader on any
-        # thread, this link's own included.
+        # The garbage collector may close a loader on any thread, even on this loop's own. So take
+        # no lock, and wake the waiters from here.
         self._is_closed = True
-        for wait in list(self._waits):
-            wait.inbox.put(Closed())
+        for waiter in list(self._waiters):
+            waiter.outcome.put(LoopClosedError())
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._closing.set)
         if threading.current_thread() is not self._thread and not sys.is_finalizing():
             self._thread.join(_JOIN_SECONDS)
 
     def _call(self, work: Callable[[], None]) -> None:
+        """Have the loop's thread run `work`."""
         if self._is_closed:
-            raise Closed
+            raise LoopClosedError
         try:
             self._loop.call_soon_threadsafe(work)
         except RuntimeError:
-            raise Closed from None
+            raise LoopClosedError from None
 
     def _run(self) -> None:
         try:
@@ -143,24 +154,24 @@ class Link:
         await asyncio.gather(*self._workers, return_exceptions=True)
         await self._client.close()
 
-    def _hurry(self, pieces: list[RangeRequest], wait: _Wait) -> None:
-        """What is waited for, such as a window's index entries, goes before what is read ahead."""
-        due = [piece for piece in pieces if not piece.is_done]
-        for piece in due:
-            piece.wait = wait
-        wait.left = len(due)
+    def _prioritise(self, requests: list[RangeRequest], waiter: _Waiter) -> None:
+        """Move requests that a thread waits for to the front, ahead of those merely started."""
+        due = [request for request in requests if not request.is_done]
+        for request in due:
+            request.waiter = waiter
+        waiter.left = len(due)
         if not due:
-            wait.inbox.put(None)
+            waiter.outcome.put(None)
         self._enqueue(self._queue.extendleft, due[::-1])
 
     def _enqueue(
-        self, add: Callable[[list[RangeRequest]], None], pieces: list[RangeRequest]
+        self, add: Callable[[list[RangeRequest]], None], requests: list[RangeRequest]
     ) -> None:
         if self._is_closed:
             return
-        add(pieces := [piece for piece in pieces if not piece.is_taken])
+        add(requests := [request for request in requests if not request.is_taken])
         self._workers = {worker for worker in self._workers if not worker.done()}
-        for _ in range(min(len(pieces), self._client.most_requests - len(self._workers))):
+        for _ in range(min(len(requests), self._client.max_requests - len(self._workers))):
             self._workers.add(self._loop.create_task(self._work()))
 
     async def _work(self) -> None:
@@ -170,77 +181,80 @@ class Link:
                 continue
             group = [first]
             if self.ignores_ranges:
-                # Each request would go through the file from its start, so one serves them all.
-                mates = {p for p in self._queue if p.path == first.path and not p.is_taken}
-                group = sorted({first, *mates}, key=lambda piece: piece.start)
-            for piece in group:
-                piece.is_taken = True
-            fault = await self._persist(group)
-            for piece in group:
-                self._finish(piece, fault)
+                # The server sends the whole file anyway, so one reply serves all its requests.
+                same_file = {r for r in self._queue if r.path == first.path and not r.is_taken}
+                group = sorted({first, *same_file}, key=lambda request: request.start)
+            for request in group:
+                request.is_taken = True
+            failure = await self._fetch_with_retries(group)
+            for request in group:
+                self._finish(request, failure)
 
-    def _finish(self, piece: RangeRequest, fault: Fault | None) -> None:
-        wait, piece.wait = piece.wait, None
-        # One that failed before it was needed starts anew when it is: the outage may be over.
-        piece.is_taken = piece.is_done = fault is None
-        if wait is not None and fault is not None:
-            wait.inbox.put((piece, fault))
-        elif wait is not None:
-            wait.left -= 1
-            if not wait.left:
-                wait.inbox.put(None)
+    def _finish(self, request: RangeRequest, failure: Failure | None) -> None:
+        waiter, request.waiter = request.waiter, None
+        # A failed request is reset. If nobody waits for it yet, it is tried again when somebody
+        # does, since the outage may be over by then.
+        request.is_taken = request.is_done = failure is None
+        if waiter is not None and failure is not None:
+            waiter.outcome.put((request, failure))
+        elif waiter is not None:
+            waiter.left -= 1
+            if not waiter.left:
+                waiter.outcome.put(None)
 
-    async def _persist(self, group: list[RangeRequest]) -> Fault | None:
+    async def _fetch_with_retries(self, group: list[RangeRequest]) -> Failure | None:
+        """Try with exponential backoff. Return the last failure, or None after a success."""
         tries, limits = 0, self._limits
         while True:
             tries += 1
             try:
-                await self._request(group)
+                await self._fetch_once(group)
             except TimeoutError:
-                fault = Fault("broken", f"the server stalls for {limits.request_timeout:g} s")
+                failure = Failure("broken", f"the server stalls for {limits.request_timeout:g} s")
             except (Exception, asyncio.CancelledError) as error:
-                # A cancellation that is not ours must not end a worker with its pieces unreported.
-                fault = Fault.of(error)
+                # A library may raise CancelledError too. It must not leave a waiter unanswered.
+                failure = Failure.of(error)
             else:
                 return None
-            if fault.kind not in ("busy", "broken") or self._is_closed:
-                return fault
-            is_opening = group[0].file_size == WHOLE and fault.kind == "broken"
+            if failure.kind not in ("busy", "broken") or self._is_closed:
+                return failure
+            is_opening = group[0].file_size == WHOLE and failure.kind == "broken"
             if tries > limits.request_retries or (is_opening and tries > _OPENING_RETRIES):
-                return Fault(fault.kind, fault.cause + f" (tried {tries} times)" * (tries > 1))
+                suffix = f" (tried {tries} times)" if tries > 1 else ""
+                return Failure(failure.kind, failure.cause + suffix)
             pause = min(_FIRST_PAUSE * 2 ** min(tries - 1, 20), _LONGEST_PAUSE)
             await asyncio.sleep(pause * self._jitter.uniform(0.5, 1))
 
-    async def _request(self, group: list[RangeRequest]) -> None:
-        """One try at pieces of one file, which are in order and may overlap."""
+    async def _fetch_once(self, group: list[RangeRequest]) -> None:
+        """Serve sorted requests of one file, which may overlap, from one reply."""
         path, size, timeout = group[0].path, group[0].file_size, self._limits.request_timeout
-        span = None if size == WHOLE else (group[0].start, max(piece.stop for piece in group))
-        for piece in group:
-            piece.chunks = []
+        span = None if size == WHOLE else (group[0].start, max(request.stop for request in group))
+        for request in group:
+            request.chunks = []
         async with asyncio.timeout(timeout) as deadline, self._client.get(path, span) as reply:
-            if span and reply.file_size not in (None, size):
-                raise Fault("size", f"has {reply.file_size:,} bytes, not {size:,}")
+            if span and reply.file_size is not None and reply.file_size != size:
+                raise Failure("size", f"has {counted(reply.file_size, 'byte')}, not {size:,}")
             if reply.start > group[0].start:
-                raise Fault("broken", "the server sends other bytes than those asked for")
+                raise Failure("broken", "the server sends other bytes than those asked for")
             if span and reply.is_whole and span != (0, size):
                 self.ignores_ranges = True
-            at = renewed = reply.start
+            at = last_progress = reply.start
             due = deque(group)
             while due and (chunk := memoryview(await reply.read())):
                 end = at + len(chunk)
-                for piece in due:
-                    if piece.start >= end:
+                for request in due:
+                    if request.start >= end:
                         break
-                    part = chunk[max(piece.start - at, 0) : max(piece.stop - at, 0)]
-                    # A view of a few bytes would keep all of the chunk alive.
-                    piece.chunks.append(
+                    part = chunk[max(request.start - at, 0) : max(request.stop - at, 0)]
+                    # Copy a part, since a view of it would keep the whole chunk in memory.
+                    request.chunks.append(
                         chunk if len(part) == len(chunk) else memoryview(bytes(part))
                     )
                 while due and due[0].stop <= end:
                     due.popleft()
                 at = end
-                if due and at - renewed >= _PROGRESS_BYTES:
+                if due and at - last_progress >= _PROGRESS_BYTES:
                     deadline.reschedule(self._loop.time() + timeout)
-                    renewed = at
+                    last_progress = at
             if due and (span or reply.file_size not in (None, at)):
-                raise Fault("broken", "the body ends early")
+                raise Failure("broken", "the body ends early")

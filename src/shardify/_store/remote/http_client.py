@@ -1,4 +1,4 @@
-"""Requests to a web server. A query in the URL, such as a token, goes with every file."""
+"""Requests to a web server. A query in the URL, such as a token, is sent for every file."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +15,7 @@ class HttpClient(Client):
     _session: Any = None
 
     async def _connect(self) -> None:
+        """Have fsspec turn the user's options into a session without limits or timeouts."""
         self._fs = fs = self.file_system()
         self._connector = aiohttp.TCPConnector(limit=0)
         fs.client_kwargs = {
@@ -24,7 +25,7 @@ class HttpClient(Client):
         } | fs.client_kwargs
         # Offsets count the stored bytes, so nothing may be compressed on the way.
         self._headers = {"Accept-Encoding": "identity", **fs.kwargs.pop("headers", {})}
-        folder, mark, query = self.place.url.partition("?")
+        folder, mark, query = self.location.url.partition("?")
         self._url = cache(
             lambda path: fs.encode_url(f"{folder.rstrip('/')}/{quote(path)}{mark}{query}")
         )
@@ -35,8 +36,8 @@ class HttpClient(Client):
         if self._session is None:
             await self._connect()
         headers = self._headers | range_header(span)
-        ask = {"headers": headers, "raise_for_status": False}
-        async with self._session.get(self._url(path), **self._fs.kwargs | ask) as response:
+        ours = {"headers": headers, "raise_for_status": False}
+        async with self._session.get(self._url(path), **self._fs.kwargs | ours) as response:
             yield Reply.of(response.status, response.headers, response.content.readany)
 
     async def close(self) -> None:

@@ -1,11 +1,13 @@
 """Requests to S3.
 
-botocore spends milliseconds on each call, with the GIL held, and a window takes hundreds. So an
-object's URL is presigned once, and its ranges go straight through the client's own HTTP session,
-with its proxies and certificates. Whatever the server turns down is asked again as an ordinary
-call, which follows a bucket to its region, pays for requests and knows the cause of a refusal.
+A window takes hundreds of requests, and an ordinary botocore call holds the GIL for milliseconds.
+So each object's URL is presigned once, and its ranges are sent straight through the botocore
+client's HTTP session, which has the user's proxies and certificates. If the server refuses such a
+request, it is repeated as an ordinary call. That follows a bucket to its region, supports buckets
+whose requester pays, and reports the cause of a refusal.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
@@ -17,105 +19,120 @@ from botocore import exceptions
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.loaders import create_loader
 
-from shardify._store.remote.client import READ_BYTES, Client, Fault, Reply, Span, range_header
+from shardify._store.remote.client import READ_BYTES, Client, Failure, Reply, Span, range_header
 from shardify._store.remote.location import RemoteLocation
 
 _service_models = cache(create_loader)
-"""Shared, the loader spares each new client the parsing of megabytes of JSON."""
+"""One loader for all clients, so that each need not parse megabytes of botocore's JSON again."""
 
 
 def _presign_as_v4(signature_version: Any, **_: Any) -> str | None:
-    """Older regions default to version 2, which new buckets refuse."""
+    """Choose signature version 4. Older regions default to version 2, which new buckets refuse."""
     return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
 
 
 class S3Client(Client):
-    def __init__(self, place: RemoteLocation) -> None:
-        super().__init__(place)
+    def __init__(self, location: RemoteLocation) -> None:
+        super().__init__(location)
+        self._connecting = asyncio.Lock()
         self._fs: Any = None
-        self._client: Any = None
-        self._urls: dict[str, str] = {}
-        self._misses = 0
+        self._botocore: Any = None
+        self._http_session: Any = None
+        self._presigned_urls: dict[str, str] = {}
+        self._ordinary_calls = 0  # Since a presigned URL last worked.
 
     async def _connect(self) -> None:
-        if self._fs is None:
-            fs, timeout = self.file_system(), self.place.limits.request_timeout
-            fs.retries = 1
-            fs.config_kwargs = {
-                "max_pool_connections": self.most_requests,
-                "retries": {"total_max_attempts": 1},
-                "connect_timeout": timeout,
-                "read_timeout": timeout,
-            } | fs.config_kwargs
-            if fs.session is None:
-                fs.session = AioSession(**fs.kwargs)
-                fs.session.register_component("data_loader", _service_models())
-            self._fs = fs
-        self._client = await self._fs.set_session()
-        self._client.meta.events.register(
-            "choose-signer.s3.GetObject", _presign_as_v4, unique_id="shardify"
-        )
+        """Have s3fs turn the user's options into a botocore client that does not retry."""
+        fs, timeout = self.file_system(), self.location.limits.request_timeout
+        fs.cache_regions = False  # One client serves any region, by following redirects.
+        fs.config_kwargs = config = {
+            "max_pool_connections": self.max_requests,
+            "retries": {"total_max_attempts": 1},
+            "connect_timeout": timeout,
+            "read_timeout": timeout,
+        } | fs.config_kwargs
+        session_class = config.get("http_session_cls", AIOHTTPSession)
+        if issubclass(session_class, AIOHTTPSession):
+            config["http_session_cls"] = self._recording(session_class)
+        if fs.session is None:
+            fs.session = AioSession(**fs.kwargs)
+            fs.session.register_component("data_loader", _service_models())
+        self._fs, self._botocore = fs, await fs.set_session()
+        self._botocore.meta.events.register("choose-signer.s3.GetObject", _presign_as_v4)
+
+    def _recording(self, session_class: Any) -> type:
+        """Return a subclass that stores its instance here. botocore has no public accessor."""
+        client = self
+
+        class RecordedSession(session_class):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)
+                client._http_session = self
+
+        return RecordedSession
 
     def _object(self, path: str) -> dict[str, str]:
-        bucket, folder, _ = self._fs.split_path(self.place.url)
+        bucket, folder, _ = self._fs.split_path(self.location.url)
         return {"Bucket": bucket, "Key": f"{folder.rstrip('/')}/{path}".lstrip("/")}
 
     @asynccontextmanager
     async def get(self, path: str, span: Span) -> AsyncIterator[Reply]:
         try:
-            if self._client is None:
-                await self._connect()
-            response = await self._presigned(path, span) if span else None
-            got = await self._call(path, span) if response is None else {}
+            async with self._connecting:
+                if self._botocore is None:
+                    await self._connect()
+            response = await self._get_presigned(path, span) if span else None
+            result = await self._get_object(path, span) if response is None else {}
         except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
-            raise Fault("invalid", str(error)) from None
+            raise Failure("invalid", str(error)) from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
-            # Not final: a machine's role comes from a service, which may miss a beat.
-            raise Fault("broken", "no AWS credentials were found") from None
+            # This is retried: a machine's role comes from a service, which can fail briefly.
+            raise Failure("broken", "no AWS credentials were found") from None
         if response is not None:
             async with response:
                 yield Reply.of(response.status, response.headers, response.content.readany)
             return
-        meta, body = got["ResponseMetadata"], got["Body"]
+        meta, body = result["ResponseMetadata"], result["Body"]
         try:
-            yield Reply.of(
-                meta["HTTPStatusCode"], meta["HTTPHeaders"], partial(body.read, READ_BYTES)
-            )
+            read = partial(body.read, READ_BYTES)
+            yield Reply.of(meta["HTTPStatusCode"], meta["HTTPHeaders"], read)
         finally:
             body.close()
 
-    async def _presigned(self, path: str, span: Span) -> Any:
-        """aiohttp's response, or None where an ordinary call has to be made."""
-        session = self._client._endpoint.http_session
-        # One round of misses is a URL that has expired, or a region that was not yet known.
-        if self._misses > self.most_requests or not isinstance(session, AIOHTTPSession):
+    async def _get_presigned(self, path: str, span: Span) -> Any:
+        """Return aiohttp's response, or None if an ordinary call has to be made."""
+        # When a URL expires, or the region is not yet known, every request in flight is refused
+        # once. More refusals than that mean that the bucket takes no presigned URLs.
+        if self._ordinary_calls > self.max_requests or self._http_session is None:
             return None
-        if (url := self._urls.get(path)) is None:
-            url = await self._client.generate_presigned_url("get_object", self._object(path))
-            self._urls[path] = url
+        if (url := self._presigned_urls.get(path)) is None:
+            url = await self._botocore.generate_presigned_url("get_object", self._object(path))
+            self._presigned_urls[path] = url
         request = AWSPreparedRequest("GET", url, range_header(span), None, True)
-        response = (await session.send(request)).raw
+        response = (await self._http_session.send(request)).raw
         if response.status in (200, 206):
-            self._misses = 0
-        elif Fault.of_status(response.status).kind != "busy":
+            self._ordinary_calls = 0
+        elif Failure.of_status(response.status).kind != "busy":
             response.release()
             return None
         return response
 
-    async def _call(self, path: str, span: Span) -> dict[str, Any]:
+    async def _get_object(self, path: str, span: Span) -> dict[str, Any]:
+        """Make an ordinary call, with those of the user's options that GetObject takes."""
+        options = self._fs.s3_additional_kwargs | self._fs.req_kw
+        known = self._botocore.meta.service_model.operation_model("GetObject").input_shape.members
+        arguments = {name: value for name, value in options.items() if name in known}
+        arguments |= self._object(path) | range_header(span)
         try:
-            got = await self._fs._call_s3("get_object", **self._object(path), **range_header(span))
-        except OSError as error:
-            if not isinstance(error.__cause__, exceptions.ClientError):
-                raise
-            answer = error.__cause__.response
-            name = answer["Error"].get("Code", "")
-            status = answer["ResponseMetadata"]["HTTPStatusCode"]
-            raise Fault.of_status(status, None if name.isdecimal() else name) from None
-        self._urls.clear()
-        self._misses += 1
-        return got
+            result = await self._botocore.get_object(**arguments)
+        except exceptions.ClientError as error:
+            code = error.response["Error"].get("Code", "")
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            raise Failure.of_status(status, None if code.isdecimal() else code) from None
+        self._presigned_urls.clear()  # They may have expired, or name the wrong region.
+        self._ordinary_calls += 1
+        return result
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._fs._s3creator.__aexit__(None, None, None)
+        if self._botocore is not None:
+            await self._botocore.close()

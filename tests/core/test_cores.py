@@ -4,6 +4,13 @@ import pytest
 
 from shardify._core.cores import usable_cores
 
+
+@pytest.fixture(autouse=True)
+def cgroups_in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardify._core.cgroups.ROOT", tmp_path)
+    monkeypatch.setattr("shardify._core.cgroups.MEMBERSHIP", tmp_path / "membership")
+
+
 VERSION_1 = {"cpu/job/cpu.cfs_quota_us": "300000\n", "cpu/job/cpu.cfs_period_us": "100000\n"}
 
 
@@ -28,9 +35,9 @@ def test_cores_follow_the_affinity_the_tightest_quota_and_the_sharers(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16 if pid else own), False)
-    assert usable_cores(sharers, tmp_path, tmp_path / "membership") == cores
+    assert usable_cores(sharers) == cores
 
 
-def test_without_affinity_or_cgroups_every_core_counts(tmp_path, monkeypatch):
+def test_without_affinity_or_cgroups_every_core_counts(monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    assert usable_cores(1, tmp_path, tmp_path / "absent") == os.cpu_count()
+    assert usable_cores(1) == os.cpu_count()

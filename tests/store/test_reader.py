@@ -9,10 +9,10 @@ import pytest
 from shardify import DamageError, convert, open_shards
 from shardify._store import reader
 from shardify._store.codec.members import MemberSlots
-from shardify._store.intake import PIECE_BYTES
+from shardify._store.reader import SLICE_BYTES
 from shardify._store.shard_set import catalog_of
 
-SIZES = [1, 63, 64, 65, 100_000, 2 * PIECE_BYTES, *range(PIECE_BYTES - 4096, PIECE_BYTES, 512)] * 2
+SIZES = [1, 63, 64, 65, 100_000, 2 * SLICE_BYTES, *range(SLICE_BYTES - 4096, SLICE_BYTES, 512)] * 2
 BLOBS = [np.random.default_rng(row).bytes(size) for row, size in enumerate(SIZES)]
 
 
@@ -31,13 +31,13 @@ def assert_all_come_back(place):
 
 @pytest.mark.parametrize("chunk", [1 << 12, 1 << 20, 1 << 30])
 @pytest.mark.parametrize("prefix", ["", "file://"])
-def test_samples_on_both_sides_of_a_pieces_size_come_back(folder, prefix, chunk, monkeypatch):
+def test_samples_on_both_sides_of_a_slices_size_come_back(folder, prefix, chunk, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_BYTES", chunk)
     assert_all_come_back(f"{prefix}{folder}")
 
 
 @pytest.mark.parametrize("good_calls", [0, 1, 7, 20])
-def test_reads_that_fall_short_or_fail_are_made_good(folder, good_calls, monkeypatch):
+def test_reads_that_fall_short_or_fail_are_repeated(folder, good_calls, monkeypatch):
     calls = []
 
     @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int, *[ctypes.c_int64] * 3)
@@ -60,11 +60,8 @@ def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
     slots = MemberSlots([field for field in catalog.manifest.fields if field.name == "row"])
 
     def read():
-        storage = catalog.storage.fresh()
-        try:
-            return reader.Reading(catalog, storage, np.arange(100)).read(slots)
-        finally:
-            storage.close()
+        with catalog.storage.fresh() as storage:
+            return reader.SampleRead(catalog, storage, np.arange(100)).read(slots)
 
     assert read().found.sum(axis=2).max() < 100 * 200
     (tar,) = tmp_path.rglob("*.tar")

@@ -1,3 +1,5 @@
+"""The kernels' cache on disk, and kernels on other CPUs. Every test starts processes."""
+
 import os
 import platform
 import subprocess
@@ -5,6 +7,8 @@ import sys
 
 import pytest
 from builders import ROOT, write_adata
+
+pytestmark = pytest.mark.slow
 
 HEAD = "from shardify._native.kernels import kernel\n"
 CALLER = HEAD + "from sums.callee import inner\n@kernel\ndef outer():\n    return inner()\n"
@@ -126,7 +130,7 @@ def test_vector_kernels_are_right_on_processors_with_fewer_instructions(tmp_path
         pytest.skip("SSSE3 is an x86 extension")
     cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     environment = os.environ | cpu | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    tests = "tests/store/test_row_codec.py", "tests/schema/test_sifting.py"
+    tests = "tests/store/test_row_codec.py", "tests/native/test_row_filter.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
