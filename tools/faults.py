@@ -35,7 +35,7 @@ PARTS = {
 
 
 def prepare_to_fork() -> None:
-    """Leave no thread or shared lock that a forked, or killed, child could strand."""
+    """Start no threads and share no locks, since a forked or killed child could leave one held."""
     torch.set_num_threads(1)
     tqdm.monitor_interval = 0
     tqdm.set_lock(threading.RLock())
@@ -53,9 +53,8 @@ def main() -> int:
     results = []
     for part in arguments.only:
         with tempfile.TemporaryDirectory(prefix="faults-") as folder:
-            for result in PARTS[part](
-                Settings(Path(folder).resolve(), arguments.seed, arguments.scale)
-            ):
+            settings = Settings(Path(folder).resolve(), arguments.seed, arguments.scale)
+            for result in PARTS[part](settings):
                 print(result.fault, dict(result.verdicts), file=sys.stderr)
                 for failure in result.failures:
                     print(f"  {failure}", file=sys.stderr)

@@ -19,11 +19,13 @@ from shardify._native.addresses import c_function
 
 
 def test_numbas_nrt_option_turns_its_runtime_off():
-    def allocate():
-        return np.empty(3)
+    def tail(array):
+        return array[1:]
 
-    with pytest.raises(numba.NumbaError, match="NRT"):
-        numba.njit(**numba_internals.NO_REFERENCE_COUNTS)(allocate)()
+    assert numba.njit(tail)(np.arange(3)).tolist() == [1, 2]
+    # Returning a new array needs a reference count.
+    with pytest.raises(numba.NumbaError, match="returning of array"):
+        numba.njit(**numba_internals.NO_REFERENCE_COUNTS)(tail)(np.arange(3))
 
 
 def test_the_compiler_locks_are_those_that_numba_and_llvmlite_take():

@@ -1,4 +1,4 @@
-"""The commands that write a shard set, each with the folder that it starts from and must leave."""
+"""The commands that write a shard set, with the files that each starts from and must leave."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir"}
 
 
 def watch(act: Callable[[str, tuple[Any, ...]], None]) -> None:
-    """Call `act` just before each change that this process makes to a file system, for good."""
+    """From now on, call `act` just before each change that this process makes to a file system."""
     owner = os.getpid()
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -34,6 +34,8 @@ def watch(act: Callable[[str, tuple[Any, ...]], None]) -> None:
 
 @dataclass
 class Command:
+    """A command line, and the contents of its output folder `before` and `after` a clean run."""
+
     name: str
     words: list[Any]
     out: Path
@@ -50,6 +52,7 @@ class Command:
         return run_cli(*self.words)
 
     def phase(self) -> str:
+        """Tell from the output folder how far the command has come."""
         path = self.out / MANIFEST
         if path.exists() and path.read_bytes() == self.after[MANIFEST]:
             return TIDYING
@@ -57,16 +60,16 @@ class Command:
         return PUBLISHING if any((self.out / name).exists() for name in new) else WORKING
 
     def check_is_whole(self) -> None:
-        """The folder holds the old shard set (if any) or the new one, to the byte."""
+        """Check that the folder holds exactly the old shard set, if any, or the new one."""
         found = files_of(self.out)
         expected = self.after if found.get(MANIFEST) == self.after[MANIFEST] else self.before
         if lost := [n for n in {MANIFEST, *expected} if found.get(n) != expected.get(n)]:
             raise WrongSamples(f"{self.name} lost or changed {lost}")
 
     def finish(self) -> None:
-        """The same command leaves the right bytes, and nothing else."""
+        """Run the command again, and check that it leaves the right bytes and nothing else."""
         published, ran = self.phase() == TIDYING, self.run()
-        # Once the work is tidied away, it is a second run and is refused as one.
+        # If the first run had already tidied up, this is a second conversion, and is refused.
         assert ran.status == 0 or (published and "already" in ran.err), ran.err
         found = files_of(self.out)
         if lost := [name for name, data in self.after.items() if found.get(name) != data]:
@@ -77,7 +80,7 @@ class Command:
 
 
 def commands(folder: Path) -> list[Command]:
-    """A conversion of two files, an append to its result, and an overwrite of it."""
+    """Return a conversion of two files, an append to its result, and an overwrite of that."""
     paths, out = [folder / f"{name}.h5ad" for name in "abc"], folder / "disk" / "out"
     out.parent.mkdir()
     a, b, c = (

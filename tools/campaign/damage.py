@@ -1,4 +1,7 @@
-"""Accidents to a finished shard set: each read is right or names the file, as `verify` does."""
+"""Accidental damage to a finished shard set.
+
+Every read must give the right samples or name a damaged file, and `verify` must name all of them.
+"""
 
 import json
 import random
@@ -7,13 +10,14 @@ from functools import partial
 
 from builders import run_cli
 
-from campaign.reads import KINDS, READS, Specimen, plain
+from campaign.reads import KINDS, READS, SmallShardSet, comparable
 from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_trials
 from shardify import ShardifyError
 
 _UNITS = {"index.bin": 24, "order.bin": 12, "totals.bin": 12, ".tar": 512}
 
 Changes = dict[str, bytes | None]
+"""The new content of each changed file, or None to delete it."""
 
 
 def _flip(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
@@ -24,9 +28,8 @@ def _flip(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
 
 def _truncate(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
     size = len(files[name])
-    return {
-        name: files[name][: rng.choice([0, size - 1, max(size - 1024, 0), rng.randrange(size)])]
-    }
+    kept = rng.choice([0, size - 1, max(size - 1024, 0), rng.randrange(size)])
+    return {name: files[name][:kept]}
 
 
 def _delete(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
@@ -34,7 +37,7 @@ def _delete(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
 
 
 def _swap_files(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
-    """With one of the nearest in size, since another size is too easy to see."""
+    """Swap it with a file of a similar size, since another size is too easy to detect."""
     others = [other for other in files if files[other] != files[name]]
     others.sort(key=lambda other: abs(len(files[other]) - len(files[name])))
     other = rng.choice(others[:2])
@@ -42,7 +45,7 @@ def _swap_files(files: dict[str, bytes], name: str, rng: random.Random) -> Chang
 
 
 def _swap_blocks(files: dict[str, bytes], name: str, rng: random.Random) -> Changes:
-    """Two whole entries or tar blocks, each of which is sound in itself."""
+    """Swap two whole entries or tar blocks, each of which is valid in itself."""
     data = files[name]
     unit = next((unit for ending, unit in _UNITS.items() if name.endswith(ending)), 1)
     blocks = [data[at : at + unit] for at in range(0, len(data), unit)]
@@ -63,12 +66,12 @@ _ACCIDENTS = [
 ]
 
 
-def _read(specimen: Specimen, way: str, changes: Changes) -> bool:
-    """Whether it was refused."""
-    expected, count = specimen.expected[way], 0
+def _read(shards: SmallShardSet, way: str, changes: Changes) -> bool:
+    """Read in one way, check what arrives, and return whether the read ended in an error."""
+    expected, count = shards.expected[way], 0
     try:
-        for count, found in enumerate(READS[way](specimen.out), 1):
-            if [plain(found)] != expected[count - 1 : count]:
+        for count, found in enumerate(READS[way](shards.out), 1):
+            if [comparable(found)] != expected[count - 1 : count]:
                 raise WrongSamples(f"reading {way} gave wrong samples with {[*changes]} damaged")
     except ShardifyError as error:
         assert any(name in str(error) for name in changes), f"{error} names none of {[*changes]}"
@@ -78,23 +81,23 @@ def _read(specimen: Specimen, way: str, changes: Changes) -> bool:
     return False
 
 
-def _trial(specimen: Specimen, kind: str, number: int, rng: random.Random) -> tuple[str, str]:
-    specimen.restore()
+def _trial(shards: SmallShardSet, kind: str, number: int, rng: random.Random) -> tuple[str, str]:
+    shards.restore()
     what, accident = _ACCIDENTS[number % len(_ACCIDENTS)]
-    changes = accident(specimen.files, rng.choice(specimen.of_kind(kind)), rng)
+    changes = accident(shards.files, rng.choice(shards.of_kind(kind)), rng)
     for name, data in changes.items():
-        (specimen.out / name).unlink()
+        (shards.out / name).unlink()
         if data is not None:
-            (specimen.out / name).write_bytes(data)
-    refusals = [_read(specimen, way, changes) for way in READS]
-    ran = run_cli("verify", specimen.out, "--json")
+            (shards.out / name).write_bytes(data)
+    refusals = [_read(shards, way, changes) for way in READS]
+    ran = run_cli("verify", shards.out, "--json")
     named = json.loads(ran.out)["damaged"].keys()
     assert ran.status == 1 and named == (changes.keys() & {"manifest.json"} or changes.keys())
     return REFUSED if any(refusals) else RIGHT, what
 
 
 def run(settings: Settings) -> Iterator[Result]:
-    specimen = Specimen(settings.folder)
+    shards = SmallShardSet(settings.folder)
     for kind in KINDS:
         count = settings.count(1000 // len(KINDS), len(_ACCIDENTS))
-        yield run_trials(settings, f"Damaged {kind}", count, partial(_trial, specimen, kind))
+        yield run_trials(settings, f"Damaged {kind}", count, partial(_trial, shards, kind))

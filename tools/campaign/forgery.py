@@ -1,4 +1,7 @@
-"""Damage that every checksum was made to fit. Samples may change, but no kernel may stray."""
+"""Damage with recomputed checksums. Samples may then change, but no kernel may leave its buffers.
+
+Buffers are allocated next to guard pages, so an access out of bounds crashes the trial.
+"""
 
 import contextlib
 import random
@@ -15,7 +18,7 @@ from format_reader import decode_row
 from shard_sets import ENTRY_BYTES, manifest_of, reseal, write_manifest
 
 from campaign.guards import guarded
-from campaign.reads import KINDS, READS, TOKENS, Specimen
+from campaign.reads import KINDS, READS, TOKENS, SmallShardSet
 from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_trials
 from shardify import ShardifyError, unpack
 from shardify._loading.buffers import Pool
@@ -23,22 +26,8 @@ from shardify._store.codec import row_codec
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.row_simd import LANES
 
-_NUMBERS = [
-    -1,
-    0,
-    1,
-    255,
-    511,
-    512,
-    65535,
-    65536,
-    2**24,
-    2**31 - 1,
-    2**31,
-    2**32 - 1,
-    2**47,
-    2**63 - 1,
-]
+_NUMBERS = [-1, 0, 1, 255, 511, 512, 65535, 65536]
+_NUMBERS += [2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**47, 2**63 - 1]
 _VALUES = [*_NUMBERS, None, True, 1.5, "", "x", "bytes", "packed", "uint8", [], [None], {}]
 _WIDTH = 40_000
 
@@ -51,7 +40,7 @@ class _GuardedNumpy(ModuleType):
 
 
 def _guard_allocations(at_end: bool) -> None:
-    """For all that reading and collating allocate. Their kernels are compiled by now."""
+    """Guard whatever reading and collating allocate. Their kernels must be compiled already."""
     allocate = partial(guarded, at_end=at_end)
     numpy = _GuardedNumpy(allocate)
     for name, module in list(sys.modules.items()):
@@ -64,7 +53,7 @@ def _guard_allocations(at_end: bool) -> None:
     SampleBuffer.sparse.__defaults__ = (*defaults[:-1], allocate)
 
 
-def _spoil(data: bytearray, at: int, rng: random.Random) -> None:
+def _corrupt(data: bytearray, at: int, rng: random.Random) -> None:
     """Overwrite a few bytes with something that a length or an offset might be."""
     number = rng.choice(_NUMBERS) % 2**64
     new = rng.choice(
@@ -78,8 +67,8 @@ def _spoil(data: bytearray, at: int, rng: random.Random) -> None:
     data[at : at + len(new)] = new
 
 
-def _telling_place(name: str, data: bytearray, rng: random.Random) -> int:
-    """Most of a tar is padding and values, which no kernel takes for a length."""
+def _sensitive_offset(name: str, data: bytearray, rng: random.Random) -> int:
+    """Choose a byte that probably holds a length or an offset, rather than padding or a value."""
     if name.endswith(".tar"):
         headers = [at for at in range(0, len(data), 512) if data[at + 257 : at + 262] == b"ustar"]
         header = rng.choice(headers)
@@ -87,51 +76,50 @@ def _telling_place(name: str, data: bytearray, rng: random.Random) -> int:
         spans = [(0, 24), (124, 135), (512, 544), (512, 544), (512, 660), (512, end)]
         return header + rng.randrange(*rng.choice(spans))
     if size := ENTRY_BYTES.get(name.rpartition("/")[2]):
-        return rng.randrange(0, len(data), size) + rng.choice(
-            [0, 0, 1, 7, 8] if size > 12 else [0, 7]
-        )
+        inside_entry = [0, 0, 1, 7, 8] if size > 12 else [0, 7]
+        return rng.randrange(0, len(data), size) + rng.choice(inside_entry)
     return rng.randrange(len(data))
 
 
-def _slots(item: Any) -> Iterator[tuple[Any, Any]]:
+def _json_items(item: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield `(container, key)` for every value in nested JSON, except inside `provenance`."""
     for key, value in item.items() if isinstance(item, dict) else enumerate(item):
         yield item, key
         if isinstance(value, dict | list) and key != "provenance":
-            yield from _slots(value)
+            yield from _json_items(value)
 
 
-def _forge(specimen: Specimen, kind: str, rng: random.Random) -> None:
+def _forge(shards: SmallShardSet, kind: str, rng: random.Random) -> None:
     if kind == "manifest":
-        content = manifest_of(specimen.out)
-        item, key = rng.choice(
-            list(_slots({"": content[rng.choice(["fields", "parts", "parts", "shardlist"])]}))[1:]
-        )
+        content = manifest_of(shards.out)
+        section = content[rng.choice(["fields", "parts", "parts", "shardlist"])]
+        item, key = rng.choice(list(_json_items(section)))
         near = [item[key] + 1, item[key] - 1] * 9 if type(item[key]) is int else []
         item[key] = rng.choice(_VALUES + near)
-        write_manifest(specimen.out, content)
+        write_manifest(shards.out, content)
         return
-    name = rng.choice(specimen.of_kind(kind))
-    data = bytearray(specimen.files[name])
-    for at in [_telling_place(name, data, rng) for _ in range(rng.randint(1, 3))]:
-        _spoil(data, at, rng)
-    (specimen.out / name).write_bytes(data)
-    reseal(specimen.out)
+    name = rng.choice(shards.of_kind(kind))
+    data = bytearray(shards.files[name])
+    for at in [_sensitive_offset(name, data, rng) for _ in range(rng.randint(1, 3))]:
+        _corrupt(data, at, rng)
+    (shards.out / name).write_bytes(data)
+    reseal(shards.out)
 
 
-def _trial(specimen: Specimen, kind: str, number: int, rng: random.Random) -> tuple[str, str]:
-    specimen.restore()
-    _forge(specimen, kind, rng)
+def _trial(shards: SmallShardSet, kind: str, number: int, rng: random.Random) -> tuple[str, str]:
+    shards.restore()
+    _forge(shards, kind, rng)
     _guard_allocations(at_end=number % 4 < 3)
-    refused = run_cli("verify", specimen.out).status
+    refused = run_cli("verify", shards.out).status
     for read in (*READS.values(), TOKENS):
         try:
-            list(read(specimen.out))
+            list(read(shards.out))
         except ShardifyError:
             refused = True
     return REFUSED if refused else RIGHT, ""
 
 
-def _some_row(rng: random.Random) -> bytearray:
+def _random_row(rng: random.Random) -> bytearray:
     draw = np.random.default_rng(rng.getrandbits(64))
     columns = np.unique(draw.integers(rng.choice([99, _WIDTH]), size=rng.randrange(70)))
     values = draw.geometric(rng.choice([0.5, 0.1, 0.01]), len(columns)).astype(np.float64)
@@ -143,9 +131,9 @@ def _some_row(rng: random.Random) -> bytearray:
 
 def _decoder_trial(number: int, rng: random.Random) -> tuple[str, str]:
     """The kernel gets exactly the room that it asks for, and must agree with a plain decoder."""
-    row, at_end = _some_row(rng), number % 4 < 3
+    row, at_end = _random_row(rng), number % 4 < 3
     for _ in range(rng.randint(1, 3)):
-        _spoil(row, rng.randrange(rng.choice([row_codec.HEADER, *[len(row)] * 3])), rng)
+        _corrupt(row, rng.randrange(rng.choice([row_codec.HEADER, *[len(row)] * 3])), rng)
     if rng.random() < 0.1:
         del row[rng.randrange(len(row)) :]
     buffer = guarded(len(row) + LANES, np.uint8, at_end=at_end)
@@ -155,7 +143,7 @@ def _decoder_trial(number: int, rng: random.Random) -> tuple[str, str]:
     n = row_codec.decode_row(buffer.ctypes.data, len(row), columns.ctypes.data, values, _WIDTH)
 
     sample = bytearray(b"\0\0\0\0\x05x/row" + struct.pack("<I", len(row)) + row)
-    _spoil(sample, rng.randrange(len(sample)), rng)
+    _corrupt(sample, rng.randrange(len(sample)), rng)
     with contextlib.suppress(ShardifyError):
         unpack({"packed": sample})
     if n < 0:
@@ -168,9 +156,9 @@ def _decoder_trial(number: int, rng: random.Random) -> tuple[str, str]:
 
 
 def run(settings: Settings) -> Iterator[Result]:
-    specimen = Specimen(settings.folder)
-    list(TOKENS(specimen.out))
+    shards = SmallShardSet(settings.folder)
+    list(TOKENS(shards.out))
     for kind in KINDS:
-        trial = partial(_trial, specimen, kind)
+        trial = partial(_trial, shards, kind)
         yield run_trials(settings, f"Forged {kind}", settings.count(60, 4), trial)
     yield run_trials(settings, "Fuzzed packed rows", settings.count(20_000), _decoder_trial)

@@ -19,15 +19,15 @@ from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_
 from shardify import open_shards
 
 _FUZZERS = {
-    "expressions": ("schema/test_expressions.py", "any_text_gives_rows_or_an_input_error", "rows"),
+    "expressions": ("tables/test_expressions.py", "any_text_gives_rows_or_an_input_error", "rows"),
     "hierarchies": ("resolve/test_obo.py", "a_mangled_file_is_read_or_refused", "read"),
     "annotations": ("resolve/test_annotations.py", "a_damaged_file_is_read_soundly", "damaged"),
-    "tables": ("sources/test_tables.py", "damaged_tables_give_a_table", "mutations"),
-    "list files": ("sources/test_files.py", "a_damaged_list_gives_listed_files", "mutations"),
-    "npz files": ("sources/test_npz.py", "a_damaged_file_gives_its_own_rows", "mutations"),
-    "input tars": ("sources/test_tars.py", "random_damage_never_loses_a_sample", "mutations"),
+    "tables": ("tables/test_tables.py", "damaged_tables_give_a_table", "mutations"),
+    "list files": ("sources/records/test_files.py", "a_damaged_list_gives_listed", "mutations"),
+    "npz files": ("sources/records/test_npz.py", "a_damaged_file_gives_its_own_rows", "mutations"),
+    "input tars": ("sources/records/test_tars.py", "random_damage_never_loses", "mutations"),
 }
-"""A test's file, a part of its name, and the function there that makes or takes each input."""
+"""For each: the test's file, part of its name, and the function that makes or takes its inputs."""
 
 
 class _Reseeded:
@@ -93,7 +93,7 @@ def _h5ad_trial(
     found = [row["x"] for row in shards.__getitems__(range(len(shards)))]
     if np.array_equal(found, counts):
         return RIGHT, ""
-    # HDF5 has no checksum over most of a file, so damage can leave another sound file.
+    # HDF5 has no checksum over most of a file, so damage can leave another valid file.
     if not np.array_equal(found, ad.read_h5ad(path).X.toarray(), equal_nan=True):
         raise WrongSamples("the cells are neither the original's nor what anndata reads")
     return RIGHT, "changed, as anndata reads them"
@@ -105,7 +105,7 @@ def run(settings: Settings) -> Iterator[Result]:
     assert run_cli(path, settings.folder / "out").status == 0
     trial = partial(_h5ad_trial, settings.folder, path.read_bytes(), adata.X.toarray())
     yield run_trials(settings, "Damaged h5ad inputs", settings.count(100), trial)
-    # One round is no more than the tests run.
+    # A single round would add nothing to what the tests run.
     if (rounds := settings.count(3)) > 1:
         for what, fuzzer in _FUZZERS.items():
             trial = partial(_fuzzer_trial, settings.folder, fuzzer, rounds)

@@ -1,4 +1,4 @@
-"""Arrays between pages that cannot be touched, so that a kernel that strays crashes at once."""
+"""Arrays between inaccessible pages, so that an access out of bounds crashes at once."""
 
 import ctypes
 import math
@@ -13,7 +13,7 @@ _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def guarded(shape: Any, dtype: Any = float, *, at_end: bool = True) -> np.ndarray:
-    """Zeros that end where a guard page starts, or start where one ends."""
+    """Return zeros that end right before a guard page, or else start right after one."""
     shape = tuple(map(int, np.atleast_1d(shape)))
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = -(-size // _PAGE) * _PAGE

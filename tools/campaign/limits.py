@@ -99,7 +99,7 @@ _CASES: list[tuple[str, Case]] = [
     ("1,000,000", _converting(_classes)),
     ("10,000,000", _converting(_genes)),
 ]
-"""What the message must say of the limit, and a case past it. The last two are slow to make."""
+"""The limit as the message must state it, and a case past it. The last two are slow to make."""
 
 
 def _trial(folder: Path, number: int, rng: random.Random) -> tuple[str, str]:

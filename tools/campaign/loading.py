@@ -1,4 +1,4 @@
-"""A loader that loses a worker, and one that runs for a long time."""
+"""Faults while loading: a worker that is killed, and leaks over many epochs."""
 
 import gc
 import random
@@ -15,7 +15,7 @@ from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_
 from shardify import ShardifyError, convert, wds_loader
 
 _CELLS = (1200, 500, 200, 100)
-_FLAT_BYTES = 8 << 20
+_MAX_GROWTH_BYTES = 8 << 20
 
 
 def _check(batch: dict, counts: np.ndarray) -> None:
@@ -27,12 +27,12 @@ def _worker_trial(
     out: Path, counts: np.ndarray, number: int, rng: random.Random
 ) -> tuple[str, str]:
     loader, process = wds_loader(out, batch_size=32, num_workers=2), psutil.Process()
-    fatal, rows = rng.randrange(len(loader) // 2), []
+    kill_step, rows = rng.randrange(len(loader) // 2), []
     try:
         for step, batch in enumerate(loader):
             _check(batch, counts)
             rows += batch["index"].tolist()
-            if step == fatal:
+            if step == kill_step:
                 rng.choice(process.children()).kill()
     except (RuntimeError, ShardifyError) as error:
         assert "worker" in str(error), error
@@ -43,6 +43,7 @@ def _worker_trial(
 
 
 def _usage(threads_before: int) -> np.ndarray:
+    """Return this process's memory, and its numbers of threads, open files and children."""
     gc.collect()
     process, deadline = psutil.Process(), time.monotonic() + 1
     # A thread that has been joined takes a moment to go.
@@ -65,10 +66,10 @@ def _epochs_trial(
             if step == last:
                 break
         usages.append(_usage(min((usage[1] for usage in usages), default=0)))
-    some = max(epochs // 10, 3)
-    memory, *others = np.min(usages[-some:], axis=0) - np.min(usages[some : 2 * some], axis=0)
+    tenth = max(epochs // 10, 3)
+    memory, *others = np.min(usages[-tenth:], axis=0) - np.min(usages[tenth : 2 * tenth], axis=0)
     growth = f"memory {memory / 1e6:+.1f} MB, threads {others[0]:+}, open files {others[1]:+}"
-    assert memory < _FLAT_BYTES and max(others) <= 0, growth
+    assert memory < _MAX_GROWTH_BYTES and max(others) <= 0, growth
     return RIGHT, growth
 
 

@@ -24,14 +24,14 @@ KINDS: dict[str, Callable[[str, bytes], bool]] = {
 }
 
 
-def plain(value: Any) -> Any:
-    """Something that `==` compares exactly."""
+def comparable(value: Any) -> Any:
+    """Convert a result to something that `==` compares exactly."""
     if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
+        return {name: comparable(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [comparable(item) for item in value]
     if hasattr(value, "toarray"):
-        return plain(value.toarray())
+        return comparable(value.toarray())
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, value.tobytes()
     return value.to_csv() if hasattr(value, "to_csv") else value
@@ -69,8 +69,8 @@ READS: dict[str, Read] = {
 TOKENS = _batches(collate=shardify.Tokens(k=50), fields="x", shuffle="stored")
 
 
-class Specimen:
-    """The shard set, its files, and what each read gives while it is whole."""
+class SmallShardSet:
+    """The shard set, the bytes of its files, and what each read gives while it is intact."""
 
     def __init__(self, folder: Path) -> None:
         self.out = folder / "out"
@@ -80,7 +80,7 @@ class Specimen:
         assert all(map(same_sample, list(_rows(self.out))[1:], rows))
         dense = np.concatenate([batch["x"].toarray() for batch in READS["in order"](self.out)])
         np.testing.assert_array_equal(dense, [row["x"] for row in rows])
-        self.expected = {way: plain(list(read(self.out))) for way, read in READS.items()}
+        self.expected = {way: comparable(list(read(self.out))) for way, read in READS.items()}
 
     def of_kind(self, kind: str) -> list[str]:
         return [name for name, data in self.files.items() if KINDS[kind](name, data)]

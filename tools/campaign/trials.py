@@ -1,4 +1,4 @@
-"""Trials, run in processes that may crash or hang, and the table of their verdicts."""
+"""Running trials in child processes, which may crash or hang, and tabulating their verdicts."""
 
 import json
 import math
@@ -27,6 +27,7 @@ class Settings:
     scale: float
 
     def count(self, full: int, least: int = 1) -> int:
+        """Return the number of trials to run, given the number at full scale."""
         return max(math.ceil(full * self.scale), least)
 
 
@@ -34,23 +35,23 @@ class Settings:
 class Result:
     fault: str
     verdicts: Counter[str] = field(default_factory=Counter)
-    remarks: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
 
-    def add(self, number: int, verdict: str, remark: str) -> None:
+    def add(self, number: int, verdict: str, note: str) -> None:
         self.verdicts[verdict] += 1
         if verdict in (WRONG, FAILED):
-            self.failures.append(f"trial {number}: {remark}")
-        elif remark:
-            self.remarks[remark] += 1
+            self.failures.append(f"trial {number}: {note}")
+        elif note:
+            self.notes[note] += 1
 
 
 Trial = Callable[[int, random.Random], tuple[str, str]]
-"""From its number and its own generator, to a verdict and a remark for the table."""
+"""Takes the trial's number and a seeded generator. Returns a verdict, and a note for the table."""
 
 
 def fork(work: Callable[[], object]) -> int:
-    """Start a child, which exits with 0 if `work` returns, and never runs its parent's code."""
+    """Run `work` in a child, and return its id. The child exits with 0 if `work` returns."""
     if child := os.fork():
         return child
     try:
@@ -63,14 +64,14 @@ def fork(work: Callable[[], object]) -> int:
 
 
 def wait(child: int) -> int:
-    """Its exit status, or minus the signal that ended it."""
+    """Return the child's exit status, or minus the signal that ended it."""
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def run_trials(
     settings: Settings, fault: str, count: int, trial: Trial, setup: Callable[[], object] = tuple
 ) -> Result:
-    """Run them in a child. If one ends it, another runs `setup` again and takes the rest."""
+    """Run the trials in a child. If one kills it, a new child runs `setup` and the rest."""
     result, done = Result(fault), 0
 
     def work() -> None:
@@ -89,9 +90,9 @@ def run_trials(
             for line in stream:
                 result.add(done, *json.loads(line))
                 done += 1
-        ending = wait(child)
+        status = wait(child)
         if done < count:
-            cause = "hung" if ending == -signal.SIGALRM else f"ended its process with {ending}"
+            cause = "hung" if status == -signal.SIGALRM else f"ended its process with {status}"
             result.add(done, FAILED, cause)
             done += 1
     return result
@@ -112,6 +113,6 @@ def table(results: Iterable[Result]) -> str:
     for result in results:
         counts = [result.verdicts.total(), *(result.verdicts[verdict] for verdict in verdicts)]
         several = counts[0] > 1
-        remarks = [f"{n:,} {text}" if several else text for text, n in result.remarks.most_common()]
-        lines.append([result.fault, *(f"{count:,}" for count in counts), ", ".join(remarks)])
+        notes = [f"{n:,} {text}" if several else text for text, n in result.notes.most_common()]
+        lines.append([result.fault, *(f"{count:,}" for count in counts), ", ".join(notes)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

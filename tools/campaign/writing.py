@@ -22,8 +22,8 @@ from campaign.trials import REFUSED, RIGHT, Result, Settings, fork, run_trials, 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 
 
-def _rehearse(command: Command, notes: Path) -> tuple[dict[str, list[int]], float]:
-    """The numbers of the command's changes to files in each phase, and how long it takes."""
+def _profile(command: Command, notes: Path) -> tuple[dict[str, list[int]], float]:
+    """Run the command undisturbed. Return its file changes' numbers by phase, and its duration."""
 
     def count() -> None:
         phases: list[str] = []
@@ -42,12 +42,13 @@ def _rehearse(command: Command, notes: Path) -> tuple[dict[str, list[int]], floa
 
 
 def _at_change(number: int, act: Callable[[], object]) -> None:
+    """Call `act` just before this process's change to the file system with that number."""
     changes = itertools.count()
     watch(lambda *_: next(changes) == number and act())
 
 
 def _kill(command: Command, *, change: int | None = None, seconds: float = 0) -> bool:
-    """Run it in a process that is killed at a change to files, or after a time, if it lasts."""
+    """Run the command, and kill it at a `change` or after `seconds`. Return False if it ended."""
 
     def victim() -> None:
         os.setpgid(0, 0)
@@ -58,20 +59,20 @@ def _kill(command: Command, *, change: int | None = None, seconds: float = 0) ->
     os.setpgid(child := fork(victim), child)
     if change is None:
         time.sleep(seconds)
-        # Its group, since it may have forked to look at an input.
+        # Kill its group, since it may have forked to probe an input.
         os.killpg(child, signal.SIGKILL)
-    ending = wait(child)
-    assert ending in (0, -signal.SIGKILL), f"{command.name} ended with {ending}"
+    status = wait(child)
+    assert status in (0, -signal.SIGKILL), f"{command.name} ended with {status}"
     # Such a fork shares the lock, and may die a moment after its parent.
     with contextlib.suppress(FileNotFoundError), (command.out / WORK / "lock").open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-    return bool(ending)
+    return bool(status)
 
 
 def _kill_trial(
     command: Command, changes: dict[str, list[int]], seconds: float, number: int, rng: random.Random
 ) -> tuple[str, str]:
-    """Publishing takes a moment, which a clock would miss: so most kills are timed by changes."""
+    """Kill mostly at file changes, since a random time would rarely hit the brief publishing."""
     killed = False
     while not killed:
         command.reset()
@@ -90,12 +91,12 @@ def _kill_trial(
 
 def kills(settings: Settings) -> Iterator[Result]:
     for command in commands(settings.folder):
-        trial = partial(_kill_trial, command, *_rehearse(command, settings.folder / "notes"))
+        trial = partial(_kill_trial, command, *_profile(command, settings.folder / "notes"))
         yield run_trials(settings, f"SIGKILL during {command.name}", settings.count(40, 4), trial)
 
 
 def _mount_small_disk(folder: Path) -> None:
-    """A tmpfs that only this process and its children see, where the system allows one."""
+    """Mount a tmpfs that only this process and its children see, if the system allows it."""
     libc, uid, gid = ctypes.CDLL(None), os.getuid(), os.getgid()
     if libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS) == 0:
         maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
@@ -105,40 +106,41 @@ def _mount_small_disk(folder: Path) -> None:
             libc.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=16m")
 
 
-def _fill(ballast: Path, room: int) -> None:
-    if not ballast.parent.is_mount():
+def _fill(filler: Path, room: int) -> None:
+    """Leave only `room` bytes free: by filling the tmpfs, or else by limiting file sizes."""
+    if not filler.parent.is_mount():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         return
-    with ballast.open("wb") as stream:
-        disk = os.statvfs(ballast)
+    with filler.open("wb") as stream:
+        disk = os.statvfs(filler)
         os.posix_fallocate(stream.fileno(), 0, disk.f_bavail * disk.f_frsize - room)
 
 
 def _disk_trial(
     command: Command, changes: dict[str, list[int]], number: int, rng: random.Random
 ) -> tuple[str, str]:
-    ballast = command.out.with_name("ballast")
+    filler = command.out.with_name("filler")
     change = rng.choice(changes[PHASES[number % 3 == 2]])
 
     def victim() -> None:
-        _at_change(change, partial(_fill, ballast, rng.choice([0, 0, 4096, 40960])))
+        _at_change(change, partial(_fill, filler, rng.choice([0, 0, 4096, 40960])))
         ran = command.run()
         assert not ran.status or ("space" in ran.err and str(command.out) in ran.err), ran.err
         os._exit(2 if ran.status else 0)
 
     command.reset()
-    ending = wait(fork(victim))
-    assert ending in (0, 2), f"{command.name} gave no clear error at change {change}"
-    ballast.unlink(missing_ok=True)
+    status = wait(fork(victim))
+    assert status in (0, 2), f"{command.name} gave no clear error at change {change}"
+    filler.unlink(missing_ok=True)
     command.check_is_whole()
     command.finish()
-    how = "on a full tmpfs" if ballast.parent.is_mount() else "under RLIMIT_FSIZE"
-    return REFUSED if ending else RIGHT, how
+    how = "on a full tmpfs" if filler.parent.is_mount() else "under RLIMIT_FSIZE"
+    return REFUSED if status else RIGHT, how
 
 
 def full_disks(settings: Settings) -> Iterator[Result]:
     for command in commands(settings.folder):
-        trial = partial(_disk_trial, command, _rehearse(command, settings.folder / "notes")[0])
+        trial = partial(_disk_trial, command, _profile(command, settings.folder / "notes")[0])
         setup = partial(_mount_small_disk, command.out.parent)
         yield run_trials(
             settings, f"Full disk during {command.name}", settings.count(12), trial, setup
@@ -146,8 +148,8 @@ def full_disks(settings: Settings) -> Iterator[Result]:
 
 
 def _flush_trial(command: Command, number: int, rng: random.Random) -> tuple[str, str]:
-    """Keep what a loss of power would: each file and folder as it was at its last `fsync`."""
-    out, kept, fsync, checked = command.out, {}, os.fsync, []
+    """Check that a power cut loses nothing: only what was given to `fsync` counts as stored."""
+    out, flushed, fsync, checked = command.out, {}, os.fsync, []
 
     def state(place: int | Path) -> tuple[int, Any]:
         status = os.stat(place)  # noqa: PTH116
@@ -158,14 +160,14 @@ def _flush_trial(command: Command, number: int, rng: random.Random) -> tuple[str
     def flush(fd: int) -> None:
         inode, content = state(fd)
         fsync(fd)
-        kept[inode] = content
+        flushed[inode] = content
 
     def is_flushed(path: Path) -> bool:
         inode, content = state(path)
-        return kept.get(inode) == content
+        return flushed.get(inode) == content
 
     def is_linked(path: Path) -> bool:
-        named = kept.get(path.parent.stat().st_ino, {}).get(path.name) == path.stat().st_ino
+        named = flushed.get(path.parent.stat().st_ino, {}).get(path.name) == path.stat().st_ino
         return named and (path.parent == out or is_linked(path.parent))
 
     old = {(out / name).as_posix() for name in command.before.keys() - command.after.keys()}
