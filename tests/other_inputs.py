@@ -1,4 +1,4 @@
-"""Small inputs of the kinds that are not cells, and a plain way to read a source."""
+"""Small inputs of the formats that are not cells, and helpers that read their samples back."""
 
 import io
 import json
@@ -8,22 +8,41 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import pandas as pd
 
+from shardify import Workspace, wds_loader
 from shardify._schema.columns import Arrays
-from shardify._sources.base import Workspace
 from shardify._sources.discover import describe, discover, revive
 from shardify._sources.options import ReadOptions
 
 
 def sources_of(*inputs, **options):
-    """As a job array would reopen them."""
+    """The inputs' sources, saved as JSON and reopened, as the tasks of a job reopen them."""
     found = discover(inputs, ReadOptions(**options)).sources
     return [revive(json.loads(json.dumps(describe(s)))) if describe(s) else s for s in found]
 
 
-def obs_of(sources):
-    return pd.concat([source.obs() for source in sources])
+def loaded_samples(shards):
+    """A dict for each sample in row order, without padding and without the fields that it lacks."""
+    samples = []
+    for batch in wds_loader(shards, split="all", shuffle=False, batch_size=4):
+        for row in range(len(batch["index"])):
+            samples.append({})
+            for name, field in fields_of(shards).items():
+                if name in batch and (value := batch[name][row]) is not None:
+                    if field.kind == "ragged" and f"{name}_length" in batch:
+                        value = value[: batch[f"{name}_length"][row]]
+                    samples[-1][name] = value if isinstance(value, bytes) else np.asarray(value)
+    return samples
+
+
+def fields_of(shards):
+    return {field.name: field for field in shards.schema.fields}
+
+
+def classes_of(shards):
+    """Each sample's class, in row order."""
+    batches = wds_loader(shards, split="all", shuffle=False)
+    return [shards.classes[code] for batch in batches for code in batch["label"]]
 
 
 def blocks_of(source, start=0, stop=None, memory=10**8):

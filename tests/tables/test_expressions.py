@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._schema.encoders import Encoder
+from shardify import Encoder, InputError, ShardifyWarning
 from shardify._tables.expressions import Expression
 
 OBS = pd.DataFrame(

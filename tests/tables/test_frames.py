@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._tables import frames
 from shardify._tables.frames import (
     frame_columns,
@@ -110,6 +110,7 @@ soma_no_x zellkonverter_example zheng68k
 """
 
 
+@pytest.mark.slow
 def test_obs_and_var_of_real_files_come_back_untouched(shared_data):
     for name in REAL_FILES.split():
         path = shared_data / "h5ad" / f"{name}.h5ad"
@@ -171,7 +172,10 @@ def test_repeated_column_names_are_refused():
         merge_frames([pd.DataFrame([[1, 2]], columns=["a", "a"])])
 
 
-@pytest.mark.parametrize("first", COLUMNS)
+@pytest.mark.parametrize(
+    "first",
+    [n if n in ("int8", "unused") else pytest.param(n, marks=pytest.mark.slow) for n in COLUMNS],
+)
 def test_any_two_types_merge_and_come_back_without_loss(first):
     left = pd.DataFrame(dict.fromkeys(COLUMNS, COLUMNS[first]) | {"alone": COLUMNS[first]})
     right = pd.DataFrame(COLUMNS)
@@ -215,6 +219,7 @@ def test_categories_keep_their_first_seen_order_and_are_ordered_only_if_all_agre
     assert not clashing.ordered
 
 
+@pytest.mark.slow
 def test_two_thousand_files_merge_with_their_own_categories():
     def frame(i):
         return pd.DataFrame({"donor": pd.Categorical([f"d{i}", "pooled"])}, index=["a", "b"])

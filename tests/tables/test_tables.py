@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from other_inputs import mutations
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._tables.user_tables import find_column, read_table
 
 PLAIN = 'cell,label\nc1,"naïve, CD4"\nc2,NA\nc3,None\nc4,01\nc5,1\nc6,\n'
@@ -65,6 +65,15 @@ def test_a_header_is_found_without_knowing_its_names(read, way):
     assert cells(read(SAVED[way], header=True)) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [('"CD4" T', '"CD4" T'), ('5" disk', '5" disk'), (' "a\n""b"" , c" ', 'a\n"b" , c')],
+)
+def test_quotes_inside_a_value_are_kept(read, written, value):
+    frame = read(f'cell,label\n"c1",{written}\nc2,x\n', header=True)
+    assert cells(frame) == [["c1", value], ["c2", "x"]]
+
+
 def test_data_that_holds_an_expected_name_is_not_a_header(read):
     frame = read("a,\nb,x\nc,label\n", expect=("cell", "label"))
     assert list(frame) == [0, 1]
@@ -110,7 +119,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
     rng = np.random.default_rng(seed)
     letters = list("ab,;\t\"'\n é|")
     rows = [[f"x{''.join(rng.choice(letters, 4))}x" for _ in range(3)] for _ in range(20)]
-    # A trailing separator on one row turns the fast parser away.
+    # A trailing separator on one row makes pyarrow refuse the table, so the csv module reads it.
     written = [["a", "b", "c"], *rows[:-1], rows[-1] + [""] * (seed % 2)]
     with (tmp_path / "t").open("w", newline="", encoding="utf-8") as file:
         quoting = csv.QUOTE_ALL if seed % 4 < 2 else csv.QUOTE_MINIMAL
@@ -118,7 +127,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
     assert cells(read_table(tmp_path / "t", expect="abc")) == rows
 
 
-@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 @pytest.mark.parametrize("header", [None, True, False])
 def test_damaged_tables_give_a_table_or_a_clear_error(read, header):
     frames = []

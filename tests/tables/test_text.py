@@ -1,8 +1,9 @@
 import gzip
+import random
 
 import pytest
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._tables.text import read_lines, read_text
 
 TEXT = "naïve T\n\nB cell\n"
@@ -18,6 +19,16 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, end, pack):
     path.write_bytes(pack(TEXT.replace("\n", end).encode(encoding)))
     assert read_text(path) == TEXT
     assert list(read_lines(path)) == ["naïve T", "", "B cell"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_symbols_are_never_taken_for_another_encoding(tmp_path, encoding):
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "a,b\n" + "".join(rng.choices("a,#|\n→≥µ²γ⁺é“\u200b😊", k=rng.randrange(8)))
+        (tmp_path / "a").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "a") == text
 
 
 def test_windows_1252_is_read_with_a_warning_even_when_it_shows_late(tmp_path):

@@ -101,8 +101,9 @@ def _decoded_chunks(path: str | os.PathLike[str]) -> Iterator[str]:
 def _encoding_of(chunk: bytes, path: object, line: int) -> str:
     """Ask charset-normalizer for the encoding of a chunk that starts at `line`."""
     # The sample ends with the first line that is not ASCII, so that a later line in another
-    # encoding is an error. Its length is made even, as UTF-16 requires.
-    found = re.search(rb"[\x80-\xff][^\r\n]*|\Z", chunk)
+    # encoding is an error. For UTF-16, it is not cut inside a surrogate pair (before a byte from
+    # DC to DF), and its length is made even.
+    found = re.search(rb"[\x80-\xff](?:[^\r\n]++|[\r\n][\xdc-\xdf])*+|\Z", chunk)
     assert found
     sample = chunk[: found.end()] + b"\n"
     matches = charset_normalizer.from_bytes(

@@ -1,8 +1,15 @@
 import pandas as pd
 import pytest
-from other_inputs import mutations, obs_of, samples_of, sources_of, write_files
+from other_inputs import (
+    classes_of,
+    loaded_samples,
+    mutations,
+    samples_of,
+    sources_of,
+    write_files,
+)
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 
 NAMES = ["a/my photo 1.jpg", "a/v1.b 2.JPG", "b/é.png", "b/4.jpg"]
 LABELS = ["NA", "01", "1", "St.Bernard dog"]
@@ -49,10 +56,10 @@ def test_a_list_is_the_same_however_it_was_saved(root, name):
     assert samples_of(source, 1, 4, memory=1000) == expected[1:]
 
 
-def test_paths_spelled_by_another_system_are_found(tmp_path):
+def test_paths_spelled_by_another_system_are_found(converted, tmp_path):
     write_files(tmp_path, ["a/e\u0301.jpg", "b/é.jpg"])
-    (source,) = sources_of(write(tmp_path / "l.txt", "a\\é.jpg 0\nb/e\u0301.jpg 1\n"))
-    assert [s["image"].decode() for s in samples_of(source)] == ["a/e\u0301.jpg", "b/é.jpg"]
+    shards = converted(write(tmp_path / "l.txt", "a\\é.jpg 0\nb/e\u0301.jpg 1\n"))
+    assert [s["image"].decode() for s in loaded_samples(shards)] == ["a/e\u0301.jpg", "b/é.jpg"]
 
 
 def test_a_tables_other_columns_are_kept_and_its_split_is_used(root):
@@ -65,9 +72,9 @@ def test_a_tables_other_columns_are_kept_and_its_split_is_used(root):
     pd.testing.assert_frame_equal(source.obs(), expected)
 
 
-def test_lists_named_for_splits_give_them(root):
+def test_lists_named_for_splits_give_them(converted, root):
     lists = [write(root / f"{split}.txt", f"{NAMES[0]} 0") for split in ("train", "val")]
-    assert obs_of(sources_of(*lists))["split"].tolist() == ["train", "val"]
+    assert converted(*lists).obs["split"].tolist() == ["train", "val"]
 
 
 def test_a_list_may_have_no_labels(root):
@@ -75,18 +82,18 @@ def test_a_list_may_have_no_labels(root):
     assert (source.obs().index.tolist(), source.default_label()) == (NAMES, ())
 
 
-def test_a_folder_for_each_class_may_be_under_splits(tmp_path):
+def test_a_folder_for_each_class_may_be_under_splits(converted, tmp_path):
     names = ["train/cat/2.wav", "train/cat/10.wav", "train/dog/x/1.wav", "val/cat/1.wav"]
     write_files(tmp_path, [*names, "README.md", "train/cat/.DS_Store"])
-    (source,) = sources_of(tmp_path)
-    assert samples_of(source) == [{"audio": name.encode()} for name in names]
-    assert source.obs()[source.default_label()[0]].tolist() == ["cat", "cat", "dog", "cat"]
-    assert source.obs()[source.default_split()].tolist() == ["train"] * 3 + ["val"]
+    shards = converted(tmp_path)
+    assert loaded_samples(shards) == [{"audio": name.encode()} for name in names]
+    assert classes_of(shards) == ["cat", "cat", "dog", "cat"]
+    assert shards.obs["_split"].tolist() == ["train"] * 3 + ["val"]
 
 
-def test_other_files_keep_their_own_extensions(tmp_path):
+def test_other_files_keep_their_own_extensions(converted, tmp_path):
     write_files(tmp_path, ["a/scan.nii.gz", "a/v1.2.gz", "b/plain", "b/x.png"])
-    (field,) = sources_of(tmp_path)[0].fields()
+    (field,) = converted(tmp_path).schema.fields
     assert (field.name, field.extensions) == ("file", ("bin", "gz", "nii.gz", "png"))
 
 
@@ -102,27 +109,29 @@ def test_paths_start_at_the_root_or_the_list_or_the_current_folder(root, monkeyp
     assert len(samples_of(source)) == 4
 
 
-def test_all_missing_files_are_reported_at_once_or_skipped(root):
+def test_all_missing_files_are_reported_at_once_or_skipped(converted, root):
     path = write(root / "l.txt", SAVED["plain.txt"])
     (root / NAMES[0]).unlink()
     (root / NAMES[2]).unlink()
     with pytest.raises(InputError) as raised:
-        sources_of(path)
+        converted(path)
     assert [line.strip() for line in str(raised.value).splitlines()[1:]] == NAMES[::2]
     with pytest.warns(ShardifyWarning, match="Left out"):
-        (source,) = sources_of(path, skip_bad=True)
-    assert source.obs()["label"].tolist() == LABELS[1::2]
-    assert samples_of(source) == [{"image": name.encode()} for name in NAMES[1::2]]
+        shards = converted(path, skip_bad=True)
+    assert shards.obs["label"].tolist() == LABELS[1::2]
+    assert loaded_samples(shards) == [{"image": name.encode()} for name in NAMES[1::2]]
 
 
-def test_repeated_and_empty_files_are_pointed_out(root):
+def test_repeated_and_empty_files_get_a_warning(converted, root):
     (root / "b/4.jpg").write_bytes(b"")
     with pytest.warns(ShardifyWarning) as warned:
-        sources_of(write(root / "l.txt", "b/4.jpg 0\nb/4.jpg 1\n"))
-    assert ["empty" in str(warned[0].message), "once" in str(warned[1].message)] == [True, True]
+        converted(write(root / "l.txt", "b/4.jpg 0\nb/4.jpg 1\n"))
+    assert "1 empty file:" in str(warned[0].message)
+    assert "1 file more than once" in str(warned[1].message)
 
 
-@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 @pytest.mark.parametrize("name", ["plain.txt", "quoted.txt", "bare.csv", "named.csv"])
 def test_a_damaged_list_gives_listed_files_or_an_error_that_names_it(root, name):
     for data in mutations(SAVED[name].encode(), 120, b',;\t"\n\r #./\\a\xff\0'):
@@ -135,7 +144,12 @@ def test_a_damaged_list_gives_listed_files_or_an_error_that_names_it(root, name)
             assert len(samples_of(source)) == len(source.obs()) > 0
 
 
-def test_a_second_column_of_files_is_pointed_out_and_is_no_label(tmp_path, caplog):
+def test_a_row_without_a_file_is_named(converted, root):
+    with pytest.raises(InputError, match="names no file in 1 row, starting with row 2"):
+        converted(write(root / "l.csv", "path,label\nb/4.jpg,a\n,b\n"))
+
+
+def test_a_second_column_of_files_gets_a_note_and_is_no_label(tmp_path, caplog):
     write_files(tmp_path, ["0.jpg", "0.png", "1.jpg", "1.png"])
     (path := tmp_path / "pairs.csv").write_text("photo,mask\n0.jpg,0.png\n1.jpg,1.png\n")
     with caplog.at_level("INFO", "shardify"):
@@ -144,11 +158,13 @@ def test_a_second_column_of_files_is_pointed_out_and_is_no_label(tmp_path, caplo
     assert source.default_label() == ()
 
 
-def test_paths_that_fit_two_folders_and_a_root_without_effect_get_a_warning(tmp_path, monkeypatch):
+def test_paths_that_fit_two_folders_and_a_root_without_effect_get_a_warning(
+    converted, tmp_path, monkeypatch
+):
     write_files(tmp_path, ["cat/0.png", "data/cat/0.png"])
     (tmp_path / "data/list.txt").write_text("cat/0.png cat\n")
     monkeypatch.chdir(tmp_path)
     with pytest.warns(ShardifyWarning, match="fit both its own folder and the current one"):
-        assert samples_of(*sources_of("data/list.txt")) == [{"image": b"data/cat/0.png"}]
+        assert loaded_samples(converted("data/list.txt")) == [{"image": b"data/cat/0.png"}]
     with pytest.warns(ShardifyWarning, match="--root is for lists"):
-        sources_of("cat", root="data")
+        converted("cat", root="data")

@@ -4,9 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from other_inputs import assert_same, samples_of, sources_of
+from other_inputs import (
+    assert_same,
+    loaded_samples,
+    samples_of,
+)
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._sources.records.iterables import from_iterable
 
 
@@ -30,10 +34,10 @@ def test_arrays_and_bytes_are_fields_and_the_rest_is_obs():
     assert source.default_label() == ("label",)
 
 
-def test_lists_are_arrays_and_an_empty_one_has_no_say_in_the_type():
-    source = from_iterable([{"ids": ids} for ids in ([], [2**60], [], [1, 2])], "mine")
+def test_lists_are_arrays_and_an_empty_one_does_not_set_the_dtype(converted):
+    shards = converted([{"ids": ids} for ids in ([], [2**60], [], [1, 2])], no_label=True)
     expected = [{"ids": np.array(ids, np.int64)} for ids in ([], [2**60], [], [1, 2])]
-    assert_same(samples_of(source), expected)
+    assert_same(loaded_samples(shards), expected)
 
 
 def test_bytes_may_bring_their_own_extension():
@@ -56,7 +60,7 @@ def test_a_generator_may_reuse_its_array_and_is_not_held_in_memory():
     assert [sample["x"][-1] for sample in samples_of(source, 5, 8)] == [5, 6, 7]
 
 
-def test_the_spool_goes_with_its_source_or_with_a_failure(tmp_path):
+def test_the_temporary_file_is_removed_with_its_source_or_on_failure(tmp_path):
     source = from_iterable([{"x": b""}], "mine", tmp_path)
     assert len(list(tmp_path.iterdir())) == 1
     del source
@@ -71,19 +75,19 @@ def test_the_spool_goes_with_its_source_or_with_a_failure(tmp_path):
     [
         ([], "no samples"),
         ([{"label": 1}], "no array and no bytes"),
-        ([{"x": [1]}, (1, 2)], r"sample 1 of mine is \(1, 2\)"),
-        ([{"x": {"a": 1}}], "'x' in sample 0 of mine is a dict"),
+        ([{"x": [1]}, (1, 2)], r"sample 1 of iterable is \(1, 2\)"),
+        ([{"x": {"a": 1}}], "'x' in sample 0 of iterable is a dict"),
         ([{"x": [[1], [1, 2]]}], "cannot be made an array"),
         ([{"x": [1]}, {"x": 1}], "'x' is a scalar or text in some"),
         ([{"x": [1]}, {"x": [[1]]}], "with 2 in sample 1"),
         ([{"x": [1]}, {"x": b"1"}], "bytes"),
     ],
 )
-def test_unusable_samples_are_refused_by_number(items, cause):
+def test_unusable_samples_are_refused_by_number(converted, items, cause):
     with pytest.raises(InputError, match=cause):
-        from_iterable(items, "mine")
+        converted(iter(items))
 
 
-def test_a_mask_is_not_dropped():
+def test_a_mask_is_not_dropped(converted):
     with pytest.raises(InputError, match="masked array"):
-        sources_of([{"values": np.ma.array([1, 2], mask=[False, True])}])
+        converted([{"values": np.ma.array([1, 2], mask=[False, True])}])

@@ -7,10 +7,17 @@ import tarfile
 import numpy as np
 import pytest
 import webdataset as wds
-from other_inputs import assert_same, write_chunk, write_files, write_session, write_tar
+from other_inputs import (
+    assert_same,
+    classes_of,
+    loaded_samples,
+    write_chunk,
+    write_files,
+    write_session,
+    write_tar,
+)
 
-from shardify import convert, wds_loader
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning, convert, wds_loader
 
 
 def chunks(folder):
@@ -74,16 +81,6 @@ def dicts(folder):
 KINDS = [chunks, cut_chunks, sessions, files, tars, dicts]
 
 
-def unbatched(batch, names):
-    for row in range(len(batch["index"])):
-        sample = {name: batch[name][row] for name in names if batch[name][row] is not None}
-        for name, value in sample.items():
-            if f"{name}_length" in batch:
-                value = value[: batch[f"{name}_length"][row]]
-            sample[name] = value if isinstance(value, bytes) else np.asarray(value)
-        yield sample
-
-
 @pytest.mark.parametrize("encoding", ["plain", "packed"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_loader_gives_back_every_sample_and_its_class(tmp_path, kind, encoding):
@@ -91,12 +88,12 @@ def test_the_loader_gives_back_every_sample_and_its_class(tmp_path, kind, encodi
     given, samples, labels = kind(tmp_path / "in")
     shards = convert(given, tmp_path / "out", encoding=encoding)
     names = {name for sample in samples for name in sample}
-    batches = list(wds_loader(shards, split="all", shuffle=False, batch_size=4))
-    assert_same([sample for batch in batches for sample in unbatched(batch, names)], samples)
-    assert [shards.classes[code] for batch in batches for code in batch["label"]] == labels
+    found = [{k: v for k, v in sample.items() if k in names} for sample in loaded_samples(shards)]
+    assert_same(found, samples)
+    assert classes_of(shards) == labels
 
 
-def fingerprint(value):
+def comparable(value):
     return value if isinstance(value, bytes) else (value.dtype.str, value.shape, value.tobytes())
 
 
@@ -108,7 +105,7 @@ def test_stock_webdataset_reads_every_sample(tmp_path, kind):
     urls = sorted(map(str, (tmp_path / "out").glob("*/*.tar")))
     stored = [
         {
-            fingerprint(np.load(io.BytesIO(data)) if name.endswith("npy") else data)
+            comparable(np.load(io.BytesIO(data)) if name.endswith("npy") else data)
             for name, data in sample.items()
             if not name.startswith("__")
         }
@@ -116,7 +113,7 @@ def test_stock_webdataset_reads_every_sample(tmp_path, kind):
     ]
     assert len(stored) == len(samples)
     for sample in samples:
-        stored.remove(next(s for s in stored if s >= set(map(fingerprint, sample.values()))))
+        stored.remove(next(s for s in stored if s >= set(map(comparable, sample.values()))))
 
 
 def test_files_and_members_keep_their_extensions_and_names(tmp_path):

@@ -4,10 +4,16 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-from other_inputs import assert_same, blocks_of, obs_of, samples_of, sources_of, write_session
+from other_inputs import (
+    assert_same,
+    blocks_of,
+    loaded_samples,
+    samples_of,
+    sources_of,
+    write_session,
+)
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._schema.fields import merge_fields
+from shardify import InputError, ShardifyWarning
 
 LATENTS = [np.full((n, 2), n, np.float32) for n in (3, 0, 5, 4)]
 
@@ -28,12 +34,12 @@ def test_trials_come_in_numeric_order_and_the_path_gives_the_class(tmp_path):
         }
 
 
-def test_sessions_may_differ_in_neurons_and_in_signals(tmp_path):
+def test_sessions_may_differ_in_neurons_and_in_signals(converted, tmp_path):
     write_session(tmp_path / "a/day1", neurons=3)
     write_session(tmp_path / "b/day1", neurons=5, signals=["neural"])
-    sources = sources_of(tmp_path / "a", tmp_path / "b")
-    assert obs_of(sources)["session"].nunique() == 2
-    fields = merge_fields((source.name, source.fields()) for source in sources)
+    shards = converted(tmp_path / "a", tmp_path / "b")
+    assert shards.obs["session"].nunique() == 2
+    fields = shards.schema.fields
     assert [(f.name, f.shape, f.optional) for f in fields] == [
         ("images", (None, 1, 4, 5), True),
         ("neural", (None, None), False),
@@ -64,16 +70,18 @@ def save_hdf5(path):
         ("side.pkl", lambda path: path.write_bytes(pickle.dumps({"latents": LATENTS, "n": 1}))),
     ],
 )
-def test_a_joined_signal_lands_on_its_own_trials(tmp_path, name, save):
+def test_a_joined_signal_lands_on_its_own_trials(converted, tmp_path, name, save):
     trials = write_session(tmp_path / "s")
     save(tmp_path / "s" / name)
     for k in (0, 2, 3):
         trials[k]["latents"] = LATENTS[k]
-    (source,) = sources_of(tmp_path, join="latents=side.*", allow_pickle=name.endswith("pkl"))
-    assert_same(samples_of(source), trials)
+    shards = converted(tmp_path, join="latents=side.*", allow_pickle=name.endswith("pkl"))
+    assert_same(loaded_samples(shards), trials)
 
 
 class Opens:
+    """Creates a file when it is unpickled."""
+
     def __init__(self, path):
         self.path = str(path)
 
@@ -82,12 +90,12 @@ class Opens:
 
 
 @pytest.mark.parametrize(("name", "cause"), [("a.pkl", "--allow-pickle"), ("a.npz", "object")])
-def test_nothing_is_unpickled_unasked(tmp_path, name, cause):
+def test_nothing_is_unpickled_unasked(converted, tmp_path, name, cause):
     write_session(tmp_path)
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(Opens(tmp_path / "ran")))
     np.savez(tmp_path / "a.npz", latents=np.array([Opens(tmp_path / "ran")]))
     with pytest.raises(InputError, match=cause):
-        sources_of(tmp_path, join=f"latents={name}")
+        converted(tmp_path, join=f"latents={name}")
     assert not (tmp_path / "ran").exists()
 
 
@@ -101,19 +109,19 @@ def test_nothing_is_unpickled_unasked(tmp_path, name, cause):
         ({}, "neural=a.npz", "already has the signal"),
     ],
 )
-def test_a_join_that_does_not_fit_is_refused(tmp_path, arrays, join, cause):
+def test_a_join_that_does_not_fit_is_refused(converted, tmp_path, arrays, join, cause):
     write_session(tmp_path)
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(InputError, match=cause):
-        sources_of(tmp_path, join=join)
+        converted(tmp_path, join=join)
 
 
-def test_sessions_without_the_joined_file_are_pointed_out(tmp_path):
+def test_sessions_without_the_joined_file_get_a_warning(converted, tmp_path):
     write_session(tmp_path / "a")
     write_session(tmp_path / "b")
     np.savez(tmp_path / "a/side.npz", *LATENTS)
     with pytest.warns(ShardifyWarning, match="1 session has no file for 'latents'"):
-        sources_of(tmp_path, join="latents=side.npz")
+        converted(tmp_path, join="latents=side.npz")
 
 
 def test_a_damaged_trial_is_named_and_skipped_at_discovery(tmp_path):
@@ -131,12 +139,12 @@ def test_a_damaged_trial_is_named_and_skipped_at_discovery(tmp_path):
         assert len(sources_of(tmp_path, skip_bad=True)) == 1
 
 
-def test_a_truncated_session_is_named(tmp_path):
+def test_a_truncated_session_is_named(converted, tmp_path):
     write_session(tmp_path)
     path = tmp_path / "data.hdf5"
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(InputError, match=r"data\.hdf5 cannot be read"):
-        sources_of(tmp_path)
+        converted(tmp_path)
 
 
 def test_samples_of_100_mb_are_held_one_at_a_time(tmp_path):

@@ -4,10 +4,15 @@ import tarfile
 import pandas as pd
 import pytest
 import webdataset as wds
-from other_inputs import mutations, samples_of, sources_of, write_tar
+from other_inputs import (
+    loaded_samples,
+    mutations,
+    samples_of,
+    sources_of,
+    write_tar,
+)
 
-from shardify import convert
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning, convert
 
 LONG = "dir.v2/" + "é" * 120
 MEMBERS = {
@@ -49,13 +54,14 @@ def test_cls_and_the_scalars_of_the_json_are_obs_columns(tmp_path):
     assert (source.default_label(), source.default_split()) == (("cls",), "split")
 
 
-def test_a_member_named_as_a_batch_key_keeps_its_extension(tmp_path):
-    (source,) = sources_of(write_tar(tmp_path / "a.tar", {"a.index": b"1", "a.label": b"x"}))
-    assert {f.name: f.extensions for f in source.fields()} == {
+def test_a_member_named_as_a_batch_key_keeps_its_extension(converted, tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.index": b"1", "a.label": b"x"})
+    shards = converted(path, no_label=True)
+    assert {f.name: f.extensions for f in shards.schema.fields} == {
         "index_": ("index",),
         "label_": ("label",),
     }
-    assert samples_of(source) == [{"index_": b"1", "label_": b"x"}]
+    assert loaded_samples(shards) == [{"index_": b"1", "label_": b"x"}]
 
 
 def test_a_tar_cut_anywhere_before_its_end_marker_is_reported(tmp_path):
@@ -67,17 +73,18 @@ def test_a_tar_cut_anywhere_before_its_end_marker_is_reported(tmp_path):
             sources_of(path)
 
 
-def test_a_damaged_header_or_a_second_tar_behind_the_first_is_reported(tmp_path):
+def test_a_damaged_header_or_a_second_tar_behind_the_first_is_reported(converted, tmp_path):
     path = write_tar(tmp_path / "a.tar", MEMBERS)
     data = path.read_bytes()
     for damaged in (data.replace(b"a.cls", b"b.cls"), data + data):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match="truncated or damaged after"):
-            sources_of(path)
+            converted(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
-def test_random_damage_never_loses_a_sample_in_silence(tmp_path, name):
+def test_random_damage_never_loses_a_sample_silently(tmp_path, name):
     path = write_tar(tmp_path / name, MEMBERS, tarfile.GNU_FORMAT)
     for data in mutations(path.read_bytes(), 200):
         path.write_bytes(data)
@@ -98,17 +105,17 @@ def test_random_damage_never_loses_a_sample_in_silence(tmp_path, name):
         ([(f"img.{k}.jpg", b"") for k in range(300)], "first dot"),
     ],
 )
-def test_a_tar_whose_samples_are_unclear_is_refused(tmp_path, members, cause):
+def test_a_tar_whose_samples_are_unclear_is_refused(converted, tmp_path, members, cause):
     with pytest.raises(InputError, match=cause):
-        sources_of(write_tar(tmp_path / "a.tar", members))
+        converted(write_tar(tmp_path / "a.tar", members))
 
 
-def test_keys_repeated_across_tars_are_pointed_out(tmp_path):
+def test_keys_repeated_across_tars_get_a_warning(converted, tmp_path):
     for folder, keys in (("x", "ab"), ("y", "cb")):
         (tmp_path / folder).mkdir()
         write_tar(tmp_path / folder / "0.tar", {f"{key}.txt": b"" for key in keys})
     with pytest.warns(ShardifyWarning, match=r"'b' in 'x/0\.tar', 'y/0\.tar'"):
-        assert len(sources_of(tmp_path / "{x,y}/0.tar")) == 2
+        assert len(converted(tmp_path / "{x,y}/0.tar", no_label=True)) == 4
 
 
 def test_a_link_is_refused_and_a_name_is_never_a_path(tmp_path):
@@ -133,15 +140,15 @@ def test_a_link_is_refused_and_a_name_is_never_a_path(tmp_path):
         ["a.jpg", "a.cls", "St. Bernard.jpg", "St. Bernard.cls"],
     ],
 )
-def test_keys_that_hold_dots_are_pointed_out(tmp_path, names):
+def test_keys_that_hold_dots_get_a_warning(converted, tmp_path, names):
     with pytest.warns(ShardifyWarning, match=r"a\.tar' may have keys that hold dots.*first dot"):
-        sources_of(write_tar(tmp_path / "a.tar", dict.fromkeys(names, b"1")))
+        converted(write_tar(tmp_path / "a.tar", dict.fromkeys(names, b"1")), no_label=True)
 
 
-def test_a_key_that_a_dot_makes_repeat_is_explained(tmp_path):
+def test_a_key_that_a_dot_makes_repeat_is_explained(converted, tmp_path):
     path = write_tar(tmp_path / "a.tar", dict.fromkeys(["0.5.jpg", "1.5.jpg", "0.7.jpg"], b""))
     with pytest.raises(InputError, match=r"first dot, so '0\.7\.jpg' belongs to the sample '0'"):
-        sources_of(path)
+        converted(path)
 
 
 def test_a_split_in_the_json_does_not_hide_the_split_in_the_name(tmp_path):
