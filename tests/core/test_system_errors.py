@@ -19,6 +19,7 @@ from loader_cases import epoch_of
 
 from shardify import DamageError, InputError, ShardifyError, convert, open_shards, wds_loader
 
+pytestmark = pytest.mark.slow  # The tests start processes.
 resource = pytest.importorskip("resource")
 
 NOBODY = 65534

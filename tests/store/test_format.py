@@ -42,6 +42,7 @@ def test_a_reader_written_from_the_document_reads_an_appended_set(tmp_path, enco
     assert encoders["cell_type"]["values"] == manifest["classes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_it_reads_wide_cells_and_classes_that_share_tars(tmp_path, encoding):
     adata = make_adata([1] * 1001, genes=3)

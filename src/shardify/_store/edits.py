@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
+from shardify._core.units import by_number
 from shardify._schema.encoders import text_of
 from shardify._tables.frames import with_default_text
 
@@ -41,6 +42,11 @@ def _same_values(shown: pd.Series, stored: pd.Series) -> bool:
     return shown.array.equals(stored.array) or text_of(shown).equals(text_of(stored))
 
 
+def were_edited(columns: Sequence[str], table: str) -> str:
+    """Return the start of a message: `'age' of shards.obs was edited`."""
+    return f"{listing(columns)} of shards.{table} {by_number(len(columns), 'was', 'were')} edited"
+
+
 def is_reordered(shown: pd.Index, stored: pd.Index) -> bool:
     """Whether the two indexes hold the same names in different orders."""
     return (
@@ -62,7 +68,7 @@ def warn_of_obs_edits(shown: pd.DataFrame, stored: pd.DataFrame, label: Sequence
     elif edited:
         relabel = " To rename classes, convert again with --rename-labels FILE."
         warn(
-            f"{listing(edited)} of shards.obs was edited, which the loader ignores: it uses the "
+            f"{were_edited(edited, 'obs')}, which the loader ignores: it uses the "
             f"stored labels, splits and totals. {OBS_REMEDY}"
             + (relabel if set(edited) & {"_label", *label} else "")
         )
@@ -93,6 +99,6 @@ def check_var(shown: pd.DataFrame, stored: pd.DataFrame) -> None:
     check_gene_rows("shards.var", shown, stored)
     if edited := edited_columns(shown, stored.filter(FIXED_VAR)):
         warn(
-            f"{listing(edited)} of shards.var was edited. That changes neither the cells' totals "
+            f"{were_edited(edited, 'var')}. That changes neither the cells' totals "
             "nor gene statistics that were stored or computed before. Choose genes with genes=."
         )

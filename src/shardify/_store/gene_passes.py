@@ -50,7 +50,7 @@ def compute_statistics(
         encoder = schema.encoders.get(batch) or Encoder.of(obs[batch])
         codes, n_batches = encoder.encode(obs[batch]), len(encoder)
         used = codes[(obs["_split"] == "train").to_numpy() if mask is None else mask]
-        if unknown := np.count_nonzero(used < 0):
+        if unknown := int(np.count_nonzero(used < 0)):
             warn(
                 f"{unknown:,} of {counted(len(used), 'cell')} {by_number(unknown, 'has', 'have')} "
                 f"no known {batch!r}. Such cells are in no batch, so they are left out when "

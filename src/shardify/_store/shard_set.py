@@ -18,7 +18,7 @@ import numpy as np
 from shardify._core.errors import InputError, listing, suggest, warn
 from shardify._core.lazy import cached_property
 from shardify._core.public import public
-from shardify._core.units import counted
+from shardify._core.units import by_number, counted
 from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
@@ -305,21 +305,21 @@ def catalog_of(shards: ShardSet) -> Catalog:
 
 def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
     """Read some obs columns as stored. Raise if the user has edited them in `shards.obs`."""
-    from shardify._store.edits import OBS_REMEDY, edited_columns
+    from shardify._store.edits import OBS_REMEDY, edited_columns, were_edited
 
     shown = vars(shards).get("obs")
     if shown is None:
         return shards._read_obs(columns)[list(columns)]
     if added := [name for name in columns if name in shown and name not in shards._obs_columns]:
         raise InputError(
-            f"{listing(added)} was added to shards.obs in memory, and {shards.path} does not "
-            f"store it. {OBS_REMEDY}"
+            f"{listing(added)} {by_number(len(added), 'was', 'were')} added to shards.obs only in "
+            f"memory, and not to {shards.path}. {OBS_REMEDY}"
         )
     stored = shards._read_obs(columns)[list(columns)]
     if edited := edited_columns(shown, stored):
         raise InputError(
-            f"{listing(edited)} of shards.obs was edited in memory, and {shards.path} still stores "
-            f"the old values, which would be used. {OBS_REMEDY}"
+            f"{were_edited(edited, 'obs')} in memory, and {shards.path} still stores the old "
+            f"values, which would be used. {OBS_REMEDY}"
         )
     return stored
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 from urllib.parse import quote, unquote
@@ -36,7 +36,8 @@ class RequestLimits:
     requests_in_flight: int = 96
 
     def __post_init__(self) -> None:
-        timeout, retries, count = astuple(self)
+        timeout, retries = self.request_timeout, self.request_retries
+        count = self.requests_in_flight
         for name, is_valid, wanted in [
             ("request_timeout", isinstance(timeout, Real) and 0 < timeout < math.inf, "above 0"),
             ("request_retries", isinstance(retries, Integral) and retries >= 0, "0, 1, 2 or more"),
