@@ -68,7 +68,7 @@ def test_groups_already_stored_keep_their_split(seed, sizes, recwarn):
 
 def test_like_takes_the_classes_and_reports_labels_that_they_lack():
     model = resolve(cells(kind=["a", "b", "c"]), label="kind")
-    with pytest.warns(ShardifyWarning, match="no class 'new', so 2 samples"):
+    with pytest.warns(ShardifyWarning, match="no class 'new', so 2 samples get"):
         outcome = resolve(cells("b", kind=["c", "new", "new"]), like=model)
     assert outcome.schema.classes == ("a", "b", "c")
     assert outcome.assignment.labels.tolist() == [2, -1, -1]

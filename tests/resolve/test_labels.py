@@ -100,7 +100,7 @@ def test_joint_labels_are_sorted_tuples_and_unknown_where_any_part_is():
 
 
 def test_too_many_classes_are_refused(monkeypatch):
-    monkeypatch.setattr(labels, "MOST_CLASSES", 2)
+    monkeypatch.setattr(labels, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes, and the limit is 2"):
         resolver(cells(cell_type=list("abc")))
 

@@ -60,7 +60,7 @@ def test_obo_gives_names_links_and_replacements(content, tmp_path):
     assert ontology.get("X:2").name == "T cell, odd!"
     assert ontology.named('T "lymphocyte"') == ["X:2"] and not ontology.named("immune thing")
     assert ontology.get("X:3").replacement == ontology.get("X:9").replacement == "X:2"
-    assert ontology.origin == {"terms": "lab/2024"}
+    assert ontology.releases == {"terms": "lab/2024"}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_real_obo_files_give_every_term_and_link(shared_data, name, terms):
 def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(content, tmp_path):
     ontology = read(tmp_path, content)
     assert edges(ontology) == EDGES
-    assert ontology.origin == read(tmp_path, TABLE).origin
+    assert ontology.releases == read(tmp_path, TABLE).releases
 
 
 def test_a_parquet_table_may_hold_numbers(tmp_path):

@@ -51,7 +51,7 @@ def test_what_is_left_at_the_top_joins_its_closest_kin():
 
 
 def test_a_small_class_without_kin_is_warned_about():
-    with pytest.warns(ShardifyWarning, match="'odd' stay under 10"):
+    with pytest.warns(ShardifyWarning, match="'odd' stays under 10"):
         assert moves({"odd": 1, "B": 10}, "10") == {}
 
 

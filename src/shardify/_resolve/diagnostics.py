@@ -1,25 +1,41 @@
-"""What a resolution has to say, and what it does about problems."""
+"""How the resolver collects its messages, and how a dry run collects its errors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from shardify._core.errors import InputError, listing
+from shardify._core.errors import InputError, listing, note, warn
 
 
-@dataclass
 class Diagnostics:
-    """Held back until a decision is final, so that a provisional one says nothing."""
+    """Notes and warnings for the user, and JSON-compatible findings for the manifest.
 
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    findings: dict[str, Any] = field(default_factory=dict)
+    Messages wait until `emit`, so that those about a provisional result can be thrown away.
+    """
+
+    def __init__(self) -> None:
+        self.findings: dict[str, Any] = {}
+        self._notes: list[str] = []
+        self._warnings: list[str] = []
+
+    def note(self, message: str) -> None:
+        self._notes.append(message)
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(message)
+
+    def emit(self) -> None:
+        """Show the waiting messages, each once."""
+        for show, messages in ((note, self._notes), (warn, self._warnings)):
+            for message in dict.fromkeys(messages):
+                show(message)
+            messages.clear()
 
 
 @dataclass(frozen=True)
 class Problems:
-    """Raises the first problem or, in a dry run, records them all and lets the work go on."""
+    """Raises input errors or, in a dry run, appends them to `recorded` so that work can go on."""
 
     recorded: list[str] | None
 
@@ -30,7 +46,7 @@ class Problems:
             self.recorded.append(str(error))
 
     def report_each(self, messages: Sequence[str], sources: Sequence[str]) -> None:
-        """The same problem in several sources: a line each in a dry run, else one error."""
+        """Report a problem that several sources share: a line each in a dry run, else one error."""
         if self.recorded is None and len(sources) > 1:
             raise InputError(f"{messages[0]} The same goes for {listing(sources[1:], 4)}.")
         for message in messages:
@@ -38,6 +54,7 @@ class Problems:
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
+        """Report an `InputError` of the block. A dry run then continues after the block."""
         try:
             yield
         except InputError as error:

@@ -1,7 +1,6 @@
-"""Which samples are kept. Each filter counts only what those before it left."""
+"""The filter options, which decide which samples are kept."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,102 +12,103 @@ from shardify._resolve.genes.vocabulary import Vocabulary
 from shardify._resolve.labels.classes import Labels
 from shardify._resolve.options import FilterOptions
 from shardify._resolve.outcome import Measures
-from shardify._resolve.random_keys import choose
+from shardify._resolve.random_keys import choose_rows
+from shardify._resolve.source_fields import are_cells
 from shardify._schema.classes import ClassName
+from shardify._schema.fields import Field
 
 
-def matrix_filters(options: FilterOptions) -> list[str]:
-    """The flags given that cannot be applied until the matrix is read."""
-    names = ("min_genes", "min_counts", "max_mito")
-    return [flag_of(name) for name in names if getattr(options, name) is not None]
-
-
-def require_measurable(
+def check_matrix_filters(
     options: FilterOptions,
-    cells: bool,
+    fields: Sequence[Field],
     sources: Sequence[str],
     genes: Vocabulary | None,
-    remarks: Diagnostics,
+    diagnostics: Diagnostics,
 ) -> None:
-    """Refuse a filter on the matrix that could not drop what it is meant to."""
-    if (flags := matrix_filters(options)) and not cells:
+    """Refuse, or warn of, a filter on the matrix that cannot work as meant on these sources."""
+    if (flags := options.matrix_flags) and not are_cells(fields):
         raise InputError(f"{flags[0]} filters cells, and {sources[0]} holds none. Leave it out.")
     if genes is None:
         return
     on_counts = [flag for flag in flags if flag != "--min-genes"]
     others = [name for name, kind in zip(sources, genes.values, strict=True) if kind == "other"]
     if on_counts and others:
-        remarks.warnings.append(
+        diagnostics.warn(
             f"The values of {listing(others, 3)} are not counts, so a threshold for counts may not "
-            f"suit {' and '.join(on_counts)}. If the file has counts too, name them with --counts."
+            f"suit {' and '.join(on_counts)}. To use counts instead, name them with --counts."
         )
     if options.max_mito is None:
         return
-    blind = [name for name, knows in zip(sources, genes.knows_mito, strict=True) if not knows]
-    message = f"No gene of {listing(blind, 3)} is known to be mitochondrial"
-    if len(blind) == len(sources):
+    no_mito = [name for name, knows in zip(sources, genes.knows_mito, strict=True) if not knows]
+    message = f"No gene of {listing(no_mito, 3)} is known to be mitochondrial"
+    if len(no_mito) == len(sources):
         raise InputError(
             f"{message}, so --max-mito would drop nothing. If there are some, give "
             "--gene-positions or add their symbols to var. If not, leave the option out."
         )
-    if blind:
-        remarks.warnings.append(f"{message}, so --max-mito drops no cell there.")
+    if no_mito:
+        diagnostics.warn(f"{message}, so --max-mito drops no cell there.")
 
 
-@dataclass
 class KeptRows:
-    """The input rows that are left, and how many each filter dropped."""
+    """The input rows that the filters have left so far, starting with those that satisfy `where`.
 
-    rows: np.ndarray
-    dropped: dict[str, int] = field(default_factory=dict)
+    Attributes:
+        dropped: By option, how many rows it dropped of those that earlier filters left.
+    """
 
-    def keep(self, kept: np.ndarray, option: str) -> None:
-        self.dropped[option] = len(kept) - int(np.count_nonzero(kept))
-        self.rows = self.rows[kept]
+    def __init__(self, count: int, where: np.ndarray | None) -> None:
+        self.rows = np.arange(count, dtype=np.int64)
+        self.dropped: dict[str, int] = {}
+        if where is not None:
+            self._keep(where, "where")
 
-    def by_matrix(self, measures: Measures, options: FilterOptions) -> None:
+    def _keep(self, mask: np.ndarray, option: str) -> None:
+        self.dropped[option] = len(mask) - int(np.count_nonzero(mask))
+        self.rows = self.rows[mask]
+
+    def filter_by_matrix(self, measures: Measures, options: FilterOptions) -> None:
         if options.min_genes is not None:
-            self.keep(measures.genes[self.rows] >= options.min_genes, "min_genes")
+            self._keep(measures.genes[self.rows] >= options.min_genes, "min_genes")
         if options.min_counts is not None:
-            self.keep(measures.total[self.rows] >= options.min_counts, "min_counts")
+            self._keep(measures.total[self.rows] >= options.min_counts, "min_counts")
         if options.max_mito is not None:
-            # An empty cell has no share to exceed the limit.
+            # An empty cell's fraction is NaN, which does not exceed the limit.
             with np.errstate(divide="ignore", invalid="ignore"):
-                shares = measures.mito[self.rows] / measures.total[self.rows]
-            self.keep(~(shares > options.max_mito), "max_mito")
+                fractions = measures.mito[self.rows] / measures.total[self.rows]
+            self._keep(~(fractions > options.max_mito), "max_mito")
 
-    def by_class(
+    def filter_by_class(
         self,
         labels: Labels,
-        held: Mapping[ClassName, int],
+        stored_sizes: Mapping[ClassName, int],
         options: FilterOptions,
         seed: int,
-        remarks: Diagnostics,
+        diagnostics: Diagnostics,
     ) -> Labels:
-        """Filter by class size, and give the labels that are left.
+        """Filter by class size, and return the labels of the rows that are left.
 
-        Samples without a label are no class, and all stay. `held` are the sizes of the classes
-        that the shard set already has.
+        A class's size includes its `stored_sizes`. Samples without a label all stay.
         """
         if options.min_class_size is None and options.max_per_class is None:
             return labels
-        before = np.array([held.get(name, 0) for name in labels.names], np.int64)
+        stored = np.array([stored_sizes.get(name, 0) for name in labels.names], np.int64)
         if options.min_class_size is not None:
             sizes = labels.sizes()
-            small = (sizes > 0) & (sizes + before < options.min_class_size)
-            kept = ~np.append(small, False)[labels.codes]
-            self.keep(kept, "min_class_size")
-            labels = labels.take(kept)
+            small = (sizes > 0) & (sizes + stored < options.min_class_size)
+            mask = ~np.append(small, False)[labels.codes]
+            self._keep(mask, "min_class_size")
+            labels = labels.take(mask)
             if names := [labels.names[code] for code in np.flatnonzero(small).tolist()]:
-                remarks.notes.append(
+                diagnostics.note(
                     f"--min-class-size dropped {counted(len(names), 'class')}: {listing(names)}."
                 )
         if options.max_per_class is not None:
-            room = np.clip(options.max_per_class - before, 0, len(self.rows))
-            quotas = np.append(len(self.rows), room)
-            kept = choose(self.rows, labels.codes + 1, quotas, seed, "max_per_class")
-            self.keep(kept, "max_per_class")
-            labels = labels.take(kept)
+            room = np.clip(options.max_per_class - stored, 0, len(self.rows))
+            limits = np.append(len(self.rows), room)
+            mask = choose_rows(self.rows, labels.codes + 1, limits, seed, "max_per_class")
+            self._keep(mask, "max_per_class")
+            labels = labels.take(mask)
         return labels
 
     def require_some(self) -> None:

@@ -1,90 +1,90 @@
-"""The files of options that an append inherits, which may since have been moved or edited.
+"""What a conversion takes over from the shard set that it appends to, or from `--like`.
 
-A file that is unchanged at its old path is read again. In place of any other, the append uses what
-the shard set stores, and asks for the file only if the new inputs need more than that.
+An append also inherits the shard set's options, and a file that those name may since have been
+moved or edited. A file that is unchanged is read again. In place of any other, the append uses
+what the shard set stores, and asks for the file only if the new inputs need more than that.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from shardify._core.errors import InputError, listing, note, warn
-from shardify._core.options import pairs
+from shardify._core.options import flag_of, pairs
+from shardify._core.units import by_number
 from shardify._resolve.genes import positions
 from shardify._resolve.labels.tables import read_renames
 from shardify._resolve.ontology.obo import read_hierarchy
 from shardify._resolve.options import GeneOptions, ResolveOptions
 from shardify._resolve.outcome import Existing
+from shardify._schema.schema import Schema
 
 _MISSING, _CHANGED = "is no longer there", "has changed"
 
 
-@dataclass(frozen=True)
-class OptionFiles:
-    """Attributes:
-    digests: Of the files that options name, for the manifest. A later append compares them.
-    unusable: What has happened to each inherited file that must not be read.
+class Inherited:
+    """The earlier schema that a conversion must agree with, and the state of its options' files.
+
+    Attributes:
+        schema: The schema of `existing`, or else of `--like`. None if there is neither.
+        name: What messages call that schema.
+        frozen: `--like` was given, so no gene, class or category may be added.
+        file_digests: By path, a hash of each file that an option names, for a later append.
+        unusable_files: By path, why an inherited file must not be read.
     """
 
-    digests: dict[str, str]
-    unusable: dict[str, str]
-
-    @classmethod
-    def check(cls, options: ResolveOptions, existing: Existing | None) -> "OptionFiles":
-        """Compare the inherited files with the shard set, and say which cannot be used."""
-        digests, unusable = {}, {}
-        for path, option in named_files(options).items():
+    def __init__(
+        self, options: ResolveOptions, existing: Existing | None, like: Schema | None
+    ) -> None:
+        self.existing, self.appending, self.frozen = existing, bool(existing), like is not None
+        self.schema = existing.schema if existing else like
+        self.name = "shard set" if existing else "--like schema"
+        self.file_digests: dict[str, str] = {}
+        self.unusable_files: dict[str, str] = {}
+        for path, flag in named_files(options).items():
             digest = _digest(path)
             if existing and path in options.inherited_files:
                 recorded = existing.file_digests.get(path)
-                if digest is None:
-                    unusable[path] = _MISSING
-                elif digest != recorded if recorded else not _agrees(path, options, existing):
-                    unusable[path] = _CHANGED
-                if path in unusable:
+                if digest is None or not (
+                    digest == recorded if recorded else _agrees_with_stored(path, options, existing)
+                ):
+                    self.unusable_files[path] = _MISSING if digest is None else _CHANGED
+                    _report_unusable(flag, path, self.unusable_files[path])
                     digest = recorded
-                    _report(option, path, unusable[path])
             if digest:
-                digests[path] = digest
-        return cls(digests, unusable)
+                self.file_digests[path] = digest
 
-    def require(self, paths: Iterable[str], flag: str, what: str, new: Collection[str]) -> None:
-        """Ask for a file that cannot be used, if the inputs have `new` labels or genes.
+    def require_file(
+        self, path: str, flag: str, what: str, noun: str, new: Collection[str]
+    ) -> None:
+        """Ask for an unusable file, if it is needed to give `what` for `new` labels or genes."""
+        if new and path in self.unusable_files:
+            raise InputError(
+                f"The shard set stores no {what} for the {by_number(len(new), noun, f'{noun}s')} "
+                f"{listing(new, 4)}, and {path}, which it was made with, "
+                f"{self.unusable_files[path]}. Give the file with {flag}."
+            )
 
-        Args:
-            flag: The option as it would be typed.
-            what: What the shard set does not store for them.
-        """
-        for path in paths:
-            if new and path in self.unusable:
-                raise InputError(
-                    f"The shard set stores no {what} {listing(new, 4)}, and {path}, which it was "
-                    f"made with, {self.unusable[path]}. Give the file with {flag}."
-                )
-
-    def usable(self, options: GeneOptions) -> GeneOptions:
-        """Without `--gene-positions` if any of its files cannot be used."""
-        if self.unusable.keys() & options.gene_positions:
+    def without_unusable_files(self, options: GeneOptions) -> GeneOptions:
+        """Drop all of `--gene-positions` if any of its files is unusable."""
+        if self.unusable_files.keys() & options.gene_positions:
             return replace(options, gene_positions=())
         return options
 
 
 def named_files(options: ResolveOptions) -> dict[str, str]:
-    """The flag of each file whose content the shard set keeps a part of."""
-    labels, genes = options.labels, options.genes
-    named = dict.fromkeys(pairs(labels.hierarchy).values(), "--hierarchy")
-    named |= dict.fromkeys(genes.gene_positions, "--gene-positions")
-    if labels.rename_labels:
-        named[labels.rename_labels] = "--rename-labels"
-    # Files have been given absolute paths, which tells them from `union` or `0.8`.
-    if genes.genes and Path(genes.genes).is_absolute():
-        named[genes.genes] = "--genes"
-    return named
+    """Return the flag that names each file, for the files whose content the shard set stores."""
+    # Paths are absolute by now, which tells a file from `--genes 0.8`.
+    return {
+        path: flag_of(option)
+        for option, path in options.named_paths()
+        if option not in ("labels", "like") and (option != "genes" or Path(path).is_absolute())
+    }
 
 
 def _digest(path: str) -> str | None:
-    """None for a file that is missing or cannot be read, and for a pipe, which is read once."""
+    """Hash a file. Return None if it is unreadable, or a pipe, which can be read only once."""
     try:
         if not Path(path).is_file():
             return None
@@ -94,8 +94,8 @@ def _digest(path: str) -> str | None:
         return None
 
 
-def _agrees(path: str, options: ResolveOptions, existing: Existing) -> bool:
-    """For a shard set that recorded no digest: whether the file still gives what is stored."""
+def _agrees_with_stored(path: str, options: ResolveOptions, existing: Existing) -> bool:
+    """Whether a file still gives what is stored. Older shard sets recorded no digests."""
     schema = existing.schema
     try:
         if path == options.labels.rename_labels:
@@ -107,7 +107,7 @@ def _agrees(path: str, options: ResolveOptions, existing: Existing) -> bool:
             if named == path and (stored := schema.hierarchies.get(column)):
                 found = read_hierarchy(path)
                 shared = found.terms.keys() & stored.parents.keys()
-                return set(found.origin.values()) <= set(stored.releases.values()) and all(
+                return set(found.releases.values()) <= set(stored.releases.values()) and all(
                     found.terms[term].parents == stored.parents[term] for term in shared
                 )
     except InputError:
@@ -115,9 +115,9 @@ def _agrees(path: str, options: ResolveOptions, existing: Existing) -> bool:
     return True
 
 
-def _report(flag: str, path: str, fate: str) -> None:
-    message = f"{path}, the shard set's {flag}, {fate}. Using what the set stores of it."
-    if fate == _MISSING:
+def _report_unusable(flag: str, path: str, reason: str) -> None:
+    message = f"{path}, the shard set's {flag}, {reason}. Using what the set stores of it."
+    if reason == _MISSING:
         note(message)
     elif flag == "--genes":
         warn(f"{message} To change the genes, convert everything again with --overwrite.")

@@ -1,4 +1,4 @@
-"""The obs of all sources as one table, and the columns that we add to it."""
+"""Merges the obs of all sources into one table, and adds shardify's own columns to it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,18 @@ import pandas as pd
 
 from shardify._core.errors import listing, note, suggest
 from shardify._resolve.diagnostics import Problems
-from shardify._resolve.outcome import Assignment, Measures
+from shardify._resolve.outcome import Assignment, Existing, Measures
 from shardify._schema.classes import SPLITS
 from shardify._schema.encoders import text_of
+from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._tables.expressions import Expression
 from shardify._tables.frames import merge_frames
 
 OWN_COLUMNS = ("_source", "_row", "_split", "_label", "_total_counts", "_n_genes")
 
-_ORGANISM = ["organism", "organism_ontology_term_id"]
-_MEASURED_BY = {"_total_counts": "--min-counts", "_n_genes": "--min-genes"}
+_ORGANISM_COLUMNS = ["organism", "organism_ontology_term_id"]
+_FLAG_FOR_MEASURE = {"_total_counts": "--min-counts", "_n_genes": "--min-genes"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class InputSamples:
 
     Attributes:
         obs: The sources' columns, with `_source` and `_row`.
-        names: Of each source.
+        names: Each source's name.
         sizes: Each source's number of rows.
         columns: The columns of `obs` that each source has.
     """
@@ -37,17 +39,18 @@ class InputSamples:
     columns: tuple[tuple[str, ...], ...]
 
     def source_of(self, rows: np.ndarray) -> np.ndarray:
-        """The position of each row's source."""
+        """Return the number of each row's source."""
         return np.asarray(self.obs["_source"].array.codes)[rows]
 
     def describe(self, row: int) -> str:
+        """Name a sample for a message, as in `'AAAC-1' of a.h5ad`."""
         return f"{str(self.obs.index[row])!r} of {self.obs['_source'].iloc[row]}"
 
     def organisms(self) -> list[str | None]:
-        """Each source's organism, where its obs names just one."""
+        """Return each source's organism, or None unless its obs names exactly one."""
         found: list[str | None] = [None] * len(self.names)
         ends = np.cumsum(self.sizes)
-        for column in self.obs.columns.intersection(_ORGANISM):
+        for column in self.obs.columns.intersection(_ORGANISM_COLUMNS):
             text = text_of(self.obs[column])
             for source, codes in enumerate(np.split(text.codes, ends[:-1])):
                 known = codes[codes >= 0]
@@ -55,23 +58,34 @@ class InputSamples:
                     found[source] = text.categories[known[0]]
         return found
 
-    def lacking(self, column: str) -> list[int]:
-        """The sources that have samples, but not this column."""
+    def sources_without(self, column: str) -> list[int]:
+        """Return the numbers of the sources that have samples, but not this column."""
         return [i for i, own in enumerate(self.columns) if self.sizes[i] and column not in own]
 
     def require(self, columns: Iterable[str], flag: str, problems: Problems) -> bool:
-        """Report each source that lacks one of the columns. True if none does."""
+        """Report each source that lacks a column that `flag` needs. Return True if none does."""
         complete = True
         for column in columns:
-            lacking = self.lacking(column)
-            messages = [self._lacks(source, column, flag) for source in lacking]
+            lacking = self.sources_without(column)
+            messages = [self._missing_column_message(source, column, flag) for source in lacking]
             problems.report_each(messages, [self.names[source] for source in lacking])
             complete &= not lacking
         return complete
 
-    def _lacks(self, source: int, column: str, flag: str) -> str:
-        if column in _MEASURED_BY:
-            remedy = f"It is known only once the matrix is read: use {_MEASURED_BY[column]}."
+    def evaluate(
+        self, text: str | None, flag: str, schema: Schema, problems: Problems
+    ) -> np.ndarray | None:
+        """Return whether each row satisfies an expression, or None if it is absent or bad."""
+        if text is not None:
+            with problems.tolerated():
+                expression = Expression(text)
+                if self.require(expression.columns, flag, problems):
+                    return np.asarray(expression.evaluate(self.obs, schema), bool)
+        return None
+
+    def _missing_column_message(self, source: int, column: str, flag: str) -> str:
+        if column in _FLAG_FOR_MEASURE:
+            remedy = f"It is known only once the matrix is read: use {_FLAG_FOR_MEASURE[column]}."
         else:
             remedy = suggest(column, [c for c in self.columns[source] if c not in OWN_COLUMNS])
             if column in self.obs.columns:
@@ -79,9 +93,12 @@ class InputSamples:
         return f"{self.names[source]} has no obs column {column!r}, which {flag} needs. {remedy}"
 
 
-def gather(sources: Sequence[Source], taken: Iterable[str], problems: Problems) -> InputSamples:
-    """Read and merge every source's obs. `taken` are the source names already in use."""
-    names = _distinct([source.name for source in sources], set(taken))
+def gather_obs(
+    sources: Sequence[Source], existing: Existing | None, problems: Problems
+) -> InputSamples:
+    """Read and merge every source's obs."""
+    taken = set(existing.obs["_source"].unique() if existing else ())
+    names = _unique_names([source.name for source in sources], taken)
     sizes: list[int] = []
     columns: list[tuple[str, ...]] = []
 
@@ -95,15 +112,15 @@ def gather(sources: Sequence[Source], taken: Iterable[str], problems: Problems) 
 
     obs = merge_frames(map(read, sources))
     if replaced := [column for column in OWN_COLUMNS if column in obs.columns]:
-        note(f"The inputs' obs columns {listing(replaced)} are replaced by this conversion's.")
+        note(f"Columns of the inputs' obs are replaced by this conversion's: {listing(replaced)}.")
     codes = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
     obs["_source"] = pd.Categorical.from_codes(codes, categories=pd.Index(names))
     obs["_row"] = np.arange(len(obs)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     return InputSamples(obs, names, tuple(sizes), tuple(columns))
 
 
-def _distinct(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
-    """Different files may share a name. The later one becomes `name (2)`."""
+def _unique_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
+    """Rename a source to `name (2)` if its name is `taken`, or an earlier source has it."""
     distinct, renamed = [], []
     for name in names:
         unique, copy = name, 1
@@ -122,7 +139,7 @@ def _distinct(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
 def kept_obs(
     samples: InputSamples, assignment: Assignment, measures: Measures | None
 ) -> pd.DataFrame:
-    """The kept rows, with our columns last. `measures` is None where they are not of cells."""
+    """Return the kept rows, with our own columns last. `measures` gives those only cells have."""
     rows = assignment.rows
     whole = len(rows) == len(samples.obs)
     obs = (samples.obs if whole else samples.obs.take(rows)).copy(deep=False)

@@ -1,9 +1,13 @@
-"""The options that decide labels, genes, filters and splits."""
+"""The options that decide labels, genes, filters and splits.
+
+Each is declared once, here, for the CLI, the config file and `convert`. A group's docstring is its
+heading in `--help`.
+"""
 
 from dataclasses import dataclass, field
 
 from shardify._core import parsers
-from shardify._core.options import OptionGroup, declare_flag, declare_option
+from shardify._core.options import OptionGroup, declare_flag, declare_option, flag_of, pairs
 from shardify._sources.options import ReadOptions
 
 
@@ -29,7 +33,7 @@ class LabelOptions(OptionGroup):
     )
     no_ontology: bool = declare_flag("Do not look ontology ids up.")
     add_term: tuple[str, ...] = declare_option(
-        (), parsers.texts, "TERM", "Add a grouping term that no cell carries to its hierarchy."
+        (), parsers.texts, "TERM", "Give a code to a grouping term that no sample has."
     )
     roll_up: tuple[str, ...] = declare_option(
         (),
@@ -98,6 +102,12 @@ class FilterOptions(OptionGroup):
     def keeps_empty_cells(self) -> bool:
         return self.min_genes is None and self.min_counts is None
 
+    @property
+    def matrix_flags(self) -> list[str]:
+        """The flags of the given filters that cannot be applied until the matrix is read."""
+        names = ("min_genes", "min_counts", "max_mito")
+        return [flag_of(name) for name in names if getattr(self, name) is not None]
+
 
 @dataclass(frozen=True)
 class SplitOptions(OptionGroup):
@@ -113,7 +123,7 @@ class SplitOptions(OptionGroup):
         (), parsers.texts, "COL", "Keep each group of this column (or _source) in one split."
     )
     test_by: tuple[str, ...] = declare_option(
-        (), parsers.texts, "COL", "The test split's own grouping."
+        (), parsers.texts, "COL", "Like --split-by, for the test split only."
     )
     val_where: str | None = declare_option(
         None, parsers.text, "EXPR", "Hold these samples out for validation."
@@ -154,3 +164,18 @@ class ResolveOptions:
     filters: FilterOptions = field(default_factory=FilterOptions)
     splits: SplitOptions = field(default_factory=SplitOptions)
     inherited_files: tuple[str, ...] = ()
+
+    def named_paths(self) -> list[tuple[str, str]]:
+        """Return `(option, path)` for each file or folder that an option names. It need not exist.
+
+        The value of `--genes` is listed unless it is a keyword, so it may be a number.
+        """
+        labels, genes = self.labels, self.genes
+        named: list[tuple[str, str | None]] = []
+        named += [("hierarchy", path) for path in pairs(labels.hierarchy).values()]
+        named += [("gene_positions", path) for path in genes.gene_positions]
+        named.append(("rename_labels", labels.rename_labels))
+        if (genes.genes or "").lower() not in ("union", "intersection"):
+            named.append(("genes", genes.genes))
+        named += [("labels", labels.labels), ("like", genes.like)]
+        return [(option, path) for option, path in named if path]

@@ -1,4 +1,7 @@
-"""What the resolver hands to the writer, and the one thing that the writer hands back."""
+"""The values that pass between the resolver and the writer.
+
+The writer supplies `Existing` and `Measures`, and receives the others.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +22,8 @@ class ColumnMap:
     """Where the columns of one source's sparse field go.
 
     Attributes:
-        targets: int32 column in the vocabulary, or -1 to drop. Columns that meet are summed.
+        targets: int32 column in the vocabulary, or -1 to drop the column. Columns with the
+            same target are summed.
         flags: uint8. Only columns with `GENE` count towards a cell's total and number of genes,
             whether they are dropped or not.
     """
@@ -29,22 +33,23 @@ class ColumnMap:
 
     @cached_property
     def keeps_columns(self) -> bool:
+        """Whether every column keeps its number."""
         return bool((self.targets == np.arange(len(self.targets))).all())
 
     @cached_property
     def all_alike(self) -> bool:
-        """Whether every column is a gene, and none is flagged further."""
+        """Whether every column is a gene, and none is flagged as mitochondrial."""
         return bool((self.flags == GENE).all())
 
 
 @dataclass(frozen=True)
 class Measures:
-    """What reading the matrix showed about each input row. Zeros for rows that were not read.
+    """What the encode pass measured for each input row. Zeros for rows that were not read.
 
     Attributes:
-        total: float64 sum over the genes, before any selection.
-        genes: int32 number of genes that are not zero, likewise.
-        mito: float64 part of `total`, where `--max-mito` is given.
+        total: float64 sum over the genes, before any gene is dropped.
+        genes: int32 number of genes that are not zero, also before any is dropped.
+        mito: float64 mitochondrial part of `total`, if `--max-mito` is given.
         digest: uint64 hash of the stored sample, or 0 where it is empty.
         values: For each source, `counts` or `other`, now that every value has been seen.
     """
@@ -62,10 +67,10 @@ class Assignment:
 
     Attributes:
         rows: int64 input rows, ascending, counted through all sources in order.
-        labels: int32 position in `classes` for each of `rows`, or -1.
-        splits: int8 position in `SPLITS` for each of `rows`.
-        keys: uint64 for each of `rows`. A class is stored in the order of its keys.
-        classes: All classes of the shard set, those that it already had first.
+        labels: int32 index into `classes` for each of `rows`, or -1.
+        splits: int8 index into `SPLITS` for each of `rows`.
+        keys: A random uint64 for each of `rows`. A class is stored in the order of its keys.
+        classes: All classes of the shard set, starting with those that it already had.
         dropped: How many samples each filter dropped, by the option's name.
     """
 
@@ -82,11 +87,11 @@ class Outcome:
     """Everything that a part records besides its samples.
 
     Attributes:
-        obs: A row for each of `assignment.rows`, our own columns included.
-        schema: Of the whole shard set, once this part is in it.
-        panels: bool, distinct sets of measured genes by genes. No rows where there are no genes.
+        obs: A row for each of `assignment.rows`, with the columns that shardify adds.
+        schema: The schema of the whole shard set, once this part is in it.
+        panels: bool, with a row for each distinct panel and a column for each gene.
         source_panels: For each source, its row of `panels`.
-        findings: JSON-able facts for the manifest, such as summed genes and ontology releases.
+        findings: JSON-compatible, for the manifest, such as summed genes and ontology releases.
     """
 
     assignment: Assignment
@@ -102,10 +107,11 @@ class Existing:
     """The shard set that a conversion appends to.
 
     Attributes:
-        rolled_up: The class of each label that it rolled up.
-        renames: What its last `--rename-labels` table made of each label that the table met,
-            including those that stayed as they were.
-        file_digests: By path, of the files that its last part's options name.
+        obs: Its `_source`, `_split` and `_label`, and the columns that group the splits.
+        rolled_up: The class that `--roll-up` gave each label that it moved.
+        renames: The new name of each label that its last `--rename-labels` table was applied to,
+            including the labels that kept their name.
+        file_digests: By path, a hash of each file that its last part's options name.
     """
 
     schema: Schema

@@ -1,6 +1,7 @@
-"""Random choices as pure functions of the seed and the input row.
+"""The resolver's random choices, as pure functions of the seed and the input row.
 
-They are hashes, because NumPy's generators may change between releases and our bytes may not.
+They use a hash and not NumPy's generators, which may change between NumPy's releases: the same
+command must always write the same bytes.
 """
 
 import hashlib
@@ -10,17 +11,17 @@ import numpy as np
 _MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
-def draw(counters: np.ndarray, seed: int, purpose: str, *, bits: int = 64) -> np.ndarray:
-    """A uint64 below `2**bits` for each counter. Distinct counters never share one.
+def random_keys(numbers: np.ndarray, seed: int, purpose: str, *, bits: int = 64) -> np.ndarray:
+    """Hash each number to a uint64 below `2**bits`. Distinct numbers get distinct keys.
 
-    Two keyed rounds of SplitMix64's finaliser, each step of which is a bijection at any width.
-    Different seeds and purposes give independent draws.
+    The hash is two keyed rounds of SplitMix64's finaliser, each step of which is a bijection at
+    any width. Another seed or purpose gives independent keys.
     """
     digest = hashlib.blake2b(f"{seed}:{purpose}".encode(), digest_size=16).digest()
     mask, shift = np.uint64(2**bits - 1), np.uint64(bits // 2 - 2)
-    values = counters.astype(np.uint64)
-    for key in np.frombuffer(digest, "<u8"):
-        values += key
+    values = numbers.astype(np.uint64)
+    for round_key in np.frombuffer(digest, "<u8"):
+        values += round_key
         values &= mask
         for multiplier in _MULTIPLIERS:
             values ^= values >> shift
@@ -31,22 +32,23 @@ def draw(counters: np.ndarray, seed: int, purpose: str, *, bits: int = 64) -> np
 
 
 def shuffled(count: int, seed: int, purpose: str) -> np.ndarray:
-    """A permutation of `range(count)`."""
-    return np.argsort(draw(np.arange(count), seed, purpose))
+    """Return a permutation of `range(count)`."""
+    return np.argsort(random_keys(np.arange(count), seed, purpose))
 
 
-def choose(
-    rows: np.ndarray, strata: np.ndarray, quotas: np.ndarray, seed: int, purpose: str
+def choose_rows(
+    rows: np.ndarray, strata: np.ndarray, counts: np.ndarray, seed: int, purpose: str
 ) -> np.ndarray:
-    """Mark a uniform choice of exactly `quotas[s]` of the rows in each stratum `s`.
+    """Return a mask of `counts[s]` random rows from each stratum `s`, or all of a smaller one.
 
-    With the stratum in the high bits of a row's draw, one plain sort finds every cut-off.
+    The rows with the lowest keys are chosen. A key's high bits hold the row's stratum, so that
+    one sort finds the cut-off of every stratum.
     """
-    bits = 64 - len(quotas).bit_length()
-    tickets = draw(rows, seed, purpose, bits=bits)
-    tickets |= strata.astype(np.uint64) << np.uint64(bits)
-    sizes = np.bincount(strata, minlength=len(quotas))
-    cuts = np.arange(1, len(quotas) + 1, dtype=np.uint64) << np.uint64(bits)
-    partial = quotas < sizes
-    cuts[partial] = np.sort(tickets)[(np.cumsum(sizes) - sizes + quotas)[partial]]
-    return tickets < cuts[strata]
+    bits = 64 - len(counts).bit_length()
+    keys = random_keys(rows, seed, purpose, bits=bits)
+    keys |= strata.astype(np.uint64) << np.uint64(bits)
+    sizes = np.bincount(strata, minlength=len(counts))
+    cutoffs = np.arange(1, len(counts) + 1, dtype=np.uint64) << np.uint64(bits)
+    partial = counts < sizes
+    cutoffs[partial] = np.sort(keys)[(np.cumsum(sizes) - sizes + counts)[partial]]
+    return keys < cutoffs[strata]

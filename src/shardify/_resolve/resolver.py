@@ -1,28 +1,39 @@
-"""Every decision of a conversion: first those that obs and var allow, then the rest."""
+"""The resolver makes every decision of a conversion, and the writer carries them out.
 
+The writer uses it three times:
+
+1. `Resolver(...)` reads obs and var, and decides the fields, label, genes and encoders.
+2. `candidates()` tells the encode pass which rows to read.
+3. `finish(measures)` takes what the encode pass measured, and gives the final `Outcome`.
+
+A dry run calls `preview()` in place of `finish`.
+"""
+
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from shardify._core.errors import note, warn
+from shardify._core.errors import ShardifyWarning, note
 from shardify._core.lazy import cached_property
-from shardify._resolve.assigner import Assigner, Known
+from shardify._resolve import source_fields
 from shardify._resolve.diagnostics import Diagnostics, Problems
-from shardify._resolve.filters import matrix_filters, require_measurable
+from shardify._resolve.filters import KeptRows, check_matrix_filters
 from shardify._resolve.genes.vocabulary import Vocabulary, resolve_genes
-from shardify._resolve.inherited import OptionFiles
-from shardify._resolve.labels.labelling import Labelling
-from shardify._resolve.obs import gather, kept_obs
-from shardify._resolve.ontology.hierarchies import resolve_hierarchies
-from shardify._resolve.ontology.kept_codes import trimmed
+from shardify._resolve.inherited import Inherited
+from shardify._resolve.labels.choice import choose_label
+from shardify._resolve.labels.classes import Labels, label_samples, load_renames, report_classes
+from shardify._resolve.labels.roll_up import plan_roll_up
+from shardify._resolve.obs import gather_obs, kept_obs
+from shardify._resolve.ontology.encoders import without_unused_values
+from shardify._resolve.ontology.hierarchies import add_encoders_and_hierarchies
 from shardify._resolve.options import ResolveOptions
 from shardify._resolve.outcome import Assignment, Existing, Measures, Outcome
-from shardify._resolve.rules import Rules
-from shardify._resolve.source_fields import common_fields, unstored_findings
-from shardify._resolve.splits.leaks import report_identical
-from shardify._resolve.values import Matrices, are_cells, require_one_kind_of_sample
-from shardify._schema.fields import Field, merge_fields
+from shardify._resolve.random_keys import random_keys
+from shardify._resolve.splits.leaks import report_identical_samples, report_splits
+from shardify._resolve.splits.splitter import Splitter
+from shardify._schema.classes import ClassName
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
 
@@ -33,15 +44,15 @@ class Resolver:
     Args:
         existing: The shard set to append to.
         like: The schema whose genes, classes and encoders to take.
-        problems: For a dry run: each problem is appended here instead of raised, and resolving
-            goes on as far as it can.
+        problems: For a dry run. Each error is appended here instead of raised, and the option
+            that caused it is ignored.
 
     Attributes:
-        names: Of each source, as in `obs["_source"]`.
+        names: Each source's name, as in `obs["_source"]`.
         sizes: Each source's number of samples.
-        fields: Of the whole shard set.
-        vocabulary: None where the samples are not cells.
+        fields: The fields of the whole shard set.
         label: The obs columns that give the class.
+        vocabulary: None if the samples are not cells.
     """
 
     def __init__(
@@ -54,192 +65,180 @@ class Resolver:
         like: Schema | None = None,
         problems: list[str] | None = None,
     ) -> None:
-        self._options, self._problems = options, Problems(problems)
-        self._previous = existing.schema if existing else like
-        self._remarks, self._said = Diagnostics(), set[str]()
-        taken = existing.obs["_source"].unique() if existing else ()
-        self._samples = gather(sources, taken, self._problems)
-        self.names, self.sizes = self._samples.names, self._samples.sizes
-        self.fields = self._merge_fields(sources, existing, frozen=like is not None)
-        self._remarks.findings |= unstored_findings(sources)
+        self._options, self._seed = options, seed
+        self._problems = errors = Problems(problems)
+        self._diagnostics = diagnostics = Diagnostics()
+        self._inherited = inherited = Inherited(options, existing, like)
 
-        self._files = OptionFiles.check(options, existing)
-        if self._files.digests:
-            self._remarks.findings["file_digests"] = self._files.digests
-        labelling = Labelling(
-            options,
-            self._previous,
-            like is not None,
-            self._problems,
-            self._remarks,
-            self._files,
-            existing.renames if existing else {},
-        )
-        self._samples, self.label = labelling.choose(
-            self._samples, sources, appending=existing is not None
-        )
-        labels = labelling.labels(self._samples, self.label)
-        self._say(self._remarks)
+        # 1. Merge the sources' obs and fields.
+        samples = gather_obs(sources, existing, errors)
+        self.names, self.sizes = samples.names, samples.sizes
+        self.fields = source_fields.merge(sources, self.names, inherited, errors, diagnostics)
+        if inherited.file_digests:
+            diagnostics.findings["file_digests"] = inherited.file_digests
 
-        self.vocabulary: Vocabulary | None = None
-        with self._problems.tolerated():
-            organisms, genes = self._samples.organisms(), self._files.usable(options.genes)
-            self.vocabulary = resolve_genes(
-                sources,
-                organisms,
-                genes,
-                self._previous,
-                frozen=like is not None,
-                id_column=options.read.gene_ids,
-                appending=existing is not None,
+        # 2. Choose the label's columns, and read each sample's label from them.
+        samples, label = choose_label(samples, sources, options, inherited, errors, diagnostics)
+        self._samples, self.label = samples, label
+        renames = load_renames(options.labels, inherited, errors)
+        self._labels = label_samples(
+            samples, label, renames, options.labels, inherited, errors, diagnostics
+        )
+        diagnostics.emit()
+
+        # 3. Decide the genes, and check that the filters on the matrix can work with them.
+        self.vocabulary = self._resolve_genes(sources)
+        self._value_kinds = source_fields.sampled_value_kinds(self.names, self.vocabulary)
+        with errors.tolerated():
+            check_matrix_filters(
+                options.filters, self.fields, self.names, self.vocabulary, diagnostics
             )
-            self._require_positions()
-        owner = "the shard set" if existing else "the --like schema"
-        self._matrices = Matrices.of(self.names, self.vocabulary, owner, self._previous)
-        with self._problems.tolerated():
-            cells = are_cells(self.fields)
-            require_measurable(options.filters, cells, self.names, self.vocabulary, self._remarks)
 
-        # Without a label of its own, a conversion takes only genes and encoders from `like`.
-        inherited = self._previous if existing or (like and self.label) else None
-        self._schema = self._describe(inherited, labelling)
-        rules = Rules(self._samples, self._schema, self._problems)
-        defaults = [source.default_split() for source in sources]
-        self._assigner = Assigner(
-            label=self.label,
-            labels=labels,
-            known=Known.of(self._schema.classes, bool(like and self.label), existing),
-            roll_up=labelling.roll_up(
-                self._schema.label, self._schema.hierarchies, existing.rolled_up if existing else {}
-            ),
-            where=rules.matches(options.filters.where, "--where"),
-            filters=options.filters,
-            splitter=rules.splitter(
-                options.splits, seed, defaults, existing.obs if existing else None, self._remarks
-            ),
-            seed=seed,
-            problems=self._problems,
+        # 4. Build the schema, as far as it is known before any sample is dropped.
+        self._schema = schema = self._initial_schema(renames)
+
+        # 5. Prepare the roll-up, `--where` and the splits, which `_assign` applies.
+        self._roll_up = plan_roll_up(options.labels, schema, existing, errors, diagnostics)
+        self._where = samples.evaluate(options.filters.where, "--where", schema, errors)
+        self._splitter = Splitter(
+            samples, sources, options.splits, seed, schema, existing, errors, diagnostics
         )
-        self._say(self._remarks)
+        diagnostics.emit()
 
     def candidates(self) -> Assignment:
-        """Every row that may still be kept, with provisional classes and splits."""
-        if matrix_filters(self._options.filters):
-            return self._assigner.provisional()
-        return self._without_matrix[0]
+        """Return every row that may be kept. Without filters on the matrix, this is final."""
+        if not self._options.filters.matrix_flags:
+            return self._assigned_from_obs[0]
+        # Class sizes are not known yet, so skip the class filters, and report nothing.
+        kept = KeptRows(len(self._samples.obs), self._where)
+        with warnings.catch_warnings(action="ignore", category=ShardifyWarning):
+            labels = self._classify(kept.rows, Diagnostics())
+        return self._split(kept, labels)
 
     def preview(self) -> Outcome:
-        """What `finish` would give if no cell failed a filter on the matrix."""
-        if flags := matrix_filters(self._options.filters):
-            self._say(
-                Diagnostics(notes=[f"{', '.join(flags)}: not applied until the matrix is read."])
-            )
-        return self._outcome(*self._without_matrix, None, self._schema.values)
+        """Return what `finish` would if no cell failed a filter on the matrix."""
+        if flags := self._options.filters.matrix_flags:
+            note(f"{', '.join(flags)}: not applied until the matrix is read.")
+        return self._outcome(*self._assigned_from_obs, None, self._schema.values)
 
     def finish(self, measures: Measures) -> Outcome:
-        """The final word, once every candidate has been read. Its rows are among theirs."""
-        if matrix_filters(self._options.filters):
-            remarks = Diagnostics()
-            assignment = self._assigner.assign(measures, remarks)
+        """Return the final outcome, once every candidate has been read and measured."""
+        if self._options.filters.matrix_flags:
+            assignment, diagnostics = self._assign(measures)
         else:
-            assignment, remarks = self._without_matrix
-        # Sources whose samples are all dropped have no say in the kind of values.
-        kept = np.flatnonzero(np.bincount(self._samples.source_of(assignment.rows)))
-        values = self._matrices.settle(measures.values, kept.tolist(), remarks)
-        report_identical(self._samples, assignment, measures.digest, remarks)
-        self._say(remarks)
-        return self._outcome(assignment, remarks, measures, values)
+            assignment, diagnostics = self._assigned_from_obs
+        kept_sources = np.flatnonzero(np.bincount(self._samples.source_of(assignment.rows)))
+        values = source_fields.final_value_kind(
+            self._value_kinds, measures.values, kept_sources.tolist(), self._inherited, diagnostics
+        )
+        report_identical_samples(self._samples, assignment, measures.digest, diagnostics)
+        diagnostics.emit()
+        return self._outcome(assignment, diagnostics, measures, values)
 
-    @cached_property
-    def _without_matrix(self) -> tuple[Assignment, Diagnostics]:
-        remarks = Diagnostics()
-        assignment = self._assigner.assign(None, remarks)
-        self._say(remarks)
-        return assignment, remarks
-
-    def _merge_fields(
-        self, sources: Sequence[Source], existing: Existing | None, *, frozen: bool
-    ) -> tuple[Field, ...]:
-        own = [(name, source.fields()) for name, source in zip(self.names, sources, strict=True)]
-        before = []
-        if self._previous is not None:
-            before = [("the shard set" if existing else "the --like schema", self._previous.fields)]
+    def _resolve_genes(self, sources: Sequence[Source]) -> Vocabulary | None:
+        inherited, vocabulary = self._inherited, None
         with self._problems.tolerated():
-            require_one_kind_of_sample(dict(before + own))
-            appending = existing is not None
-            return common_fields(before, own, self._remarks, appending=appending, frozen=frozen)
-        return merge_fields(own[:1])
+            vocabulary = resolve_genes(
+                sources,
+                self._samples.organisms(),
+                inherited.without_unusable_files(self._options.genes),
+                inherited.schema,
+                frozen=inherited.frozen,
+                id_column=self._options.read.gene_ids,
+                appending=inherited.appending,
+            )
+            if vocabulary and inherited.schema and inherited.schema.var is not None:
+                added = vocabulary.var.iloc[len(inherited.schema.var) :]
+                new = added.index[added["is_gene"].to_numpy(bool)].tolist()
+                for path in self._options.genes.gene_positions:
+                    inherited.require_file(path, "--gene-positions FILE", "position", "gene", new)
+        return vocabulary
 
-    def _require_positions(self) -> None:
-        """Ask for an inherited annotation that cannot be used, if the inputs bring new genes."""
-        if self.vocabulary and self._previous and self._previous.var is not None:
-            added = self.vocabulary.var.iloc[len(self._previous.var) :]
-            new = added.index[added["is_gene"].to_numpy(bool)].tolist()
-            paths = self._options.genes.gene_positions
-            self._files.require(paths, "--gene-positions FILE", "position for the gene", new)
-
-    def _describe(self, inherited: Schema | None, labelling: Labelling) -> Schema:
-        """The schema as far as it is known before any sample is dropped."""
+    def _initial_schema(self, renames: dict[str, str]) -> Schema:
+        inherited = self._inherited
+        # With `--like --no-label`, only the genes and encoders are inherited, not the classes.
+        previous = inherited.schema if inherited.appending or self.label else None
         schema = Schema(
             fields=self.fields,
-            label=inherited.label if inherited else self.label,
-            classes=inherited.classes if inherited else (),
-            values=self._matrices.sampled_kind(self._problems),
+            label=previous.label if previous else self.label,
+            classes=previous.classes if previous else (),
+            values=source_fields.common_value_kind(self._value_kinds, inherited, self._problems),
             var=self.vocabulary.var if self.vocabulary else None,
             encoders={},
             hierarchies={},
         )
         with self._problems.tolerated():
-            found = resolve_hierarchies(
-                self._samples.obs,
-                self._options.labels,
-                self.label,
-                self._previous,
-                frozen=labelling.frozen,
-                renames=labelling.renames,
-                option_files=self._files,
+            obs, options = self._samples.obs, self._options.labels
+            schema, findings = add_encoders_and_hierarchies(
+                schema, obs, self.label, renames, options, inherited
             )
-            self._remarks.findings |= found.findings
-            return replace(schema, encoders=found.encoders, hierarchies=found.hierarchies)
+            self._diagnostics.findings |= findings
         return schema
+
+    @cached_property
+    def _assigned_from_obs(self) -> tuple[Assignment, Diagnostics]:
+        assignment, diagnostics = self._assign(None)
+        diagnostics.emit()
+        return assignment, diagnostics
+
+    def _assign(self, measures: Measures | None) -> tuple[Assignment, Diagnostics]:
+        """Filter, classify and split the samples. Filters on the matrix need `measures`."""
+        filters, diagnostics = self._options.filters, Diagnostics()
+        kept = KeptRows(len(self._samples.obs), self._where)
+        if measures is not None:
+            kept.filter_by_matrix(measures, filters)
+        labels = self._classify(kept.rows, diagnostics)
+        labels = kept.filter_by_class(labels, self._stored_sizes, filters, self._seed, diagnostics)
+        assignment = self._split(kept, labels)
+        report_classes(assignment, diagnostics)
+        if len(assignment.rows):
+            report_splits(self._splitter, assignment, diagnostics)
+        return assignment, diagnostics
+
+    @cached_property
+    def _stored_sizes(self) -> dict[ClassName, int]:
+        """The number of samples already stored in each inherited class."""
+        sizes = self._splitter.stored_counts(len(self._schema.classes))[1:].sum(axis=1)
+        return dict(zip(self._schema.classes, sizes.tolist(), strict=True))
+
+    def _classify(self, rows: np.ndarray, diagnostics: Diagnostics) -> Labels:
+        """Return the labels of `rows`, rolled up, and limited to the classes of `--like`."""
+        labels, frozen = self._labels.take(rows), self._inherited.frozen and bool(self.label)
+        if self._roll_up is not None and len(rows):
+            with self._problems.tolerated():
+                labels = self._roll_up.apply(labels, self._stored_sizes, diagnostics, frozen=frozen)
+        return labels.limited_to(self._schema.classes, diagnostics) if frozen else labels
+
+    def _split(self, kept: KeptRows, labels: Labels) -> Assignment:
+        """Give each kept row its class code, its split and its place in the stored order."""
+        rows, labels = kept.rows, labels.coded_after(self._schema.classes, self.label)
+        splits = np.zeros(len(rows), np.int8)
+        with self._problems.tolerated():
+            kept.require_some()
+            splits = self._splitter.assign(rows, labels)
+            self._splitter.require_filled(splits)
+        keys = random_keys(rows, self._seed, "order")
+        return Assignment(rows, labels.codes, splits, keys, tuple(labels.names), kept.dropped)
 
     def _outcome(
         self,
         assignment: Assignment,
-        remarks: Diagnostics,
+        diagnostics: Diagnostics,
         measures: Measures | None,
         values: str | None,
     ) -> Outcome:
         genes = self.vocabulary
         obs = kept_obs(self._samples, assignment, measures if genes else None)
-        encoders, hierarchies = trimmed(
-            self._schema.encoders,
-            self._schema.hierarchies,
-            self._previous.encoders if self._previous else {},
-            obs if len(obs) < len(self._samples.obs) else None,
+        some_dropped = len(obs) < len(self._samples.obs)
+        schema = without_unused_values(
+            self._schema, obs if some_dropped else None, self._inherited.schema
         )
+        gene_findings = genes.findings if genes else {}
         return Outcome(
             assignment=assignment,
             obs=obs,
-            schema=replace(
-                self._schema,
-                classes=assignment.classes,
-                values=values,
-                encoders=encoders,
-                hierarchies=hierarchies,
-            ),
+            schema=replace(schema, classes=assignment.classes, values=values),
             panels=genes.panels if genes else np.zeros((0, 0), bool),
             source_panels=tuple(genes.source_panels) if genes else (0,) * len(self.names),
-            findings={
-                **(genes.findings if genes else {}),
-                **self._remarks.findings,
-                **remarks.findings,
-            },
+            findings=gene_findings | self._diagnostics.findings | diagnostics.findings,
         )
-
-    def _say(self, remarks: Diagnostics) -> None:
-        for say, messages in ((note, remarks.notes), (warn, remarks.warnings)):
-            for message in messages:
-                if message not in self._said:
-                    self._said.add(message)
-                    say(message)

@@ -1,23 +1,28 @@
-"""Which obs columns give the class."""
+"""Chooses the obs columns that give the class. `classes.py` then reads the labels from them."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note
 from shardify._core.units import counted
+from shardify._resolve.diagnostics import Diagnostics, Problems
+from shardify._resolve.inherited import Inherited
+from shardify._resolve.labels.tables import join_table
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
-from shardify._resolve.options import LabelOptions
+from shardify._resolve.options import ResolveOptions
 from shardify._schema.encoders import text_of
-from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._tables.expressions import Expression
 from shardify._tables.user_tables import fold
 
-_OBVIOUS = ("celltype", "celltypes", "celltypeontologytermid")
+# Column names are compared in lower case and without punctuation. Better names come first.
+_CELL_TYPE_NAMES = ("celltype", "celltypes", "celltypeontologytermid")
 _LIKELY = ("celltype", "label|annot|class|ident", "type|cluster|leiden|louvain|group")
 _UNLIKELY = "donor|patient|sample|batch|sex|organism|assay|suspension|tissuetype|primary|split"
-_SHOWN = 12
+_MAX_CANDIDATES_SHOWN = 12
 
 
 class NoLabelError(InputError):
@@ -35,28 +40,76 @@ class NoLabelError(InputError):
 def choose_label(
     samples: InputSamples,
     sources: Sequence[Source],
-    options: LabelOptions,
-    previous: Schema | None,
-    joined: Sequence[str],
-) -> tuple[str, ...]:
-    """The label's columns, or none for one class.
+    options: ResolveOptions,
+    inherited: Inherited,
+    problems: Problems,
+    diagnostics: Diagnostics,
+) -> tuple[InputSamples, tuple[str, ...]]:
+    """Return the samples with the `--labels` table joined, and the label's columns.
 
-    Args:
-        joined: The columns that `--labels` brought, and that no other option names.
+    A label of no columns puts every sample in one class.
     """
-    if options.label or options.no_label:
-        return options.label
+    given, previous = options.labels, inherited.schema
+    label = given.label or (previous.label if previous and not given.no_label else ())
+    other_columns, joined = _columns_of_other_options(options), list[str]()
+    if given.labels:
+        with problems.tolerated():
+            samples, joined = join_table(samples, given.labels, label, other_columns, diagnostics)
     if previous is not None:
-        return previous.label
-    label = tuple(joined) if len(joined) == 1 else _obvious(samples, joined)
-    label = label or _of_sources(sources) or _obvious(samples, list(samples.obs.columns))
+        _require_inherited_label(label, previous.label, inherited)
+    elif not label and not given.no_label:
+        with problems.tolerated():
+            label = _guess_label(samples, sources, [c for c in joined if c not in other_columns])
+    if inherited.frozen and not given.label:
+        # Inputs that are converted `--like` a model are often unlabelled.
+        for column in label:
+            if lacking := [samples.names[source] for source in samples.sources_without(column)]:
+                diagnostics.note(
+                    f"There is no obs column {column!r} in {listing(lacking, 3)}, so the label "
+                    "there is -1."
+                )
+    else:
+        samples.require(label, "the label", problems)
+    return samples, label
+
+
+def _columns_of_other_options(options: ResolveOptions) -> list[str]:
+    """Return the obs columns that filters and splits refer to."""
+    splits = options.splits
+    columns = [*splits.split_by, *splits.test_by, *filter(None, [splits.split_column])]
+    for text in filter(None, (options.filters.where, splits.val_where, splits.test_where)):
+        with suppress(InputError):  # A bad expression is reported where it is evaluated.
+            columns += Expression(text).columns
+    return columns
+
+
+def _require_inherited_label(
+    label: tuple[str, ...], old: tuple[str, ...], inherited: Inherited
+) -> None:
+    """An append must keep the label. `--like` allows as many other columns, or `--no-label`."""
+    if label == old or (inherited.frozen and len(label) == len(old)):
+        return
+    if inherited.appending or label:
+        theirs = f"the label {listing(old)}" if old else "no label"
+        raise InputError(
+            f"The {inherited.name} has {theirs}, so these inputs cannot have "
+            f"{listing(label) or 'none'}. Leave out {'--label' if label else '--no-label'}."
+        )
+
+
+def _guess_label(
+    samples: InputSamples, sources: Sequence[Source], joined: Sequence[str]
+) -> tuple[str, ...]:
+    """Try the `joined` columns of `--labels`, the sources' own label, then a cell type column."""
+    label = tuple(joined) if len(joined) == 1 else _cell_type_column(samples, joined)
+    label = label or _sources_label(sources) or _cell_type_column(samples, list(samples.obs))
     if not label:
-        raise _no_label(samples)
+        raise _no_label_error(samples)
     note(f"Label: {listing(label)}. To choose another, give --label.")
     return label
 
 
-def _of_sources(sources: Sequence[Source]) -> tuple[str, ...]:
+def _sources_label(sources: Sequence[Source]) -> tuple[str, ...]:
     defaults = {tuple(source.default_label()): source.name for source in reversed(sources)}
     defaults.pop((), None)
     if len(defaults) > 1:
@@ -65,23 +118,27 @@ def _of_sources(sources: Sequence[Source]) -> tuple[str, ...]:
     return next(iter(defaults), ())
 
 
-def _obvious(samples: InputSamples, columns: Sequence[str]) -> tuple[str, ...]:
-    """A cell type column. One that all sources have beats a better spelling that some lack."""
-    found = [
-        (bool(samples.lacking(column)), _OBVIOUS.index(fold(column)), column != "cell_type", column)
-        for column in columns
-        if fold(column) in _OBVIOUS and len(text_of(samples.obs[column]).categories)
-    ]
-    best = [entry[-1] for entry in found if entry[:-1] == min(found)[:-1]]
-    rivals = len(best) > 1 and not samples.lacking(best[0])
-    return () if rivals else tuple(best[:1])
+def _cell_type_column(samples: InputSamples, columns: Sequence[str]) -> tuple[str, ...]:
+    """Return the best cell type column, or none if there is none or two are equally good.
+
+    A column that all sources have beats one with a better name that some sources lack.
+    """
+    ranks = {
+        c: (bool(samples.sources_without(c)), _CELL_TYPE_NAMES.index(fold(c)), c != "cell_type")
+        for c in columns
+        if fold(c) in _CELL_TYPE_NAMES and len(text_of(samples.obs[c]).categories)
+    }
+    best = [column for column, rank in ranks.items() if rank == min(ranks.values())]
+    tied = len(best) > 1 and not samples.sources_without(best[0])
+    return () if tied else tuple(best[:1])
 
 
-def _no_label(samples: InputSamples) -> NoLabelError:
+def _no_label_error(samples: InputSamples) -> NoLabelError:
+    """Build the error that lists the columns that could be the label, best first."""
     counts = {
         str(column): count
         for column, values in samples.obs.items()
-        if column not in OWN_COLUMNS and (count := _classes(values))
+        if column not in OWN_COLUMNS and (count := _count_classes(values))
     }
     if len(samples.names) > 1:
         counts["_source"] = len(samples.names)
@@ -91,7 +148,7 @@ def _no_label(samples: InputSamples) -> NoLabelError:
         likely = next((i for i, p in enumerate(_LIKELY) if re.search(p, name)), len(_LIKELY))
         numeric = pd.api.types.is_numeric_dtype(samples.obs[column])
         unlikely = bool(re.search(_UNLIKELY, name))
-        return counts[column] == 1, bool(samples.lacking(column)), unlikely, likely, numeric
+        return counts[column] == 1, bool(samples.sources_without(column)), unlikely, likely, numeric
 
     candidates = sorted(counts, key=rank)
     subject = f"{samples.names[0]} has" if len(samples.names) == 1 else "The inputs have"
@@ -100,10 +157,10 @@ def _no_label(samples: InputSamples) -> NoLabelError:
             f"{subject} no obs column that could be the label. Give --no-label for one class, "
             "or join a table with --labels FILE and name its column with --label."
         )
-    shown = candidates[:_SHOWN]
+    shown = candidates[:_MAX_CANDIDATES_SHOWN]
     lines = [f"  {c:<{max(map(len, shown))}}  {counted(counts[c], 'class')}" for c in shown]
-    if len(candidates) > _SHOWN:
-        lines.append(f"  and {len(candidates) - _SHOWN:,} more")
+    if len(candidates) > len(shown):
+        lines.append(f"  and {len(candidates) - len(shown):,} more")
     return NoLabelError(
         f"{subject} no obvious label column. Name one with --label, or give --no-label for one "
         "class. The candidates are:\n" + "\n".join(lines),
@@ -111,10 +168,11 @@ def _no_label(samples: InputSamples) -> NoLabelError:
     )
 
 
-def _classes(values: pd.Series) -> int:
-    """How many classes a column would give, or 0 where it holds measurements or names."""
-    if values.dtype.kind in "cmM" or (values.dtype.kind == "f" and (values % 1 > 0).any()):
+def _count_classes(values: pd.Series) -> int:
+    """Return how many classes a column would give, or 0 if it holds measurements or names."""
+    complex_or_time = values.dtype.kind in "cmM"
+    if complex_or_time or (values.dtype.kind == "f" and (values % 1 > 0).any()):
         return 0
     count = len(text_of(values).categories)
-    declared = isinstance(values.dtype, pd.CategoricalDtype) and count < len(values)
-    return count if declared or count <= max(len(values) // 2, 2) else 0
+    categorical = isinstance(values.dtype, pd.CategoricalDtype) and count < len(values)
+    return count if categorical or count <= max(len(values) // 2, 2) else 0

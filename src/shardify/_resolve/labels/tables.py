@@ -1,4 +1,4 @@
-"""The user's own tables: `--labels`, joined on the sample's name, and `--rename-labels`."""
+"""Reads the user's tables: `--labels`, which is joined to obs, and `--rename-labels`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._tables.numbers import with_numbers
 from shardify._tables.user_tables import find_column, fold, read_table
 
-_HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
+_NAME_HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
 _LABEL_HEADERS = ("cell_type", "label")
 _NUMBER = r"-?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?|[iI]nf)"
 _NOT_A_NUMBER = "(?:NA|NaN|nan|n/a|N/A)"
@@ -24,54 +24,62 @@ _OLD = ("old", "old_label", "old_name", "from", "original", "original_label", "b
 _NEW = ("new", "new_label", "new_name", "to", "renamed", "replacement", "after")
 
 
-def join_labels(
+def join_table(
     samples: InputSamples,
     path: str,
-    named: Sequence[str],
     label: Sequence[str],
-    remarks: Diagnostics,
+    other_columns: Sequence[str],
+    diagnostics: Diagnostics,
 ) -> tuple[InputSamples, list[str]]:
-    """Add a table's columns to obs, and say what they are called.
+    """Join a table to obs on the sample's name. Return the samples and the added columns.
 
     Args:
-        named: The columns that options name. A header that spells one differently is that column.
-        label: The label's columns, where they are known. They always stay text.
+        label: The label's columns, if they are known yet. They always stay text.
+        other_columns: The columns that filters and splits refer to.
     """
+    named = [*label, *other_columns]
     codes, names = pd.factorize(samples.obs.index.astype(str))
-    table, key = _read(path, names, named, label)
-    entries = _match(table, key, samples, codes, names, path)
+    table, key = _read_label_table(path, names, named, label)
+    entries = _match_rows(table, key, samples, codes, names, path)
     if ours := [c for c in table.columns if c in OWN_COLUMNS and c != "_source"]:
-        remarks.notes.append(f"{path}: {listing(ours)} are names that we use, and are not joined.")
+        diagnostics.note(f"{path}: not joined, since shardify uses the name: {listing(ours)}.")
     table = table.drop(columns=[c for c in table.columns if c == key or c in OWN_COLUMNS])
     if table.columns.empty:
         raise InputError(f"{path} has names but no column to join. Add a column of labels.")
-    _report(entries, table, key, samples, path, remarks)
+    _report_join(entries, table, key, samples, path, diagnostics)
     obs = samples.obs.copy(deep=False)
+    # While the label is not known, any column that may be chosen as the label stays text.
     spare = [column for column in table.columns if column not in named]
     labels = label or [c for c in table.columns if spare == [c] or "celltype" in fold(c)]
     table = with_numbers(table, [c for c in table.columns if c not in labels], path)
     for column, values in table.items():
         if column in obs.columns:
-            aside = f"{column}_original"
-            while aside in obs.columns or aside in table.columns:
-                aside += "_"
-            obs.columns = pd.Index([aside if c == column else c for c in obs.columns])
-            remarks.notes.append(f"{column!r} comes from {path}. The inputs' own is {aside!r}.")
-        obs[column] = _typed(values, as_text=column in labels).take(entries, allow_fill=True)
+            renamed = f"{column}_original"
+            while renamed in obs.columns or renamed in table.columns:
+                renamed += "_"
+            obs.columns = pd.Index([renamed if c == column else c for c in obs.columns])
+            diagnostics.note(f"{column!r} comes from {path}. The inputs' own is {renamed!r}.")
+        obs[column] = _to_obs_column(values, as_text=column in labels).take(
+            entries, allow_fill=True
+        )
     added = tuple(c for c in obs.columns if c in table.columns or c not in samples.obs.columns)
     columns = tuple(own + added for own in samples.columns)
     return replace(samples, obs=obs, columns=columns), list(table.columns)
 
 
-def _read(
+def _read_label_table(
     path: str, names: pd.Index, named: Sequence[str], label: Sequence[str]
 ) -> tuple[pd.DataFrame, str]:
-    """The table, and its column of sample names."""
-    expected = [name.lower() for name in (*_HEADERS, *_LABEL_HEADERS, *named)]
+    """Return the table and its column of sample names.
+
+    A header that matches a `named` column except for case or punctuation takes that spelling.
+    """
+    expected = [name.lower() for name in (*_NAME_HEADERS, *_LABEL_HEADERS, *named)]
     table = read_table(path, expect=expected, header=True)
     table = table.rename(columns=lambda c: "_source" if str(c).lower() == "_source" else str(c))
-    key = _key(table, names, path)
+    key = _find_name_column(table, names, path)
     if key in names and fold(key) not in map(fold, expected):
+        # The first row is a sample, so the table has no header.
         if table.shape[1] != 2:
             raise InputError(f"{path} starts with the sample {key!r}, not with a header. Add one.")
         other = label[0] if len(label) == 1 else "label"
@@ -84,33 +92,34 @@ def _read(
     return table.drop_duplicates(), key
 
 
-def _key(table: pd.DataFrame, names: pd.Index, path: str) -> str:
-    """The column with the most distinct sample names. Its header may be one, if there is none."""
+def _find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
+    """Return the column that holds the most distinct sample names."""
 
     def matches(column: str) -> float:
         found = names.get_indexer(table[column].dropna().astype(str).unique()) >= 0
+        # In a table without a header, the column's "name" is a sample too.
         return int(found.sum()) + (column in names) / 2
 
     columns = [column for column in table.columns if column != "_source"]
     scores = [matches(column) for column in columns]
     if not any(scores):
-        theirs = listing(table[columns[0]].dropna().iloc[:3]) if columns else ""
+        table_names = listing(table[columns[0]].dropna().iloc[:3]) if columns else ""
         raise InputError(
-            f"No name in {path} is a sample's name. The table has {theirs or 'none'}, and the "
-            f"inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
+            f"No name in {path} is a sample's name. The table has {table_names or 'none'}, and "
+            f"the inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
         )
     best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
-    usual = [column for column in best if fold(column) in map(fold, _HEADERS)]
+    usual = [column for column in best if fold(column) in map(fold, _NAME_HEADERS)]
     first, *others = usual or best
     if rivals := [column for column in others if not table[column].equals(table[first])]:
         raise InputError(
             f"{path}: each of the columns {listing([first, *rivals])} could hold the samples' "
-            "names. Head the one to join on 'cell', and give the others no such name."
+            "names. Call the one to join on 'cell', and give the others another header."
         )
     return str(first)
 
 
-def _match(
+def _match_rows(
     table: pd.DataFrame,
     key: str,
     samples: InputSamples,
@@ -118,14 +127,17 @@ def _match(
     names: pd.Index,
     path: str,
 ) -> np.ndarray:
-    """For each sample, its row of the table, or -1."""
-    theirs = np.where(table[key].isna(), -1, names.get_indexer(table[key].astype(str)))
+    """Return each sample's row of the table, or -1. `codes` index the distinct sample `names`."""
+    table_names = np.where(table[key].isna(), -1, names.get_indexer(table[key].astype(str)))
     if "_source" in table.columns:
-        sources = _sources_named(table["_source"], samples.names, path)
-        theirs = np.where((theirs < 0) | (sources < 0), -1, sources * len(names) + theirs)
+        # Join on the source and the name together, combined into one integer.
+        sources = _find_sources(table["_source"], samples.names, path)
+        table_names = np.where(
+            (table_names < 0) | (sources < 0), -1, sources * len(names) + table_names
+        )
         codes = samples.source_of(np.arange(len(codes))).astype(np.int64) * len(names) + codes
-    entries = np.flatnonzero(theirs >= 0)
-    index = pd.Index(theirs[entries])
+    entries = np.flatnonzero(table_names >= 0)
+    index = pd.Index(table_names[entries])
     if not index.is_unique:
         repeated = table[key].iloc[entries[index.duplicated()]].unique()
         remedy = "Keep one row for each"
@@ -136,48 +148,48 @@ def _match(
     shared = np.flatnonzero(np.bincount(found + 1)[1:] > 1)
     if len(shared):
         rows = np.flatnonzero(found == shared[0])[:2]
-        apart = len(set(samples.source_of(rows))) > 1
+        in_two_sources = len(set(samples.source_of(rows))) > 1
         remedy = "Add a _source column that names each row's input"
         raise InputError(
             f"{path}: {counted(len(shared), 'name')} could mean several samples, such as "
             f"{samples.describe(rows[0])} and {samples.describe(rows[1])}. "
-            f"{remedy if apart else 'Make the names in that input unique, or drop these rows'}."
+            f"{remedy if in_two_sources else 'Make the names in that input unique, or drop these rows'}."
         )
     return found
 
 
-def _sources_named(values: pd.Series, names: Sequence[str], path: str) -> np.ndarray:
-    """The position of each value's source, or -1. A file's own name or stem will do if unique."""
+def _find_sources(values: pd.Series, names: Sequence[str], path: str) -> np.ndarray:
+    """Return the number of each value's source, or -1. A value is a path, file name or stem."""
     meanings: dict[str, set[int]] = defaultdict(set)
-    for position, name in enumerate(names):
+    for number, name in enumerate(names):
         for spelling in (PurePath(name).name, PurePath(name).stem):
-            meanings[spelling].add(position)
-    meanings.update({name: {position} for position, name in enumerate(names)})
+            meanings[spelling].add(number)
+    meanings.update({name: {number} for number, name in enumerate(names)})
     if values.isna().any():
         raise InputError(f"{path}: _source is blank in {counted(values.isna().sum(), 'row')}.")
     codes, spellings = pd.factorize(values.astype(str))
-    positions = []
+    numbers = []
     for spelling in spellings:
-        # A longer path means the input whose name it ends in, and no other of that file name.
+        # A longer path, such as /data/y/b.h5ad, means the input that it ends in: y/b.h5ad.
         meant = meanings.get(spelling) or {
-            position for position, name in enumerate(names) if PurePath(spelling).match(name)
+            number for number, name in enumerate(names) if PurePath(spelling).match(name)
         }
         if len(meant) > 1:
             raise InputError(
                 f"{path}: the _source {spelling!r} could mean any of "
-                f"{listing(names[position] for position in sorted(meant))}. Write it in full."
+                f"{listing(names[number] for number in sorted(meant))}. Write it in full."
             )
-        positions.append(min(meant, default=-1))
-    if max(positions) < 0:
+        numbers.append(min(meant, default=-1))
+    if max(numbers) < 0:
         raise InputError(
             f"No _source in {path} is an input. The table has {listing(spellings, 3)}, and the "
             f"inputs are {listing(names, 3)}. Use those names."
         )
-    return np.array(positions, np.int64)[codes]
+    return np.array(numbers, np.int64)[codes]
 
 
-def _typed(values: pd.Series, *, as_text: bool) -> Any:
-    """Text becomes categories, or numbers where that merges no values and drops no zeros."""
+def _to_obs_column(values: pd.Series, *, as_text: bool) -> Any:
+    """Convert text to categories, or to numbers if that merges no values and drops no zeros."""
     if values.dtype.kind in "biu":
         return pd.array(values)
     if values.dtype.kind != "O" or isinstance(values.dtype, pd.CategoricalDtype):
@@ -186,7 +198,7 @@ def _typed(values: pd.Series, *, as_text: bool) -> Any:
     spellings = text.categories.astype(str)
     if as_text or not len(spellings):
         return text
-    # Only beside fractions is `NA` surely a missing number, and not a name.
+    # `NA` could be a name, so it counts as a missing number only in a column with fractions.
     blank = spellings.str.fullmatch(_NOT_A_NUMBER) & ("." in "".join(spellings))
     if not (spellings.str.fullmatch(_NUMBER) | blank).all():
         return text
@@ -196,18 +208,19 @@ def _typed(values: pd.Series, *, as_text: bool) -> Any:
     return pd.array(numbers).take(text.codes, allow_fill=True)
 
 
-def _report(
+def _report_join(
     entries: np.ndarray,
     table: pd.DataFrame,
     key: str,
     samples: InputSamples,
     path: str,
-    remarks: Diagnostics,
+    diagnostics: Diagnostics,
 ) -> None:
+    """Report how many samples the table covers. `entries` is each sample's row of it, or -1."""
     matched = int((entries >= 0).sum())
     if not matched:
         raise InputError(f"No row of {path} names a sample of its _source. Check that column.")
-    remarks.findings["joined_labels"] = {
+    diagnostics.findings["joined_labels"] = {
         "matched": matched,
         "samples": len(entries),
         "unused_rows": len(table) - matched,
@@ -216,28 +229,36 @@ def _report(
         f"{path} gives {listing(table.columns)} for {matched:,} of "
         f"{counted(len(entries), 'sample')} ({matched * 1000 // len(entries) / 10:g}%)."
     )
-    if key != "_name" and fold(key) not in map(fold, _HEADERS):
+    if key != "_name" and fold(key) not in map(fold, _NAME_HEADERS):
         message += f" The names are those in {key!r}."
     if matched < len(table):
         message += f" It has {counted(len(table) - matched, 'row')} for no sample."
     if matched < len(entries):
-        remarks.warnings.append(f"{message} It lacks {samples.describe(int(entries.argmin()))}.")
+        diagnostics.warn(f"{message} It lacks {samples.describe(int(entries.argmin()))}.")
     else:
-        remarks.notes.append(message)
+        diagnostics.note(message)
+
+
+def find_two_columns(
+    table: pd.DataFrame, first: Sequence[str], second: Sequence[str], path: str
+) -> tuple[Any, Any]:
+    """Return the columns with one of the `first` and `second` headers, or else the only two."""
+    one, other = (find_column(table, names, path, required=False) for names in (first, second))
+    if one is not None and other is not None:
+        return one, other
+    if table.shape[1] != 2:
+        raise InputError(
+            f"{path} has {counted(table.shape[1], 'column')}: {listing(table.columns)}. It needs "
+            f"one called {first[0]!r} and one called {second[0]!r}, or just those two."
+        )
+    left, right = table.columns
+    return (right, left) if other == left or one == right else (left, right)
 
 
 def read_renames(path: str) -> dict[str, str]:
-    """Old and new labels: the columns so headed, or else the only two."""
+    """Return the new label of each old label in a `--rename-labels` table."""
     table = read_table(path, expect=(*_OLD, *_NEW))
-    old, new = (find_column(table, names, path, required=False) for names in (_OLD, _NEW))
-    if old is None or new is None:
-        if table.shape[1] != 2:
-            raise InputError(
-                f"{path} has {counted(table.shape[1], 'column')}. Give it two, old and new "
-                "labels, or head those two 'old' and 'new'."
-            )
-        first, second = table.columns
-        old, new = (second, first) if new == first or old == second else (first, second)
+    old, new = find_two_columns(table, _OLD, _NEW, path)
     table = table[[old, new]].dropna(how="all").drop_duplicates()
     if table.isna().any(axis=None):
         halves = table[table.isna().any(axis=1)].stack().dropna()
@@ -255,21 +276,21 @@ def read_renames(path: str) -> dict[str, str]:
 
 
 def report_renames(
-    renames: Mapping[str, str], labels: Collection[str], path: str, remarks: Diagnostics
+    renames: Mapping[str, str], labels: Collection[str], path: str, diagnostics: Diagnostics
 ) -> None:
-    """Say how much of the table applied to these labels."""
+    """Report how much of a `--rename-labels` table applies to these labels."""
     present = {*labels, *(label.strip() for label in labels)}
     used = {old: new for old, new in renames.items() if old in present}
-    remarks.findings["renamed_labels"] = used
+    diagnostics.findings["renamed_labels"] = used
     message = f"{path} renames {len(used):,} of {counted(len(labels), 'label')}."
     if unused := [old for old in renames if old not in used]:
         message += f" No sample has {listing(unused, 5)}."
     if not used:
-        remarks.warnings.append(f"{message} The labels are {listing(sorted(labels), 5)}.")
+        diagnostics.warn(f"{message} The labels are {listing(sorted(labels), 5)}.")
     else:
-        remarks.notes.append(message)
+        diagnostics.note(message)
     if chained := [new for new in dict.fromkeys(used.values()) if renames.get(new, new) != new]:
-        remarks.warnings.append(
+        diagnostics.warn(
             f"{path} has {listing(chained)} as both an old and a new label. Each label is "
             "renamed once: name its final label in each row."
         )

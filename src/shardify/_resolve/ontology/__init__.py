@@ -1,1 +1,1 @@
-"""The encoders and hierarchies of obs columns."""
+"""Builds the encoders and hierarchies of obs columns. Start reading at `hierarchies.py`."""

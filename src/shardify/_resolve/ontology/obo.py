@@ -1,4 +1,4 @@
-"""The files that `--hierarchy` takes: OBO, or a table of children and parents."""
+"""Reads the files that `--hierarchy` takes: OBO, or a table of children and parents."""
 
 import hashlib
 import re
@@ -10,10 +10,11 @@ from pathlib import Path
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
-from shardify._resolve.ontology.terms import FileOntology, Term, fold
+from shardify._resolve.labels.tables import find_two_columns
+from shardify._resolve.ontology.terms import FileOntology, Term, fold_name
 from shardify._schema.encoders import text
 from shardify._tables.text import read_bytes
-from shardify._tables.user_tables import find_column, read_lines, read_table
+from shardify._tables.user_tables import read_lines, read_table
 
 MAX_TERMS = 5_000_000
 MAX_DEPTH = 1_000
@@ -25,17 +26,18 @@ _TAGS = ("id", "name", "is_a", "relationship", "is_obsolete", "replaced_by", "al
 _ESCAPE = re.compile(r"\\(.)")
 _COMMENT = re.compile(r"(?<!\S)!")
 _MODIFIERS = re.compile(r'\s\{[^{}="]*+=[^{}]*+\}$')
-# Such a link holds only in some taxa or stages, or says what a whole would be if there were one.
+# Links with these modifiers are skipped, since they hold only in some cases, such as some taxa.
 _CONDITIONAL = re.compile(r"\b(gci_relation|all_only)=")
 _SYNONYM = re.compile(r'"((?:[^"\\]++|\\.)*+)"\s+EXACT\b')
 
 Stanza = dict[str, list[str]]
+"""The values of each tag in one `[Term]` section of an OBO file."""
 
 
 def read_hierarchy(path: str) -> FileOntology:
-    """Tell the two kinds apart by content, and refuse a cycle."""
-    ontology = _read_obo(path) if _is_obo(path) else _read_edges(path)
-    graph = {term: about.parents for term, about in ontology.terms.items()}
+    """Read either kind of file, telling them apart by content, and refuse a cycle."""
+    ontology = _read_obo(path) if _is_obo(path) else _read_child_parent_table(path)
+    graph = {term: details.parents for term, details in ontology.terms.items()}
     depths: dict[str, int] = {}
     try:
         for term in TopologicalSorter(graph).static_order():
@@ -66,8 +68,8 @@ def _is_obo(path: str) -> bool:
 def _read_obo(path: str) -> FileOntology:
     header: dict[str, str] = {}
     stanzas: dict[str, Stanza] = {}
-    for line, stanza in _stanzas(path, header):
-        ids = [word for value in stanza.get("id", ()) for word in _plain(value).split()]
+    for line, stanza in _read_stanzas(path, header):
+        ids = [word for value in stanza.get("id", ()) for word in _bare_value(value).split()]
         if len(ids) != 1:
             raise InputError(f"{path}, line {line}: a [Term] needs one id, and has {len(ids)}.")
         # Stanzas with the same id describe one term.
@@ -76,7 +78,7 @@ def _read_obo(path: str) -> FileOntology:
         _check_size(len(stanzas), path)
     if not stanzas:
         raise InputError(f"{path} has no [Term]. Give an OBO file, or a child-parent table.")
-    terms = {term: _term(term, stanza) for term, stanza in stanzas.items()}
+    terms = {term: _parse_term(term, stanza) for term, stanza in stanzas.items()}
     synonyms = {}
     for term, stanza in stanzas.items():
         matches = filter(None, map(_SYNONYM.match, stanza.get("synonym", ())))
@@ -87,8 +89,8 @@ def _read_obo(path: str) -> FileOntology:
     return FileOntology(terms, synonyms, {Path(path).name: release})
 
 
-def _stanzas(path: str, header: dict[str, str]) -> Iterator[tuple[int, Stanza]]:
-    """Each [Term] with its line number. What comes before the first stanza goes in `header`."""
+def _read_stanzas(path: str, header: dict[str, str]) -> Iterator[tuple[int, Stanza]]:
+    """Yield each [Term] with its line number. Tags before the first stanza go into `header`."""
     kind, start = "", 0
     stanza: Stanza = {}
     for number, raw in enumerate(read_lines(path), 1):
@@ -96,7 +98,7 @@ def _stanzas(path: str, header: dict[str, str]) -> Iterator[tuple[int, Stanza]]:
         if line.startswith("["):
             if kind == "[term]":
                 yield start, stanza
-            kind, start, stanza = _plain(line).lower(), number, {}
+            kind, start, stanza = _bare_value(line).lower(), number, {}
             if not kind.endswith("]"):
                 raise InputError(f"{path}, line {number}: {line[:60]!r} lacks its closing bracket.")
         elif line and not line.startswith("!"):
@@ -113,36 +115,37 @@ def _stanzas(path: str, header: dict[str, str]) -> Iterator[tuple[int, Stanza]]:
         yield start, stanza
 
 
-def _plain(value: str) -> str:
-    """Without the comment, the trailing modifiers and the escapes."""
+def _bare_value(value: str) -> str:
+    """Strip a value's comment, trailing modifiers and escapes."""
     return _ESCAPE.sub(r"\1", _MODIFIERS.sub("", _COMMENT.split(value)[0].rstrip())).strip()
 
 
 def _ids(values: list[str]) -> list[str]:
-    return [words[0] for value in values if (words := _plain(value).split())]
+    """Return the first word of each value."""
+    return [words[0] for value in values if (words := _bare_value(value).split())]
 
 
-def _term(term: str, stanza: Stanza) -> Term:
+def _parse_term(term: str, stanza: Stanza) -> Term:
     links = {
         tag: [value for value in stanza.get(tag, ()) if not _CONDITIONAL.search(value)]
         for tag in ("is_a", "relationship")
     }
-    relations = (_plain(value).split() for value in links["relationship"])
+    relations = (_bare_value(value).split() for value in links["relationship"])
     wholes = [words[1] for words in relations if len(words) > 1 and words[0] in _PART_OF]
     replacements = _ids(stanza.get("replaced_by", []))
     return Term(
-        _plain(stanza.get("name", [""])[0]) or term,
+        _bare_value(stanza.get("name", [""])[0]) or term,
         tuple(dict.fromkeys(_ids(links["is_a"]) + wholes)),
         obsolete="true" in _ids(stanza.get("is_obsolete", [])),
         replacement=replacements[0] if len(replacements) == 1 else None,
     )
 
 
-def _read_edges(path: str) -> FileOntology:
+def _read_child_parent_table(path: str) -> FileOntology:
     table = read_table(path, expect=_CHILD + _PARENT)
     _check_size(len(table), path)
     parents: dict[str, dict[str, None]] = {}
-    for child, parent in zip(*_edge_columns(table, path), strict=True):
+    for child, parent in zip(*_child_parent_columns(table, path), strict=True):
         if pd.isna(child):
             if pd.isna(parent):
                 continue
@@ -159,32 +162,25 @@ def _read_edges(path: str) -> FileOntology:
 
 
 def _warn_of_near_repeats(labels: Iterable[str], path: str) -> None:
-    """A parent that is spelled in two ways cuts its branch in two."""
+    """Warn of a label with two spellings, since a misspelled parent disconnects its children."""
     spellings: dict[str, list[str]] = {}
     for label in labels:
-        spellings.setdefault(fold(label).rstrip("."), []).append(label)
+        spellings.setdefault(fold_name(label).rstrip("."), []).append(label)
     if alike := [label for group in spellings.values() if len(group) > 1 for label in group]:
         warn(f"{path} has labels that are nearly the same, and are kept apart: {listing(alike)}.")
 
 
-def _edge_columns(table: pd.DataFrame, path: str) -> tuple[pd.Series, pd.Series]:
-    child = find_column(table, _CHILD, path, required=False)
-    parent = find_column(table, _PARENT, path, required=False)
-    if child is None or parent is None:
-        if table.shape[1] != 2:
-            raise InputError(
-                f"{path} has the columns {listing(table.columns)}. It needs one called 'child' and "
-                "one called 'parent', or just those two without a header."
-            )
-        first, second = table.columns
-        child, parent = (second, first) if first == parent or second == child else (first, second)
-    # In a table of ids, names and parent ids, the names would make a hierarchy one level deep.
+def _child_parent_columns(table: pd.DataFrame, path: str) -> tuple[pd.Series, pd.Series]:
+    """Return the children and their parents."""
+    child, parent = find_two_columns(table, _CHILD, _PARENT, path)
+    # A table of ids, names and parent ids must not be read as names and parent ids: no parent
+    # would be a child, so the hierarchy would be one level deep.
     if not table[parent].dropna().isin(table[child]).any():
         for other in table.columns.drop([child, parent]):
-            if fold(str(child)) != "child" and table[parent].dropna().isin(table[other]).any():
+            if fold_name(str(child)) != "child" and table[parent].dropna().isin(table[other]).any():
                 raise InputError(
                     f"{path}: the values of {parent!r} are found in {other!r}, and not in "
-                    f"{child!r}. Spell children and parents alike, and head them 'child' and "
+                    f"{child!r}. Spell children and parents alike, and call them 'child' and "
                     "'parent'."
                 )
     return table[child], table[parent]
@@ -196,6 +192,8 @@ def _check_size(terms: int, path: str) -> None:
 
 
 def _digest(terms: dict[str, Term]) -> str:
-    """Stands for the release of a file that states none, however the file was saved."""
-    content = ascii(sorted((term, about.name, about.parents) for term, about in terms.items()))
+    """Hash the terms, as the release of a file that states none. Its layout has no effect."""
+    content = ascii(
+        sorted((term, details.name, details.parents) for term, details in terms.items())
+    )
     return f"sha256:{hashlib.sha256(content.encode()).hexdigest()[:12]}"

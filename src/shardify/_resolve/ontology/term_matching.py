@@ -1,23 +1,25 @@
-"""Finding the term that each value of a column stands for."""
+"""Finds the ontology term that each value of a column stands for, and collects its ancestors."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from shardify._resolve.ontology.terms import Ontology
 from shardify._schema.hierarchy import Hierarchy, canonical_id, reach
 
+# An id or a name with a qualifier in brackets, such as `EFO:0009922 (sci-plex)`.
 _QUALIFIED = re.compile(r"(.+) \([^()]+\)")
 
 
-class Placer:
-    """Grows one column's hierarchy. Terms that are already in it stay as they are.
+class HierarchyBuilder:
+    """Builds one column's hierarchy, value by value. The terms of `previous` stay as they are.
 
     Attributes:
-        replaced: The term that follows each obsolete id.
+        parents, names, spellings, releases, added: As in `Hierarchy`.
+        replaced: The replacement of each obsolete id.
         inexact: The name that each label was taken for, by a synonym or in another letter case.
         obsolete: Obsolete ids that nothing replaces.
-        unplaced: Values that stand alone, since the ontology does not have them.
-        contradicted: Names whose id, in the twin column, is that of another term.
+        unplaced: Values that get no parent, since the ontology does not have them.
+        contradicted: Names whose id, in the paired column, belongs to another term.
     """
 
     def __init__(self, ontology: Ontology | None, previous: Hierarchy | None) -> None:
@@ -34,32 +36,39 @@ class Placer:
         self.unplaced: list[str] = []
         self.contradicted: list[str] = []
 
-    def place(self, value: str, twin: str | None = None) -> None:
-        """Put a value in. `twin` is the same thing as its twin column spells it."""
+    def place(self, value: str, paired_id: str | None = None) -> None:
+        """Add a value. `paired_id` is the value's id in the paired column, if it has one."""
         if value in self._previous.spellings or value in self._previous.parents:
             return
-        by_twin = None if twin is None else self._identify(twin)
-        if by_twin and self._name_of(by_twin) == value:
-            term: str | None = self._follow(by_twin)
+        by_id = None if paired_id is None else self._by_id(paired_id)
+        if by_id and self._name_of(by_id) == value:
+            term: str | None = self._add_with_ancestors(by_id)
         else:
             # A name is trusted over an id, but a mere synonym is not.
-            term = self.find(value, exact=twin is not None)
-            if term and by_twin and term != (self.replaced.get(by_twin) or self._live(by_twin)):
+            term = self.find(value, exact=paired_id is not None)
+            if term and by_id and term != (self.replaced.get(by_id) or self._current(by_id)):
                 self.contradicted.append(value)
-            term = term or (None if twin is None else self.find(twin) or self.find(value))
+            term = term or (None if paired_id is None else self.find(paired_id) or self.find(value))
         if term is None:
             self.unplaced.append(value)
-            term = canonical_id(twin or value) or value
+            term = canonical_id(paired_id or value) or value
             self.parents.setdefault(term, ())
-            if term != value and twin and not canonical_id(value):
+            if term != value and paired_id and not canonical_id(value):
                 self.names.setdefault(term, value)
-        self.spell(value, term)
+        self.add_spelling(value, term)
 
-    def rename(self, new: str, olds: Iterable[str]) -> None:
-        """Put in a label that replaces these values: by its own name, or else where they meet."""
-        olds = list(olds)
-        lost = set(self.unplaced)
-        terms = list(dict.fromkeys(self.term_of(old) for old in olds if old not in lost))
+    def place_renamed(self, renames: Mapping[str, str]) -> None:
+        """Add the new labels of `--rename-labels`, once the old ones have been placed."""
+        olds: dict[str, list[str]] = {}
+        for old, new in renames.items():
+            olds.setdefault(new, []).append(old)
+        for new, values in olds.items():
+            self._place_new_label(new, values)
+
+    def _place_new_label(self, new: str, olds: list[str]) -> None:
+        """Place a label by its name, or else as the old labels' term or under their ancestors."""
+        unplaced = set(self.unplaced)
+        terms = list(dict.fromkeys(self.term_of(old) for old in olds if old not in unplaced))
         known = new in self.spellings or new in self.parents
         term = self.term_of(new) if known else self.find(new)
         if term is None and len(terms) == 1:
@@ -69,28 +78,31 @@ class Placer:
             common = set.intersection(*above) if above else set()
             implied = {parent for shared in common for parent in self.parents[shared]}
             term, self.parents[new] = new, tuple(sorted(common - implied))
-        self.spell(new, term)
+        self.add_spelling(new, term)
         if self.parents[term]:
             self.unplaced = [value for value in self.unplaced if value not in olds]
 
     def find(self, text: str, *, exact: bool = False) -> str | None:
-        """The term for an id, a name, several of either, or one with a remark in brackets."""
-        if term := self._identify(text) or self._by_name(text, exact):
-            return self._follow(term)
+        """Add and return the term for an id, a name, a list of either, or one with a qualifier.
+
+        With `exact`, only an id or an exact name counts.
+        """
+        if term := self._by_id(text) or self._by_name(text, exact):
+            return self._add_with_ancestors(term)
         if exact:
             return None
         parts = [part.strip() for part in text.split("||" if "||" in text else ",")]
         if len(parts) > 1 and ("||" in text or all(map(canonical_id, parts))):
-            return self._several(parts)
+            return self._add_list(parts)
         qualified = _QUALIFIED.fullmatch(text)
-        if qualified and (
-            base := self._identify(qualified[1]) or self._by_name(qualified[1], True)
-        ):
-            base, remark = self._follow(base), text[qualified.end(1) :]
-            return self._compound(base + remark, self.names.get(base, base) + remark, [base])
+        if qualified and (base := self._by_id(qualified[1]) or self._by_name(qualified[1], True)):
+            base, qualifier = self._add_with_ancestors(base), text[qualified.end(1) :]
+            return self._add_new_term(
+                base + qualifier, self.names.get(base, base) + qualifier, [base]
+            )
         return None
 
-    def spell(self, spelling: str, term: str) -> None:
+    def add_spelling(self, spelling: str, term: str) -> None:
         if spelling != term:
             self.spellings[spelling] = term
 
@@ -107,78 +119,81 @@ class Placer:
             _sorted(self.releases),
         )
 
-    def _identify(self, text: str) -> str | None:
+    def _by_id(self, text: str) -> str | None:
+        """Return the known id that `text` is, in any of its spellings."""
         for term in (text, text.strip(), canonical_id(text)):
             if term and (term in self._previous.parents or self._name_of(term)):
                 return term
         return None
 
     def _name_of(self, term: str) -> str | None:
-        about = self.ontology and self.ontology.get(term)
-        return about.name if about else None
+        details = self.ontology and self.ontology.get(term)
+        return details.name if details else None
 
     def _by_name(self, text: str, exact: bool) -> str | None:
+        """Return the term that `text` names, or None if there is none or it is ambiguous."""
         found = list(self._previous.matches(text))
         if not found and self.ontology and not canonical_id(text):
             found = self.ontology.named(text)
             found = [term for term in found if not exact or self._name_of(term) == text]
-        if len({self._live(term) for term in found}) != 1:
+        if len({self._current(term) for term in found}) != 1:
             return None
         if (name := self._name_of(found[0]) or text) != text:
             self.inexact[text] = name
         return found[0]
 
-    def _live(self, term: str) -> str:
-        """The end of an obsolete term's chain of replacements."""
+    def _current(self, term: str) -> str:
+        """Follow an obsolete term's replacements to the end. Any other term is returned as is."""
         chain = [term]
-        while self.ontology and (about := self.ontology.get(chain[-1])) and about.obsolete:
-            following = about.replacement and self._identify(about.replacement)
+        while self.ontology and (details := self.ontology.get(chain[-1])) and details.obsolete:
+            following = details.replacement and self._by_id(details.replacement)
             if not following or following in chain:
                 break
             chain.append(following)
         return chain[-1]
 
-    def _follow(self, term: str) -> str:
-        """Take in a known term's replacement, if it has one, and all its ancestors."""
+    def _add_with_ancestors(self, term: str) -> str:
+        """Add a known term, or its replacement, with all its ancestors. Return what was added."""
         if term in self.parents:
             return term
-        live = self._live(term)
-        if live != term:
-            self.replaced[term] = self.spellings[term] = live
-        queue = [live]
+        current = self._current(term)
+        if current != term:
+            self.replaced[term] = self.spellings[term] = current
+        queue = [current]
         for new in queue:
             if new in self.parents:
                 continue
-            # A slim file links to terms that it does not define.
-            about = self.ontology.get(new) if self.ontology else None
-            self.parents[new] = about.parents if about else ()
-            if self.ontology and about:
-                queue += about.parents
+            # A subset of an ontology (a "slim") links to terms that it does not define.
+            details = self.ontology.get(new) if self.ontology else None
+            self.parents[new] = details.parents if details else ()
+            if self.ontology and details:
+                queue += details.parents
                 self.releases |= self.ontology.release(new)
-                if about.name != new:
-                    self.names[new] = about.name
-                if about.obsolete and new == live:
+                if details.name != new:
+                    self.names[new] = details.name
+                if details.obsolete and new == current:
                     self.obsolete.append(new)
-        return live
+        return current
 
-    def _several(self, parts: list[str]) -> str | None:
-        """A value of several terms is a term of its own, under each of them."""
-        found = [self._identify(part) or self._by_name(part, False) for part in parts]
+    def _add_list(self, parts: list[str]) -> str | None:
+        """Add a value that lists several terms as a term of its own, under each of them."""
+        found = [self._by_id(part) or self._by_name(part, False) for part in parts]
         if not any(found):
             return None
         terms = set()
         for part, term in zip(parts, found, strict=True):
-            terms.add(self._follow(term) if term else (alone := canonical_id(part) or part))
-            if not term and alone not in self.parents:
-                self.parents[alone] = ()
+            term = self._add_with_ancestors(term) if term else canonical_id(part) or part
+            terms.add(term)
+            if term not in self.parents:
+                self.parents[term] = ()
                 self.unplaced.append(part)
         joined = sorted(terms)
         if len(joined) == 1:
             return joined[0]
         name = " || ".join(self.names.get(term, term) for term in joined)
-        return self._compound(" || ".join(joined), name, joined)
+        return self._add_new_term(" || ".join(joined), name, joined)
 
-    def _compound(self, term: str, name: str, parents: list[str]) -> str:
+    def _add_new_term(self, term: str, name: str, parents: list[str]) -> str:
         self.parents.setdefault(term, tuple(parents))
         if name != term:
             self.names[term] = name

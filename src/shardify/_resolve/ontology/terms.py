@@ -1,4 +1,4 @@
-"""Where terms come from: a user's file, or the ontologies of cellxgene-ontology-guide."""
+"""Looks up ontology terms, in a user's file or in the package cellxgene-ontology-guide."""
 
 import importlib
 import re
@@ -14,6 +14,8 @@ from shardify._schema.hierarchy import canonical_id
 
 @dataclass(frozen=True)
 class Term:
+    """What an ontology says about one id."""
+
     name: str
     parents: tuple[str, ...] = ()
     obsolete: bool = False
@@ -21,17 +23,19 @@ class Term:
 
 
 class Ontology(Protocol):
+    """The terms that one column's values are looked up in."""
+
     def get(self, term: str) -> Term | None: ...
 
     def named(self, label: str) -> list[str]:
-        """The terms with this name; failing that, with it as a synonym or in another case."""
+        """Return the terms that `label` could name, as `NameIndex` finds them."""
 
     def release(self, term: str) -> dict[str, str]:
-        """The name and release of what defines a known term."""
+        """Return `{name: release}` of the ontology or file that defines a known term."""
 
 
-class Names:
-    """Finds terms by name. The first kind of match that there is wins."""
+class NameIndex:
+    """Finds terms by exact name, or else by name in any case, or else by synonym."""
 
     def __init__(self, terms: Iterable[tuple[str, str, Iterable[str]]]) -> None:
         self._exact: dict[str, list[str]] = {}
@@ -39,27 +43,30 @@ class Names:
         self._synonyms: dict[str, list[str]] = {}
         for term, name, synonyms in terms:
             self._exact.setdefault(name, []).append(term)
-            self._folded.setdefault(fold(name), []).append(term)
+            self._folded.setdefault(fold_name(name), []).append(term)
             # A synonym's case is kept: many are abbreviations.
             for synonym in dict.fromkeys(synonyms):
                 self._synonyms.setdefault(synonym, []).append(term)
 
     def find(self, label: str) -> list[str]:
-        found = self._exact.get(label) or self._folded.get(fold(label))
+        found = self._exact.get(label) or self._folded.get(fold_name(label))
         found = found or self._synonyms.get(label)
-        # Ontologies rename a term in this way when they retire it.
-        return found or self._folded.get(f"obsolete {fold(label)}", [])
+        # Ontologies put "obsolete" before the name of a term that they retire.
+        return found or self._folded.get(f"obsolete {fold_name(label)}", [])
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Normalise a name's case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass
 class FileOntology:
+    """The `Ontology` of a `--hierarchy` file."""
+
     terms: dict[str, Term]
     synonyms: dict[str, list[str]]
-    origin: dict[str, str]
+    releases: dict[str, str]
 
     def get(self, term: str) -> Term | None:
         return self.terms.get(term)
@@ -68,16 +75,19 @@ class FileOntology:
         return self._names.find(label)
 
     def release(self, term: str) -> dict[str, str]:
-        return self.origin
+        return self.releases
 
     @cached_property
-    def _names(self) -> Names:
-        return Names((t, about.name, self.synonyms.get(t, ())) for t, about in self.terms.items())
+    def _names(self) -> NameIndex:
+        return NameIndex(
+            (t, details.name, self.synonyms.get(t, ())) for t, details in self.terms.items()
+        )
 
 
 # Organisms, chemicals and proteins are left out: those ontologies take gigabytes to load.
-_OWN = "CL UBERON MONDO PATO EFO HANCESTRO HsapDv MmusDv FBbt FBdv ZFA WBbt WBls CVCL"
-_BY_PREFIX = {name: name for name in _OWN.split()} | {"AfPO": "HANCESTRO", "ZFS": "ZFA"}
+_SUPPORTED = "CL UBERON MONDO PATO EFO HANCESTRO HsapDv MmusDv FBbt FBdv ZFA WBbt WBls CVCL"
+_BY_PREFIX = {name: name for name in _SUPPORTED.split()} | {"AfPO": "HANCESTRO", "ZFS": "ZFA"}
+# For CELLxGENE's id columns, in case they hold names and no id.
 _BY_COLUMN = {
     "cell_type": ("CL",),
     "tissue": ("UBERON",),
@@ -91,7 +101,7 @@ _REAL_ID = re.compile(rf"\s*({'|'.join(_BY_PREFIX)})[:_](?:[0-9]{{7}}|(?<=CVCL.)
 
 
 def ontologies_of(column: str, values: Iterable[str]) -> tuple[str, ...]:
-    """The guide's ontologies that a column draws on, told without loading any."""
+    """Return the package's ontologies that a column uses, without loading any of them."""
     found = {_BY_PREFIX[match[1]] for match in map(_REAL_ID.match, values) if match}
     if not found and column.endswith("_ontology_term_id"):
         return _BY_COLUMN.get(column.removesuffix("_ontology_term_id"), ())
@@ -103,16 +113,18 @@ class Guide:
 
     def __init__(self, catalogue: Any) -> None:
         self._catalogue = catalogue
-        self._names: dict[str, Names] = {}
+        self._names: dict[str, NameIndex] = {}
 
     def terms(self, ontology: str | None) -> dict[str, Any]:
         supported = ontology in self._catalogue.supported_ontologies
         return self._catalogue.ontology(ontology) if supported else {}
 
-    def names(self, ontology: str) -> Names:
+    def names(self, ontology: str) -> NameIndex:
         if ontology not in self._names:
             terms = self.terms(ontology).items()
-            self._names[ontology] = Names((t, e["label"], e.get("synonyms", ())) for t, e in terms)
+            self._names[ontology] = NameIndex(
+                (t, e["label"], e.get("synonyms", ())) for t, e in terms
+            )
         return self._names[ontology]
 
     def version(self, ontology: str) -> str:
@@ -121,7 +133,7 @@ class Guide:
 
 @contextmanager
 def open_guide() -> Iterator[Guide | None]:
-    """None where the package is not installed."""
+    """Open the package's ontologies, or yield None if the package is not installed."""
     try:
         versions = importlib.import_module("cellxgene_ontology_guide.supported_versions")
     except ImportError:
@@ -130,13 +142,13 @@ def open_guide() -> Iterator[Guide | None]:
     try:
         yield Guide(versions.CXGSchema())
     finally:
-        # The package would hold 150 MB for the rest of the conversion.
+        # Otherwise the package's cache would hold 150 MB for the rest of the conversion.
         versions.clear_ontology_file_cache()
 
 
 @dataclass
 class GuideOntology:
-    """The guide as one column sees it: any id, but only the names in its own ontologies."""
+    """The package as an `Ontology`. It finds any id, but names only within `ontologies`."""
 
     guide: Guide
     ontologies: tuple[str, ...]
@@ -146,7 +158,8 @@ class GuideOntology:
         if term not in terms:
             return None
         entry, parents, covered = terms[term], [], set()
-        # A path through another ontology's terms leaves an ancestor with no parent leading to it.
+        # The package gives each ancestor's distance. Parents are those at distance 1, and any
+        # that no parent leads to, which happens if the path crosses another ontology.
         for ancestor, steps in sorted(entry["ancestors"].items(), key=lambda item: item[::-1]):
             if ancestor != term and (steps == 1 or ancestor not in covered):
                 parents.append(ancestor)
@@ -155,7 +168,7 @@ class GuideOntology:
 
     def named(self, label: str) -> list[str]:
         found = [term for name in self.ontologies for term in self.guide.names(name).find(label)]
-        return [t for t in found if (about := self.get(t)) and about.name == label] or found
+        return [t for t in found if (details := self.get(t)) and details.name == label] or found
 
     def release(self, term: str) -> dict[str, str]:
         ontology = _ontology_of(term)

@@ -1,0 +1,85 @@
+"""The ways to split single samples: by a column, by blocks, or at random within each class."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from shardify._core.errors import InputError, listing
+from shardify._core.units import counted
+from shardify._resolve.obs import InputSamples
+from shardify._resolve.random_keys import choose_rows, random_keys, shuffled
+from shardify._schema.classes import SPLITS, UNKNOWN
+from shardify._schema.encoders import text_of
+
+TRAIN, VAL, TEST, GAP = range(len(SPLITS))
+
+_SPELLINGS = {name: code for code, name in enumerate(SPLITS)}
+_SPELLINGS |= {"training": TRAIN, "valid": VAL, "validation": VAL, "dev": VAL, "testing": TEST}
+_MAX_BLOCK = 10**12
+
+
+def splits_from_column(
+    samples: InputSamples, column: str, rows: np.ndarray, *, required: bool
+) -> np.ndarray:
+    """Return the split that a column names for each row. Unless `required`, blank means train."""
+    text = text_of(samples.obs[column])
+    known = [_SPELLINGS.get(name.strip().lower(), UNKNOWN) for name in text.categories]
+    splits = np.array([*known, UNKNOWN if required else TRAIN], np.int8)[text.codes[rows]]
+    if len(bad := rows[splits == UNKNOWN]):
+        values = pd.unique(text[bad].dropna())
+        found = f"holds {listing(values)}" if len(values) else "is blank"
+        raise InputError(
+            f"The split column {column!r} {found}, not train, val or test, for "
+            f"{counted(len(bad), 'sample')}, such as {samples.describe(bad[0])}. Correct the "
+            "column, or leave such samples out with --where."
+        )
+    return splits
+
+
+def splits_from_blocks(
+    samples: InputSamples, blocks: Sequence[int], rows: np.ndarray, seed: int
+) -> np.ndarray:
+    """Repeat train, gap, val, gap, test, gap along each source, from a random offset for each.
+
+    Blocks count the source's own rows, so a filter changes no sample's split.
+    """
+    if max(blocks) > _MAX_BLOCK:
+        raise InputError(f"--split-blocks takes lengths of at most {_MAX_BLOCK:,}.")
+    train, val, test, gap = blocks
+    ends = np.cumsum([train, gap, val, gap, test, gap])
+    offsets = random_keys(np.arange(len(samples.names)), seed, "blocks") % np.uint64(ends[-1])
+    places = samples.obs["_row"].to_numpy()[rows]
+    places += offsets.astype(np.int64)[samples.source_of(rows)]
+    pattern = np.array([TRAIN, GAP, VAL, GAP, TEST, GAP], np.int8)
+    return pattern[np.searchsorted(ends, places % ends[-1], side="right")]
+
+
+def hold_out_samples(
+    rows: np.ndarray, strata: np.ndarray, wanted: int, in_train: np.ndarray, seed: int, purpose: str
+) -> np.ndarray:
+    """Return a mask of `wanted` random rows, with the same fraction of every stratum.
+
+    A stratum keeps its last sample unless `wanted` cannot be reached otherwise, or `in_train` says
+    that the stratum already has stored training samples.
+    """
+    sizes = np.bincount(strata, minlength=len(in_train))
+    wanted = min(wanted, len(rows))
+    order = shuffled(len(sizes), seed, f"{purpose} ties")
+    spare = np.maximum(sizes - ~in_train, 0)
+    counts = _apportion(min(wanted, int(spare.sum())), sizes, spare, order)
+    rest = sizes - counts
+    counts += _apportion(wanted - int(counts.sum()), rest, rest, order)
+    return choose_rows(rows, strata, counts, seed, purpose)
+
+
+def _apportion(total: int, weights: np.ndarray, room: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Divide `total` by the largest remainder method, each within its room. `order` breaks ties."""
+    counts = np.zeros_like(room)
+    while left := total - int(counts.sum()):
+        unfilled = order[(counts < room)[order]]
+        whole, remainder = np.divmod(left * weights[unfilled], weights[unfilled].sum())
+        counts[unfilled] = np.minimum(counts[unfilled] + whole, room[unfilled])
+        ranked = unfilled[np.argsort(-remainder, kind="stable")]
+        counts[ranked[(counts < room)[ranked]][: left - int(whole.sum())]] += 1
+    return counts
