@@ -1,34 +1,38 @@
-"""Sources that are only an obs table, for testing decisions without any matrix."""
+"""Small inputs made from an obs table, for the tests of labels, filters and splits."""
 
-from dataclasses import dataclass, replace
+import itertools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 
-from shardify._resolve.outcome import Existing, Measures
-from shardify._resolve.resolver import Resolver
-from shardify._schema.fields import MATRIX, Field
-from shardify._sources.base import Genes, Source
-from shardify._write.options import Options
+from shardify import Field, Source
+
+_SERIAL_NUMBERS = itertools.count()
 
 
 @dataclass
 class Rows(Source):
-    """Samples that are not cells."""
+    """Samples that are not cells. Each holds its source's serial number and its own row."""
 
     frame: pd.DataFrame
     name: str = "rows"
     label: tuple[str, ...] = ()
     split: str | None = None
+    serial: int = field(default_factory=lambda: next(_SERIAL_NUMBERS))
 
     def fields(self):
-        return [Field("signal", "array", "float32", (3,))]
+        return [Field("signal", "array", "int64", (2,))]
 
     def obs(self):
         return self.frame
 
     def read(self, start, stop, workspace):
-        raise AssertionError("resolving reads no samples")
+        yield {"signal": np.c_[np.full(stop - start, self.serial), np.arange(start, stop)]}
 
     def default_label(self):
         return self.label
@@ -37,26 +41,25 @@ class Rows(Source):
         return self.split
 
 
-@dataclass
-class Cells(Rows):
-    values: str = "counts"
-    symbols: tuple[str, ...] = ("CD4", "CD8A", "MT-CO1")
-
-    def fields(self):
-        return [Field(MATRIX, "sparse", "float32")]
-
-    def genes(self):
-        ids = np.array(self.symbols, object)
-        return Genes(pd.DataFrame(index=ids), ids, ids, None, self.values, "X", {})
-
-
-def table(prefix="c", **columns):
+def table(**columns):
+    """An obs table whose samples are called c0, c1, ..."""
     frame = pd.DataFrame(columns)
-    return frame.set_axis([f"{prefix}{row}" for row in range(len(frame))])
+    return frame.set_axis([f"c{row}" for row in range(len(frame))])
 
 
-def cells(name="a.h5ad", **columns):
-    return Cells(table(**columns), name)
+def samples(name="a", **columns):
+    return Rows(table(**columns), name)
+
+
+def cells(matrix=None, genes=("CD4", "CD8A", "MT-CO1"), **columns):
+    """An AnnData. Without a `matrix`, it has counts that differ in every cell."""
+    obs = table(**columns)
+    if matrix is None:
+        matrix = np.ones((len(obs), len(genes)))
+        matrix[:, 0] += np.arange(len(obs))
+        matrix[:, 1] += next(_SERIAL_NUMBERS)
+    matrix = sp.csr_matrix(np.asarray(matrix, np.float32))
+    return anndata.AnnData(matrix, obs=obs, var=pd.DataFrame(index=list(genes)))
 
 
 def sized(**sizes):
@@ -64,37 +67,20 @@ def sized(**sizes):
     return np.repeat(list(sizes), list(sizes.values())).tolist()
 
 
-def resolver(*sources, existing=None, like=None, problems=None, **options):
-    if existing is not None:
-        existing = Existing(existing.schema, existing.obs, existing.findings.get("rolled_up", {}))
-    schema = None if like is None else like.schema
-    given = Options.of(**options)
-    return Resolver(
-        sources, given, seed=given.output.seed, existing=existing, like=schema, problems=problems
-    )
+def class_names(shards):
+    """Each sample's class, or None."""
+    classes = shards.classes
+    return [classes[code] if code >= 0 else None for code in shards.labels]
 
 
-def measures(resolving, **given):
-    """Distinct cells of 100 counts in 3 genes, but for what is `given`."""
-    count = sum(resolving.sizes)
-    usual = Measures(
-        total=np.full(count, 100.0),
-        genes=np.full(count, 3, np.int32),
-        mito=np.zeros(count),
-        digest=np.arange(1, count + 1, dtype=np.uint64),
-        values=("counts",) * len(resolving.sizes),
-    )
-    return replace(usual, **given)
+def split_names(shards):
+    return shards.obs["_split"].tolist()
 
 
-def resolve(*sources, **options):
-    """The outcome. `existing` and `like` are earlier outcomes."""
-    resolving = resolver(*sources, **options)
-    resolving.candidates()
-    return resolving.finish(measures(resolving))
+def provenance(shards):
+    """What the manifest records about the last conversion."""
+    return json.loads(Path(shards.path, "manifest.json").read_text())["parts"][-1]["provenance"]
 
 
-def class_names(outcome):
-    """Each kept sample's class, or None."""
-    classes = outcome.schema.classes
-    return [classes[code] if code >= 0 else None for code in outcome.assignment.labels]
+def findings(shards):
+    return provenance(shards)["findings"]

@@ -1,21 +1,17 @@
+import logging
+
 import pandas as pd
 import pytest
-from obs_sources import Cells, cells, class_names, resolve, resolver
+from obs_sources import (
+    Rows,
+    class_names,
+    findings,
+    samples,
+)
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(text, encoding="utf-8"):
-        path = tmp_path / "table.csv"
-        path.write_bytes(text.encode(encoding))
-        return path
-
-    return save
-
-
-THREE = cells(depth=[1, 2, 3])
+THREE = samples(depth=[1, 2, 3])
 
 
 @pytest.mark.parametrize(
@@ -30,85 +26,85 @@ THREE = cells(depth=[1, 2, 3])
     ],
 )
 @pytest.mark.parametrize("label", [(), "kind"])
-def test_a_table_joins_on_the_name_however_it_was_saved(saved, text, encoding, label):
-    assert class_names(resolve(THREE, labels=saved(text, encoding), label=label)) == [
+def test_a_table_joins_on_the_name_however_it_was_saved(convert, saved, text, encoding, label):
+    assert class_names(convert(THREE, labels=saved(text, encoding), label=label)) == [
         "01",
         "1",
         "NA",
     ]
 
 
-def test_parquet_joins_on_its_index(tmp_path):
+def test_parquet_joins_on_its_index(convert, tmp_path):
     pd.DataFrame({"cluster": [7, 8]}, index=["c2", "c0"]).to_parquet(tmp_path / "t.parquet")
     with pytest.warns(ShardifyWarning, match="2 of 3 samples"):
-        outcome = resolve(THREE, labels=tmp_path / "t.parquet")
-    assert class_names(outcome) == ["8", None, "7"]
+        shards = convert(THREE, labels=tmp_path / "t.parquet")
+    assert class_names(shards) == ["8", None, "7"]
 
 
-def test_the_match_rate_is_reported(saved):
+def test_the_match_rate_is_reported(convert, saved):
     with pytest.warns(ShardifyWarning, match=r"1 of 3 samples \(33.3%\).*2 rows for no sample"):
-        outcome = resolve(THREE, labels=saved("cell,kind\nc1,a\nx,b\ny,b\n"))
-    assert outcome.findings["joined_labels"] == {"matched": 1, "samples": 3, "unused_rows": 2}
+        shards = convert(THREE, labels=saved("cell,kind\nc1,a\nx,b\ny,b\n"))
+    assert findings(shards)["joined_labels"] == {"matched": 1, "samples": 3, "unused_rows": 2}
 
 
-def test_no_match_shows_names_from_both_sides(saved):
+def test_no_match_shows_names_from_both_sides(convert, saved):
     with pytest.raises(InputError, match=r"'c0-1'.*'c0'"):
-        resolver(THREE, labels=saved("cell,kind\nc0-1,a\n"))
+        convert(THREE, labels=saved("cell,kind\nc0-1,a\n"))
 
 
-def test_names_that_are_numbers_are_told_from_labels_that_are_numbers(saved):
-    source = Cells(pd.DataFrame(index=["0", "1", "2"]))
-    outcome = resolve(source, labels=saved("cluster,cell\n1,0\n1,1\n0,2\n"))
-    assert class_names(outcome) == ["1", "1", "0"]
+def test_names_that_are_numbers_are_told_from_labels_that_are_numbers(convert, saved):
+    source = Rows(pd.DataFrame(index=["0", "1", "2"]))
+    shards = convert(source, labels=saved("cluster,cell\n1,0\n1,1\n0,2\n"))
+    assert class_names(shards) == ["1", "1", "0"]
 
 
-def test_other_columns_serve_filters_and_splits_and_are_not_taken_for_the_label(saved):
+def test_other_columns_serve_filters_and_splits_and_are_not_taken_for_the_label(convert, saved):
     path = saved("cell,score,fold\nc0,0.5,train\nc1,10,val\nc2,9.5,train\n")
-    outcome = resolve(
-        cells(cell_type=list("aaa")), labels=path, where="score > 1", split_column="fold"
+    shards = convert(
+        samples(cell_type=list("aaa")), labels=path, where="score > 1", split_column="fold"
     )
-    assert outcome.schema.label == ("cell_type",)
-    assert outcome.obs["_split"].to_dict() == {"c1": "val", "c2": "train"}
+    assert shards.schema.label == ("cell_type",)
+    assert shards.obs["_split"].to_dict() == {"c1": "val", "c2": "train"}
 
 
-def test_columns_become_numbers_only_where_nothing_is_lost(saved):
+def test_columns_become_numbers_only_where_nothing_is_lost(convert, saved):
     path = saved("cell,cell_type,score,age,plate,version\nc0,1,NA,3,01,1.1\nc1,2,0.5,,1,1.10\n")
-    obs = resolve(cells(n=[0, 1]), labels=path).obs
+    obs = convert(samples(n=[0, 1]), labels=path).obs
     assert obs["score"].fillna(-1).tolist() == [-1, 0.5]
     assert obs["age"].fillna(-1).tolist() == [3, -1]
     assert obs["plate"].tolist() == ["01", "1"]
     assert obs["version"].tolist() == ["1.1", "1.10"]
 
 
-def test_a_column_that_obs_has_too_is_kept_beside_the_tables(saved):
-    outcome = resolve(cells(cell_type=["old"]), labels=saved("cell,cell_type\nc0,new\n"))
-    assert class_names(outcome) == ["new"]
-    assert outcome.obs["cell_type_original"].tolist() == ["old"]
+def test_a_column_that_obs_has_too_is_kept_beside_the_tables(convert, saved):
+    shards = convert(samples(cell_type=["old"]), labels=saved("cell,cell_type\nc0,new\n"))
+    assert class_names(shards) == ["new"]
+    assert shards.obs["cell_type_original"].tolist() == ["old"]
 
 
-def test_rows_that_disagree_are_refused(saved):
+def test_rows_that_disagree_are_refused(convert, saved):
     with pytest.raises(InputError, match="disagree about 'c0'"):
-        resolver(THREE, labels=saved("cell,kind\nc0,a\nc0,b\n"))
+        convert(THREE, labels=saved("cell,kind\nc0,a\nc0,b\n"))
 
 
-def test_a_name_in_two_inputs_needs_a_source_column(saved):
-    sources = cells("x/a.h5ad", n=[1]), cells("x/b.h5ad", n=[1]), cells("y/b.h5ad", n=[1])
+def test_a_name_in_two_inputs_needs_a_source_column(convert, saved):
+    sources = samples("x/a.h5ad", n=[1]), samples("x/b.h5ad", n=[1]), samples("y/b.h5ad", n=[1])
     with pytest.raises(InputError, match="Add a _source column"):
-        resolver(*sources, labels=saved("cell,kind\nc0,p\n"))
+        convert(*sources, labels=saved("cell,kind\nc0,p\n"))
     with pytest.raises(InputError, match=r"'b\.h5ad' could mean any of"):
-        resolver(*sources, labels=saved("_source,cell,kind\nb.h5ad,c0,p\n"))
+        convert(*sources, labels=saved("_source,cell,kind\nb.h5ad,c0,p\n"))
     path = saved("_source,cell,kind\n/data/y/b.h5ad,c0,r\na,c0,p\nx/b.h5ad,c0,q\n")
-    assert class_names(resolve(*sources, labels=path)) == ["p", "q", "r"]
+    assert class_names(convert(*sources, labels=path)) == ["p", "q", "r"]
 
 
-def test_a_name_repeated_in_one_input_is_refused(saved):
+def test_a_name_repeated_in_one_input_is_refused(convert, saved):
     with pytest.raises(InputError, match="names in that input unique"):
-        resolver(Cells(pd.DataFrame(index=["c", "c"])), labels=saved("cell,kind\nc,p\n"))
+        convert(Rows(pd.DataFrame(index=["c", "c"])), labels=saved("cell,kind\nc,p\n"))
 
 
-def test_several_columns_need_a_header(saved):
+def test_several_columns_need_a_header(convert, saved):
     with pytest.raises(InputError, match="not with a header"):
-        resolver(THREE, labels=saved("c0,a,x\nc1,b,y\nc2,c,z\n"))
+        convert(THREE, labels=saved("c0,a,x\nc1,b,y\nc2,c,z\n"))
 
 
 @pytest.mark.parametrize(
@@ -119,11 +115,11 @@ def test_several_columns_need_a_header(saved):
         "Why;TO;From\ncase;B cell;b cell\n;unknown;junk\n",
     ],
 )
-def test_renaming_merges_classes_and_leaves_the_column(saved, text):
+def test_renaming_merges_classes_and_leaves_the_column(convert, saved, text):
     column = ["b cell ", "B cell", "junk", "T"]
-    outcome = resolve(cells(cell_type=column), rename_labels=saved(text))
-    assert class_names(outcome) == ["B cell", "B cell", None, "T"]
-    assert outcome.obs["cell_type"].tolist() == column
+    shards = convert(samples(cell_type=column), rename_labels=saved(text))
+    assert class_names(shards) == ["B cell", "B cell", None, "T"]
+    assert shards.obs["cell_type"].tolist() == column
 
 
 @pytest.mark.parametrize(
@@ -134,17 +130,28 @@ def test_renaming_merges_classes_and_leaves_the_column(saved, text):
         ("a,b,c\n", "3 columns"),
     ],
 )
-def test_an_ambiguous_renaming_is_refused(saved, text, cause):
+def test_an_ambiguous_renaming_is_refused(convert, saved, text, cause):
     with pytest.raises(InputError, match=cause):
-        resolver(cells(cell_type=["a"]), rename_labels=saved(text))
+        convert(samples(cell_type=["a"]), rename_labels=saved(text))
 
 
-def test_each_label_is_renamed_once_and_a_chain_is_reported(saved):
+def test_each_label_is_renamed_once_and_a_chain_is_reported(convert, saved):
     with pytest.warns(ShardifyWarning, match="both an old and a new label"):
-        outcome = resolve(cells(cell_type=["a", "b"]), rename_labels=saved("a,b\nb,c\n"))
-    assert class_names(outcome) == ["b", "c"]
+        shards = convert(samples(cell_type=["a", "b"]), rename_labels=saved("a,b\nb,c\n"))
+    assert class_names(shards) == ["b", "c"]
 
 
-def test_a_renaming_that_matches_nothing_is_a_warning(saved):
+def test_a_renaming_that_matches_nothing_is_a_warning(convert, saved):
     with pytest.warns(ShardifyWarning, match="renames 0 of 1 label"):
-        resolver(cells(cell_type=["a"]), rename_labels=saved("x,y\n"))
+        convert(samples(cell_type=["a"]), rename_labels=saved("x,y\n"))
+
+
+def test_of_two_columns_of_names_the_usual_header_wins_or_none_does(convert, saved, caplog):
+    source, rows = samples(depth=[1, 2]), "c1,c0,a\nc0,c1,b\n"
+    shards = convert(source, labels=saved(f"partner,barcode,kind\n{rows}"), label="kind")
+    assert class_names(shards) == ["a", "b"]
+    with pytest.raises(InputError, match="'partner', 'own' could hold the samples' names"):
+        convert(source, labels=saved(f"partner,own,kind\n{rows}"), label="kind")
+    with caplog.at_level(logging.INFO, "shardify"):
+        convert(source, labels=saved("own,copy,kind\nc0,c0,a\nc1,c1,b\n"), label="kind")
+    assert "The names are those in 'own'" in caplog.text

@@ -4,8 +4,9 @@ import re
 
 import pandas as pd
 import pytest
+from obs_sources import samples
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._resolve.ontology.obo import read_hierarchy
 
 OBO = r"""format-version: 1.2
@@ -18,7 +19,7 @@ name: cell
 ! a comment
 [Term]
 id: X:2
-name: T cell\, odd\! {source="a"} ! a remark
+name: T cell\, odd\! {source="a"} ! a comment
 alt_id: X:9
 synonym: "T \"lymphocyte\"" EXACT []
 synonym: "immune thing" BROAD []
@@ -40,13 +41,20 @@ TABLE = "child,parent\nNA,T cell\n01,T cell\nT cell,cell\nT cell,blood\ncell,\n"
 EDGES = {"NA": {"T cell"}, "01": {"T cell"}, "T cell": {"cell", "blood"}}
 
 
-def read(tmp_path, content, name="terms"):
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_hierarchy(str(tmp_path / name))
+@pytest.fixture
+def read(convert, tmp_path):
+    """Save a hierarchy file, and return the hierarchy that it gives a column of `values`."""
+
+    def read(content, values=tuple(EDGES), name="terms"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        shards = convert(samples(kind=values), no_label=True, hierarchy={"kind": tmp_path / name})
+        return shards.schema.hierarchies["kind"]
+
+    return read
 
 
-def edges(ontology):
-    return {term: set(about.parents) for term, about in ontology.terms.items() if about.parents}
+def edges(hierarchy):
+    return {term: set(parents) for term, parents in hierarchy.parents.items() if parents}
 
 
 @pytest.mark.parametrize(
@@ -54,27 +62,31 @@ def edges(ontology):
     [OBO, OBO.replace("\n", "\r\n").encode("utf-16"), gzip.compress(OBO.encode())],
     ids=["plain", "windows", "gzip"],
 )
-def test_obo_gives_names_links_and_replacements(content, tmp_path):
-    ontology = read(tmp_path, content)
-    assert edges(ontology) == {"X:2": {"X:1", "X:4"}}
-    assert ontology.get("X:2").name == "T cell, odd!"
-    assert ontology.named('T "lymphocyte"') == ["X:2"] and not ontology.named("immune thing")
-    assert ontology.get("X:3").replacement == ontology.get("X:9").replacement == "X:2"
-    assert ontology.releases == {"terms": "lab/2024"}
+def test_obo_gives_names_links_and_replacements(read, content):
+    with pytest.warns(ShardifyWarning, match="not found.*'immune thing'"):
+        hierarchy = read(content, ["X:2", "X:3", "X:9", 'T "lymphocyte"', "immune thing"])
+    assert edges(hierarchy) == {"X:2": {"X:1", "X:4"}}
+    assert hierarchy.name("X:2") == "T cell, odd!"
+    assert (
+        hierarchy.find('T "lymphocyte"') == hierarchy.find("X:3") == hierarchy.find("X:9") == "X:2"
+    )
+    assert hierarchy.releases == {"terms": "lab/2024"}
 
 
 @pytest.mark.parametrize(
     ("name", "terms"), [("hsapdv.obo", 260), ("blood_and_immune_upper_slim.obo", 1078)]
 )
-def test_real_obo_files_give_every_term_and_link(shared_data, name, terms):
+@pytest.mark.filterwarnings("ignore:.*obsolete terms have no replacement")
+def test_real_obo_files_give_every_term_and_link(read, shared_data, name, terms):
     path = shared_data / "ontology" / name
     stanzas = [s for s in path.read_text().split("\n[") if s.startswith("Term]")]
     link = r"^(?:is_a:|relationship: (?:part_of|BFO:0000050)) (\S+)(?!.*(?:gci_|all_only))"
-    ontology = read_hierarchy(str(path))
+    ids = [re.search(r"^id: (\S+)", stanza, re.M)[1] for stanza in stanzas]
+    hierarchy = read(path.read_bytes(), ids)
     assert len(stanzas) == terms
-    for stanza in stanzas:
-        about = ontology.get(re.search(r"^id: (\S+)", stanza, re.M)[1])
-        assert set(about.parents) == set(re.findall(link, stanza, re.M))
+    for term, stanza in zip(ids, stanzas, strict=True):
+        assert term in hierarchy.parents or "replaced_by:" in stanza
+        assert set(hierarchy.parents.get(term, ())) == set(re.findall(link, stanza, re.M))
 
 
 @pytest.mark.parametrize(
@@ -87,15 +99,15 @@ def test_real_obo_files_give_every_term_and_link(shared_data, name, terms):
         "parent,subtype\nT cell,NA\nT cell,01\ncell,T cell\nblood,T cell\n",
     ],
 )
-def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(content, tmp_path):
-    ontology = read(tmp_path, content)
-    assert edges(ontology) == EDGES
-    assert ontology.releases == read(tmp_path, TABLE).releases
+def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(read, content):
+    hierarchy = read(content)
+    assert edges(hierarchy) == EDGES
+    assert hierarchy.releases == read(TABLE).releases
 
 
-def test_a_parquet_table_may_hold_numbers(tmp_path):
+def test_a_parquet_table_may_hold_numbers(read):
     table = pd.DataFrame({"child": [1, 2], "parent": [2, None]})
-    assert edges(read(tmp_path, table.to_parquet())) == {"1": {"2"}}
+    assert edges(read(table.to_parquet(), ["1"])) == {"1": {"2"}}
 
 
 @pytest.mark.parametrize(
@@ -115,31 +127,40 @@ def test_a_parquet_table_may_hold_numbers(tmp_path):
         pytest.param("".join(f"t{i},t{i + 1}\n" for i in range(2000)), "limit is 1,000", id="deep"),
     ],
 )
-def test_a_bad_file_is_an_error_that_names_it(content, message, tmp_path):
+def test_a_bad_file_is_an_error_that_names_it(read, content, message):
     with pytest.raises(InputError, match=message) as caught:
-        read(tmp_path, content, "lab.txt")
+        read(content, name="lab.txt")
     assert "lab.txt" in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("original", [OBO, TABLE], ids=["obo", "table"])
-@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 def test_a_mangled_file_is_read_or_refused(original, tmp_path):
     rng = random.Random(0)
     noise = [bytes([byte]) for byte in b'\0\xff\n\t ,;:"\\!{}[]='] + [b"[Term]\n", b"is_a: X:2\n"]
-    outcomes = set()
+    path, outcomes = tmp_path / "terms", set()
     for _ in range(400):
         content = original.encode()
         for _ in range(rng.randint(1, 5)):
             at = rng.randrange(len(content) + 1)
             content = content[:at] + rng.choice(noise) + content[at + rng.choice([0, 1, 9, 99]) :]
+        path.write_bytes(content)
         try:
-            outcomes.add(bool(read(tmp_path, content).terms))
+            # The parser is called directly, since 400 conversions would take too long.
+            outcomes.add(bool(read_hierarchy(str(path)).terms))
         except InputError as error:
             assert "terms" in str(error)
             outcomes.add(None)
     assert outcomes == {True, None}
 
 
-def test_a_parent_spelled_in_two_ways_is_warned_about(tmp_path):
+def test_a_parent_spelled_in_two_ways_is_warned_about(read):
     with pytest.warns(ShardifyWarning, match="'T cell', 't  Cell.'"):
-        read(tmp_path, "CD4,T cell\nCD8,t  Cell.\n")
+        read("CD4,T cell\nCD8,t  Cell.\n", ["CD4"])
+
+
+def test_parents_by_id_of_children_by_name_are_refused(convert, saved):
+    path = saved("id,label,parent\n1,blood,\n2,lymphoid,1\n3,T,2\n4,B,2\n")
+    with pytest.raises(InputError, match="'parent' are found in 'id', and not in 'label'"):
+        convert(samples(cell_type=["T", "B"]), hierarchy={"cell_type": path})

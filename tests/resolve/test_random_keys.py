@@ -19,7 +19,9 @@ def test_distinct_numbers_never_share_a_key():
 
 def test_seeds_and_purposes_give_unrelated_keys():
     rows = np.arange(20_000)
-    keys = [random_keys(rows, seed, purpose) / 2**64 for seed in (0, 1) for purpose in ("val", "test")]
+    keys = [
+        random_keys(rows, seed, purpose) / 2**64 for seed in (0, 1) for purpose in ("val", "test")
+    ]
     correlations = np.corrcoef([rows, *keys, np.roll(keys[0], 1)])
     assert np.abs(correlations - np.eye(6)).max() < 0.03
     assert stats.kstest(keys[0], "uniform").pvalue > 0.001
@@ -35,7 +37,9 @@ def test_each_stratum_gives_exactly_its_count():
 
 def test_every_subset_of_rows_is_equally_likely():
     rows, strata = np.arange(5), np.zeros(5, int)
-    subsets = [choose_rows(rows, strata, np.array([2]), seed, "val") @ 2**rows for seed in range(1500)]
+    subsets = [
+        choose_rows(rows, strata, np.array([2]), seed, "val") @ 2**rows for seed in range(1500)
+    ]
     counts = np.unique(subsets, return_counts=True)[1]
     assert len(counts) == 10
     assert stats.chisquare(counts).pvalue > 0.001

@@ -3,9 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import Hierarchy, InputError, ShardifyWarning
 from shardify._resolve.labels.roll_up import roll_up
-from shardify._schema.hierarchy import Hierarchy
 
 BLOOD = Hierarchy(
     (),
@@ -46,11 +45,11 @@ def test_a_small_class_joins_an_ancestor_that_is_a_class():
     assert moves({"CD4": 1, "lymphocyte": 50, "B": 50}, "10") == {"CD4": "lymphocyte"}
 
 
-def test_what_is_left_at_the_top_joins_its_closest_kin():
+def test_what_is_left_at_the_top_joins_its_closest_relative():
     assert moves({"CD4": 1, "CD8": 50, "B": 20, "neuron": 10}, "10") == {"CD4": "T", "CD8": "T"}
 
 
-def test_a_small_class_without_kin_is_warned_about():
+def test_a_small_class_without_relatives_is_warned_about():
     with pytest.warns(ShardifyWarning, match="'odd' stays under 10"):
         assert moves({"odd": 1, "B": 10}, "10") == {}
 

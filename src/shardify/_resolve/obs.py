@@ -80,7 +80,7 @@ class InputSamples:
             with problems.tolerated():
                 expression = Expression(text)
                 if self.require(expression.columns, flag, problems):
-                    return np.asarray(expression.evaluate(self.obs, schema), bool)
+                    return np.asarray(expression.evaluate(self.obs, schema.encoders), bool)
         return None
 
     def _missing_column_message(self, source: int, column: str, flag: str) -> str:

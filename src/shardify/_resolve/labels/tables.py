@@ -148,12 +148,12 @@ def _match_rows(
     shared = np.flatnonzero(np.bincount(found + 1)[1:] > 1)
     if len(shared):
         rows = np.flatnonzero(found == shared[0])[:2]
-        in_two_sources = len(set(samples.source_of(rows))) > 1
-        remedy = "Add a _source column that names each row's input"
+        remedy = "Make the names in that input unique, or drop these rows"
+        if len(set(samples.source_of(rows))) > 1:
+            remedy = "Add a _source column that names each row's input"
         raise InputError(
             f"{path}: {counted(len(shared), 'name')} could mean several samples, such as "
-            f"{samples.describe(rows[0])} and {samples.describe(rows[1])}. "
-            f"{remedy if in_two_sources else 'Make the names in that input unique, or drop these rows'}."
+            f"{samples.describe(rows[0])} and {samples.describe(rows[1])}. {remedy}."
         )
     return found
 

@@ -13,8 +13,8 @@ from shardify._core.errors import InputError, listing, warn
 from shardify._resolve.labels.tables import find_two_columns
 from shardify._resolve.ontology.terms import FileOntology, Term, fold_name
 from shardify._schema.encoders import text
-from shardify._tables.text import read_bytes
-from shardify._tables.user_tables import read_lines, read_table
+from shardify._tables.text import read_bytes, read_lines
+from shardify._tables.user_tables import is_parquet, read_table
 
 MAX_TERMS = 5_000_000
 MAX_DEPTH = 1_000
@@ -55,9 +55,9 @@ def read_hierarchy(path: str) -> FileOntology:
 
 
 def _is_obo(path: str) -> bool:
-    start = next(read_bytes(path), b"")
-    if start.startswith(b"PAR1"):
+    if is_parquet(path):
         return False
+    start = next(read_bytes(path), b"")
     if start.lstrip().startswith((b"<?xml", b"<rdf:", b'{\n  "graphs"', b'{"graphs"')):
         raise InputError(f"{path} is OWL, XML or JSON. Give the ontology's .obo file instead.")
     lines = (line.strip() for line in islice(read_lines(path), 10_000))
