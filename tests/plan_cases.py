@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from shardify._sampling.plan import Plan, Sampling
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
-from shardify._sampling.state import Progress
+from shardify._sampling.steps import Progress
 
 
 def population_of(counts, classes=None, *, unlabelled=0, naming=None):
@@ -20,7 +21,7 @@ def population_of(counts, classes=None, *, unlabelled=0, naming=None):
 
 
 def plan_of(counts, **arguments):
-    return Plan(population_of(counts), Sampling(**arguments))
+    return Plan(population_of(counts), SamplingOptions(**arguments))
 
 
 def batches_of(plan, progress=0, rank=0, world_size=1):
@@ -46,7 +47,7 @@ class Case:
     labels: np.ndarray
     """The class of each position, and -1 where the population has none."""
     weights: tuple[int, ...]
-    sampling: Sampling
+    sampling: SamplingOptions
     world_size: int
 
     @cached_property
@@ -90,7 +91,7 @@ def _random_case(rng):
     counts = rng.choice([1, 1, 2, 3, 5, 9, 20, 60, 200], k)
     skewed, with_zeros = rng.choice([1, 1, 2, 5, 1000], k), [1, *rng.integers(0, 3, k - 1)]
     weights = tuple(map(int, [counts, [1] * k, skewed, with_zeros][rng.integers(4)]))
-    sampling = Sampling(
+    sampling = SamplingOptions(
         batch_size=int(rng.choice([1, 2, 3, 4, 7, 16, 64])),
         ratios={str(code): weight for code, weight in enumerate(weights)},
         epoch_size=int(counts.sum() if rng.random() < 0.4 else rng.integers(1, 400)),

@@ -12,8 +12,7 @@ import pytest
 import scanpy as sc
 import torch
 
-from shardify import Dense, Sparse, Tokens, convert, wds_loader
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import Dense, InputError, ShardifyWarning, Sparse, Tokens, convert, wds_loader
 
 MOUSE, POSITIONS = "h5ad/mouse_cellxgene.h5ad", "genes/gene_coordinates_mus_musculus.csv.gz"
 
@@ -34,6 +33,7 @@ def columns_in(adata, shards):
     return [adata.var["ensembl_id"].tolist().index(gene) for gene in shards.var.index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Dense, Sparse])
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
 def test_normalised_and_logged_genes_equal_scanpys(mouse, shards, kind, dtype, rtol):
@@ -88,6 +88,7 @@ def test_random_tokens_are_the_same_after_a_resume_and_new_in_the_next_epoch(sha
     assert (first != second).any(dim=1).all()
 
 
+@pytest.mark.slow
 def test_genes_that_a_file_lacks_are_masked_and_never_drawn_as_zeros(mouse, tmp_path):
     inputs = [mouse[:100].copy(), mouse[100:200, :800].copy()]
     shards = convert(inputs, tmp_path / "out", label="cell_type")
@@ -106,6 +107,7 @@ def test_scaled_values_are_not_normalised_again(shared_data, tmp_path):
         wds_loader(shards, collate=Dense(normalize=1e4))
 
 
+@pytest.mark.slow
 def test_the_transformer_example_learns_mouse_cell_types(shared_data, monkeypatch, capsys, request):
     # torch's threads spin while they wait, which is very slow beside other test processes.
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

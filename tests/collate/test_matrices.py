@@ -6,10 +6,9 @@ import pytest
 import torch
 from batches import context_of, random_counts, run
 
+from shardify import Dense, InputError, ShardifyWarning, Sparse
 from shardify._collate.collators import as_collator
 from shardify._collate.dtypes import BFLOAT16, narrow
-from shardify._collate.matrices import Dense, Sparse
-from shardify._core.errors import InputError, ShardifyWarning
 from shardify._schema.columns import SparseRows
 
 both = pytest.mark.parametrize("kind", [Dense, Sparse])

@@ -4,8 +4,7 @@ import torch
 from batches import Batch, context_of, random_counts, run
 from torch.nn.utils.rnn import pad_sequence
 
-from shardify._collate.pad import Pad
-from shardify._core.errors import InputError
+from shardify import InputError, Pad
 
 
 def ragged(lengths, tail=(), dtype="float32"):

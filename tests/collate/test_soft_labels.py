@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from batches import run
 
-from shardify._collate.pad import Pad
-from shardify._collate.soft_labels import SoftLabels
-from shardify._core.errors import InputError
+from shardify import InputError, Pad, SoftLabels
 
 CLASSES = ("neg", "pos")
 SOFT = SoftLabels(score="score", targets={"pos": (0.5, 1), "*": 0})

@@ -1,12 +1,12 @@
 import pickle
+import pickletools
 
 import numpy as np
 import pandas as pd
 import pytest
 from batches import Batch, context_of, make_var, random_counts, run
 
-from shardify._collate.tokens.collator import Tokens
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning, Tokens
 
 RNG = np.random.default_rng(0)
 NAMES = {f"G{i}": int(token) + 4 for i, token in enumerate(RNG.permutation(300)) if i % 7}
@@ -126,6 +126,7 @@ def test_random_choices_are_uniform(options, shares):
 RANDOM = Tokens.scdataloader(how="random expr", max_len=20, add_zero_genes=4, n_bins=11)
 
 
+@pytest.mark.slow
 def test_random_choices_depend_on_the_cells_seed_alone():
     x = random_counts(4)
     collate = RANDOM.bind(context_of({"x": x})).collate
@@ -146,6 +147,7 @@ def test_the_draws_of_a_seed_are_pinned_so_that_saved_states_outlive_upgrades():
     assert batch["x"][0, ::3].tolist() == [8, 6, 7, 7, 3, 4, 4, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["most expr", "random expr", "all"])
 def test_scdataloader_preset(how):
     x = np.pad(random_counts(5), ((0, 0), (0, 10)))
@@ -195,6 +197,7 @@ def test_geneformer_without_special_tokens_fills_its_length_with_genes():
     assert (preset.k, preset.start_token, preset.end_token) == (2048, None, None)
 
 
+@pytest.mark.slow
 def test_scgpt_preset():
     x = random_counts(8)
     x[2] = np.arange(300) == 8
@@ -210,6 +213,7 @@ def test_scgpt_preset():
         assert ((low <= real(batch, "x", i)[1:]) & (real(batch, "x", i)[1:] <= high)).all()
 
 
+@pytest.mark.slow
 def test_tied_values_spread_over_their_bins_as_in_scgpt():
     cell = np.float32([0] + [1] * 200 + [2] * 70 + [5] * 29)
     edges = np.quantile(cell[1:], np.linspace(0, 1, 50))
@@ -220,6 +224,7 @@ def test_tied_values_spread_over_their_bins_as_in_scgpt():
     np.testing.assert_allclose(np.bincount(bins.ravel()), np.bincount(want.ravel()), rtol=0.15)
 
 
+@pytest.mark.slow
 def test_layers_give_their_values_at_the_same_genes():
     x, spliced = random_counts(9) + 1, random_counts(10)
     collator = Tokens(k=30, normalize=50, depth="umis", dtype="float16", end_token=9, pad_value=-1)
@@ -286,3 +291,14 @@ def test_a_collator_pickles_and_its_repr_is_short_but_tells_vocabularies_apart()
 def test_bad_options_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         Tokens(**options)
+
+
+def test_a_pickle_names_no_private_class_and_gives_the_same_collator():
+    collator = Tokens.geneformer(["<pad>", "<cls>", "G1", "G0"], medians={"G0": 2.0, "G1": 0.5})
+    pickled = pickle.dumps(collator, protocol=2)
+    names = {name for op, name, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
+    assert names == {"shardify Tokens"}
+    loaded = pickle.loads(pickled)
+    assert (loaded, hash(loaded), repr(loaded)) == (collator, hash(collator), repr(collator))
+    counts = random_counts(0)
+    assert np.array_equal(run(loaded, counts)["genes"], run(collator, counts)["genes"])

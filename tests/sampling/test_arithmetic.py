@@ -3,13 +3,13 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from shardify._sampling import kernels
-from shardify._sampling.arithmetic import MAX_TOTAL, floor_sums, systematic, whole_weights
+from shardify._sampling.arithmetic import MAX_TOTAL, floor_sums, round_shares, whole_weights
 
 
 def test_rounding_is_exactly_unbiased_over_all_offsets():
     weights = np.array([1, 7, 1000, 3, 0, 12])
     for total in (5, 64, 1000):
-        assert np.array_equal(systematic(total, weights, np.arange(1023)), total * weights)
+        assert np.array_equal(round_shares(total, weights, np.arange(1023)), total * weights)
 
 
 def test_rounding_agrees_with_python_integers_where_int64_would_overflow():
@@ -20,7 +20,7 @@ def test_rounding_agrees_with_python_integers_where_int64_would_overflow():
         offset = int(rng.integers(edges[-1]))
         floors = [(total * edge + offset) // edges[-1] for edge in edges]
         expected = [high - low for low, high in pairwise(floors)]
-        assert systematic(total, weights, np.array([offset])).tolist() == expected
+        assert round_shares(total, weights, np.array([offset])).tolist() == expected
 
 
 def test_floor_sums_equal_the_plain_sums():

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, joined, plan_of, population_of, random_cases, steps_of
 
-from shardify._core.errors import InputError
-from shardify._sampling.plan import Plan, Sampling
-from shardify._sampling.state import Progress
+from shardify import InputError
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
+from shardify._sampling.steps import Progress
 
 
 def cases(seed, count):
@@ -92,9 +93,12 @@ def test_oversampling_reaches_every_sample_and_undersampling_repeats_none():
 
 def test_the_unlabelled_are_no_class():
     population = population_of([4, 4], unlabelled=20)
-    assert np.concatenate(batches_of(Plan(population, Sampling(4, classes_per_batch=2)))).max() < 8
+    assert (
+        np.concatenate(batches_of(Plan(population, SamplingOptions(4, classes_per_batch=2)))).max()
+        < 8
+    )
     with pytest.raises(InputError, match=r"classes_per_batch=3 .* give 2"):
-        Plan(population, Sampling(6, classes_per_batch=3))
+        Plan(population, SamplingOptions(6, classes_per_batch=3))
 
 
 def test_undersampling_repeats_no_sample_or_is_refused():

@@ -20,8 +20,8 @@ from shardify import (
 )
 
 
-def due(weights, caps, size):
-    """Each class's exact draws an epoch: by weight, with what passes a cap shared out again."""
+def exact_draws(weights, caps, size):
+    """Each class's draws in an epoch: by weight, with draws above a cap given to the others."""
     full = set()
     while True:
         left = size - sum(caps[c] for c in full)
@@ -39,7 +39,7 @@ def capped_cases(seed, count):
         caps = (case.counts * limit * (np.array(case.weights) > 0)).tolist()
         size = int(rng.integers(min(sum(caps), 60))) + 1
         case = case.using(ratios=MaxRepeats(limit, case.sampling.ratios), epoch_size=size)
-        yield case, limit, due(case.weights, caps, size)
+        yield case, limit, exact_draws(case.weights, caps, size)
 
 
 def test_every_epoch_keeps_the_cap_the_quotas_and_even_coverage():
@@ -56,6 +56,7 @@ def test_every_epoch_keeps_the_cap_the_quotas_and_even_coverage():
             assert case.spread(times) <= 1
 
 
+@pytest.mark.slow
 def test_rounding_favours_no_class_whether_or_not_the_cap_binds():
     for case, _, draws in capped_cases(2, 15):
         drawn = np.concatenate([b for epoch in range(150) for b in batches_of(case.plan, epoch)])
@@ -104,7 +105,7 @@ def test_a_class_held_to_one_place_a_batch_does_not_push_others_past_the_cap():
     plan = plan_of([900, 100, 4], batch_size=8, classes_per_batch=2, ratios=MaxRepeats(3))
     drawn = np.concatenate(batches_of(plan))
     assert np.histogram(drawn, [0, 900, 1000, 1004])[0].tolist() == [312, 300, 12]
-    assert "cuts an epoch from 1,004 samples to 624" in plan.remarks()[0]
+    assert "cuts an epoch from 1,004 samples to 624" in plan.warnings()["shortened"]
 
 
 def test_ranks_round_an_epoch_down_where_rounding_up_would_pass_the_cap():

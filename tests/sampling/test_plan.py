@@ -18,12 +18,11 @@ from plan_cases import (
     steps_of,
 )
 
-from shardify._core.errors import InputError
-from shardify._sampling.plan import Plan, Sampling
-from shardify._sampling.policies import Schedule
+from shardify import InputError, Schedule
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
-from shardify._sampling.state import Progress
-from shardify._sampling.steps import Unshareable
+from shardify._sampling.steps import Progress, Unshareable
 
 
 def as_lists(steps):
@@ -98,7 +97,7 @@ def test_ranks_take_equal_steps_and_together_draw_the_epoch_without_padding():
             continue
         steps = steps_of(case.plan, 0, ranks)
         assert len(steps) == case.plan.steps(0, ranks) == math.ceil(size / (batch * ranks))
-        assert all(0 < len(hand) <= batch for step in steps for hand in step)
+        assert all(0 < len(one) <= batch for step in steps for one in step)
         assert len(joined(steps)) == size
         assert np.array_equal(np.sort(joined(steps)), np.sort(joined(steps_of(case.plan, 0, 1))))
 
@@ -108,7 +107,7 @@ def test_ranks_take_equal_steps_and_together_draw_the_epoch_without_padding():
 def test_no_batch_is_a_lone_sample_if_two_closing_steps_can_avoid_it(batch, ranks, shuffle):
     for size in range(ranks, 3 * batch * ranks):
         steps = steps_of(plan_of([size], batch_size=batch, shuffle=shuffle), 0, ranks)
-        last = [len(hand) for step in steps[-2:] for hand in step]
+        last = [len(one) for step in steps[-2:] for one in step]
         assert min(last) >= 2 or sum(last) < 2 * len(last)
 
 
@@ -121,28 +120,16 @@ def test_drop_last_keeps_only_full_steps_and_refuses_an_epoch_without_one():
                 plan.steps(0, case.world_size)
             continue
         steps = steps_of(plan, 0, case.world_size)
-        assert [len(hand) for step in steps for hand in step] == [batch] * expected * len(steps[0])
+        assert [len(one) for step in steps for one in step] == [batch] * expected * len(steps[0])
 
 
 def test_the_order_is_pinned_because_saved_states_depend_on_it():
     population = Population.from_runs(["a", "b"], [0, 1, 0], [0, 200, 300], [200, 3, 100])
-    sampling = Sampling(batch_size=4, ratios={"a": 3, "b": 1}, shuffle_buffer=128, seed=7)
+    sampling = SamplingOptions(batch_size=4, ratios={"a": 3, "b": 1}, shuffle_buffer=128, seed=7)
     plan = Plan(population, sampling)
     window = next(plan.windows(Progress(2), 1, 2))
-    assert window.positions[:12].tolist() == [
-        27,
-        48,
-        324,
-        201,
-        74,
-        202,
-        33,
-        321,
-        200,
-        109,
-        110,
-        125,
-    ]
+    expected = [27, 48, 324, 201, 74, 202, 33, 321, 200, 109, 110, 125]
+    assert window.positions[:12].tolist() == expected
     assert window.seeds[0] == 7718207733453536870
     assert batches_of(plan, 2, 1, 2)[-1].tolist() == [326, 79, 29]
     assert (
@@ -184,11 +171,11 @@ def test_on_other_world_sizes_the_rest_is_drawn_once_and_any_loss_is_counted():
     for case in shareable_cases(9, 120):
         plan, progress, drawn, lost = case.plan, Progress(), Counter(), 0
         worlds = [case.world_size, *rng.choice([1, 2, 3, 5], 3).tolist()]
-        for stint, ranks in enumerate(worlds, 1):
+        for segment, ranks in enumerate(worlds, 1):
             steps, lost = steps_of(plan, progress, ranks), plan.lost(progress, ranks)
             assert len(steps) == plan.remaining(progress, ranks)
-            assert all(len(hand) for step in steps for hand in step)
-            taken = len(steps) if stint == len(worlds) else int(rng.integers(len(steps) + 1))
+            assert all(len(one) for step in steps for one in step)
+            taken = len(steps) if segment == len(worlds) else int(rng.integers(len(steps) + 1))
             drawn.update(joined(steps[:taken]).tolist())
             progress = progress.advance(ranks, taken)
             if taken == len(steps):
@@ -214,7 +201,7 @@ def test_a_resize_near_the_end_loses_samples_only_if_there_are_fewer_than_ranks(
             steps = steps_of(plan, progress, ranks)
             assert plan.lost(progress, ranks) == (left if left < ranks else 0)
             assert len(steps) == (0 if left < ranks else math.ceil(left / (batch * ranks)))
-            assert all(0 < len(hand) <= batch for step in steps for hand in step)
+            assert all(0 < len(one) <= batch for step in steps for one in step)
             assert all(len(w.offsets) <= 3 for w in plan.windows(progress, 0, ranks))
             drawn += joined(steps[:1]).tolist()
             progress = progress.advance(ranks, len(steps[:1]))
@@ -261,7 +248,9 @@ def test_a_rare_class_is_spread_over_the_whole_epoch():
 
 def test_every_window_takes_from_the_runs_of_a_class_in_proportion():
     population = Population.from_runs(["a"], [0] * 3, [0, 60_000, 90_000], [60_000, 30_000, 10_000])
-    for window in Plan(population, Sampling(100, shuffle_buffer=5000)).windows(Progress(), 0, 1):
+    for window in Plan(population, SamplingOptions(100, shuffle_buffer=5000)).windows(
+        Progress(), 0, 1
+    ):
         taken = np.histogram(window.positions, [0, 60_000, 90_000, 100_000])[0]
         assert abs(taken - [3000, 1500, 500]).max() < 25
 
@@ -300,13 +289,13 @@ def test_without_shuffle_ranks_get_ascending_positions_and_each_comes_once():
             assert all((np.diff(np.concatenate(own)) > 0).all() for own in zip(*steps, strict=True))
 
 
-def test_only_natural_ratios_deliver_the_unlabelled_and_they_say_so():
+def test_only_natural_ratios_deliver_the_unlabelled_and_warn_of_them():
     population = population_of([6, 2], unlabelled=4)
-    natural, balanced = (Plan(population, Sampling(4, r)) for r in ("natural", "balanced"))
+    natural, balanced = (Plan(population, SamplingOptions(4, r)) for r in ("natural", "balanced"))
     assert sorted(np.concatenate(batches_of(natural))) == list(range(12))
-    assert "ignore_index=-1" in natural.remarks()[0]
+    assert "ignore_index=-1" in natural.warnings()["unlabelled"]
     assert np.concatenate(batches_of(balanced)).max() < 8
-    assert not balanced.remarks()
+    assert not balanced.warnings()
 
 
 def test_an_empty_population_is_refused():
@@ -314,6 +303,7 @@ def test_an_empty_population_is_refused():
         plan_of([0, 0])
 
 
+@pytest.mark.slow
 def test_planning_imports_neither_torch_nor_pandas():
     code = (
         "import sys, shardify._sampling.samplers, shardify._sampling.plan;"

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, population_of, random_cases
 
-from shardify._core.errors import InputError
-from shardify._sampling.plan import Plan, Sampling
+from shardify import InputError
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
-from shardify._sampling.state import Progress
+from shardify._sampling.steps import Progress
 
 
 def members(population):
@@ -21,7 +22,7 @@ def test_a_subset_keeps_that_much_of_each_class_and_the_same_in_every_epoch(amou
             max(round(n * amount), 1) if amount < 1 else min(n, amount) for n in case.counts
         ]
         assert case.tally(np.unique(kept)).tolist() == expected
-        plan = Plan(subset, Sampling(8))
+        plan = Plan(subset, SamplingOptions(8))
         for epoch in (0, 1):
             assert np.array_equal(np.sort(np.concatenate(batches_of(plan, epoch))), kept)
 
@@ -43,7 +44,7 @@ def test_a_subset_is_a_fraction_or_a_count(amount):
 def test_classes_that_cut_across_stored_runs_mix_them_and_still_read_in_order():
     donors = np.random.default_rng(0).integers(2, size=80_000)
     population = Population.from_labels(["d0", "d1"], donors, run_starts=np.arange(4) * 20_000)
-    plan = Plan(population, Sampling(ratios="balanced", shuffle_buffer=8192))
+    plan = Plan(population, SamplingOptions(ratios="balanced", shuffle_buffer=8192))
     positions = next(plan.windows(Progress(), 0, 1)).positions
     assert abs(np.bincount(positions // 20_000) / 8192 - 0.25).max() < 0.01
     assert (np.diff(np.sort(positions)) > 20).sum() < 200

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._sampling.ranks import find_rank
 
 

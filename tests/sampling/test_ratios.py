@@ -6,9 +6,8 @@ import pandas as pd
 import pytest
 from plan_cases import batches_of, plan_of, population_of, random_cases
 
-from shardify._core.errors import InputError
-from shardify._sampling.plan import Plan, Sampling
-from shardify._sampling.policies import (
+from shardify import (
+    InputError,
     MaxRepeats,
     MaxSamples,
     Nested,
@@ -17,6 +16,8 @@ from shardify._sampling.policies import (
     Subtree,
     Temperature,
 )
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 
 CELLS = {"T": 10, "CD4": 30, "CD8": 60, "NKT": 100, "NK": 100, "B": 50, "Treg": 0}
 JOINT = {("B", "d1"): 5, ("T", "d1"): 50, ("T", "d2"): 1, ("T", "d3"): 9, ("T", "d4"): 0}
@@ -33,7 +34,7 @@ class Names:
 
 def named_plan(ratios, counts=CELLS, naming=Names):
     population = population_of(list(counts.values()), list(counts), naming=naming)
-    return Plan(population, Sampling(ratios=ratios))
+    return Plan(population, SamplingOptions(ratios=ratios))
 
 
 def shares(ratios, counts=CELLS):
@@ -179,7 +180,7 @@ def test_a_schedule_changes_the_ratios_with_the_epoch(stages):
 
 
 def test_the_summary_gives_what_the_epoch_draws():
-    plan = Plan(population_of([90, 0, 10], unlabelled=20), Sampling(16, "balanced"))
+    plan = Plan(population_of([90, 0, 10], unlabelled=20), SamplingOptions(16, "balanced"))
     assert plan.summary().to_dict("index") == {
         "0": {"size": 90, "share": 0.5, "draws": 60, "repeats": 60 / 90},
         "1": {"size": 0, "share": 0, "draws": 0, "repeats": 0},
@@ -188,16 +189,22 @@ def test_the_summary_gives_what_the_epoch_draws():
     }
 
 
-def test_a_class_that_repeats_more_than_100_times_is_remarked_on():
-    assert not plan_of([199, 1], ratios="balanced").remarks()
-    (remark,) = plan_of([999, 1], ratios=Schedule(["natural", "balanced"])).remarks()
-    assert "'1' will repeat more than 100 times an epoch (up to 500)" in remark
+def test_a_class_that_repeats_more_than_100_times_is_warned_of():
+    assert not plan_of([199, 1], ratios="balanced").warnings()
+    (warning,) = plan_of([999, 1], ratios=Schedule(["natural", "balanced"])).warnings().values()
+    assert "'1' will repeat more than 100 times an epoch (up to 500)" in warning
 
 
 def test_class_weights_undo_the_imbalance_that_the_ratios_leave():
     population = population_of([90, 0, 10], unlabelled=20)
-    assert Plan(population, Sampling()).class_weights() == pytest.approx([100 / 180, 0, 100 / 20])
-    assert Plan(population, Sampling(ratios="balanced")).class_weights().tolist() == [1, 0, 1]
+    assert Plan(population, SamplingOptions()).class_weights() == pytest.approx(
+        [100 / 180, 0, 100 / 20]
+    )
+    assert Plan(population, SamplingOptions(ratios="balanced")).class_weights().tolist() == [
+        1,
+        0,
+        1,
+    ]
 
 
 def test_an_epoch_past_the_limit_is_refused_at_once():
@@ -237,7 +244,7 @@ def test_policies_survive_pickling():
 )
 def test_bad_arguments_are_refused_by_name(arguments, message):
     with pytest.raises(InputError, match=message):
-        Sampling(**arguments)
+        SamplingOptions(**arguments)
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,16 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._sampling import samplers
-from shardify._sampling.labels import encode_labels
-from shardify._sampling.samplers import BalancedBatchSampler, DistributedBalancedSampler
+from shardify import BalancedBatchSampler, DistributedBalancedSampler, InputError, ShardifyWarning
 
 LABELS = np.repeat(["b", "a", "c"], [80, 15, 6])
 
 
-def test_the_docstrings_examples_hold():
-    assert doctest.testmod(samplers) == (0, 4)
+@pytest.mark.parametrize("kind", [BalancedBatchSampler, DistributedBalancedSampler])
+def test_the_docstrings_examples_hold(kind):
+    parser, name = doctest.DocTestParser(), kind.__name__
+    examples = parser.get_doctest(kind.__doc__, {name: kind}, name, None, None)
+    assert tuple(doctest.DocTestRunner().run(examples)) == (0, 2)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,10 @@ def test_the_docstrings_examples_hold():
     ],
 )
 def test_labels_of_any_type_become_sorted_classes(labels, classes, codes):
-    got = encode_labels(labels)
-    assert (got[0], got[1].tolist()) == (classes, codes)
+    assert DistributedBalancedSampler(labels).classes == classes
+    for code, name in enumerate(classes):
+        alone = DistributedBalancedSampler(labels, ratios={name: 1, "*": 0})
+        assert set(alone) == {index for index, own in enumerate(codes) if own == code}
 
 
 @pytest.mark.parametrize("labels", ["cell_type", 5, [], {"a": 1}, np.zeros((2, 2, 2)), [[[1]]]])
@@ -138,7 +140,7 @@ def test_rows_with_different_numbers_of_labels_are_refused():
         DistributedBalancedSampler([["a"], ["a", "b"], ["b", "c"]])
 
 
-def test_a_dataset_sorted_by_donor_is_mixed_as_by_a_true_shuffle():
+def test_a_dataset_sorted_by_donor_gives_batches_as_many_donors_as_random_ones():
     donors = np.arange(200_000) // 1000
     labels = np.arange(200_000) % 2
     batches = islice(BalancedBatchSampler(labels, batch_size=256), 200)
@@ -146,6 +148,7 @@ def test_a_dataset_sorted_by_donor_is_mixed_as_by_a_true_shuffle():
     assert ours > 0.99 * 200 * (1 - (1 - 1 / 200) ** 256)
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_24_samples():
     labels = np.zeros(2**24 + 1000, np.int8)
     labels[-1000:] = 1
@@ -153,6 +156,7 @@ def test_more_than_two_to_the_24_samples():
     assert sorted(index for index in sampler if labels[index]) == list(range(2**24, len(labels)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("batched", [True, False])
 def test_a_stateful_data_loader_resumes_with_the_next_batch(batched, workers):

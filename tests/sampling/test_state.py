@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from plan_cases import batches_of, plan_of
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._sampling.plan import Plan, Sampling
-from shardify._sampling.policies import Schedule, Temperature
+from shardify import InputError, Schedule, ShardifyWarning, Temperature
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 
@@ -18,7 +18,7 @@ RUNS = np.array([[0, 0, 30], [1, 30, 10], [0, 40, 8], [2, 48, 8]])
 
 def plan_for(arguments, parts):
     population = Population.from_runs(["a", "b", "c"], *RUNS[: 2 * parts].T)
-    return Plan(population, Sampling(**{"batch_size": 8, **arguments}))
+    return Plan(population, SamplingOptions(**{"batch_size": 8, **arguments}))
 
 
 def cursor_of(parts=("first",), **arguments):

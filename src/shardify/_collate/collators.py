@@ -1,16 +1,17 @@
-"""From the loader's `collate` argument to a collator."""
+"""Turning the loader's `collate=` argument into a collator."""
 
 from collections.abc import Iterable
 
 from shardify._collate.base import Collator
-from shardify._collate.matrices import Dense, Sparse
-from shardify._collate.pad import Pad
+from shardify._collate.dense import Dense
+from shardify._collate.padding import Pad
+from shardify._collate.sparse import Sparse
 from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 
 
 def as_collator(collate: str | Collator | None, fields: Iterable[Field]) -> Collator:
-    """The collator that `collate` stands for, given the fields that are being loaded."""
+    """Return the collator that `collate` stands for, given the fields that are being loaded."""
     if isinstance(collate, Collator):
         return collate
     if collate is None or collate == "dense":

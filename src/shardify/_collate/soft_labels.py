@@ -1,4 +1,4 @@
-"""Targets computed from the class and a score."""
+"""The `SoftLabels` collator, which adds a target computed from the class and a score."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify._collate.base import Collation, Collator, Samples, ShardSetInfo
-from shardify._collate.checks import check_keys
+from shardify._collate.base import Collation, Collator, Samples, ShardSetInfo, check_keys
 from shardify._collate.collators import as_collator
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.public import public
@@ -25,8 +24,8 @@ class SoftLabels(Collator):
 
     Attributes:
         score: A field that holds one number for each sample.
-        targets: For each class, a constant, or a pair: the targets at a score of 0 and of 1, on
-            the line through which every other score falls. `"*"` stands for the classes not named.
+        targets: For each class, a constant, or a pair `(a, b)` for `a + (b - a) * score`. `"*"`
+            stands for the classes that are not named.
         collate: The collator for the fields.
     """
 
@@ -44,30 +43,30 @@ class SoftLabels(Collator):
                     f"The target of {name!r} must be a number or a pair of them, not {target!r}."
                 )
 
-    def bind(self, context: ShardSetInfo) -> Collation:
-        self._check_score(context)
-        check_keys(["target"], context)
-        low, high = self._by_class(context.classes)
+    def bind(self, info: ShardSetInfo) -> Collation:
+        self._check_score(info)
+        check_keys(["target"], info)
+        low, high = self._by_class(info.classes)
         rise = high - low
-        inner = as_collator(self.collate, context.fields).bind(context)
+        inner = as_collator(self.collate, info.fields).bind(info)
 
         def collate(samples: Samples) -> dict[str, Any]:
             batch, labels = inner.collate(samples), samples.labels
             slopes = rise[labels]
-            # A class with a constant target may have no scores: NaN must not spread from them.
+            # A class with a constant target may lack scores, and their NaN must not spread.
             scores = np.where(slopes != 0, _scores(batch[self.score]), 0)
             if not np.isfinite(scores).all():
-                name = context.classes[labels[~np.isfinite(scores)][0]]
+                name = info.classes[labels[~np.isfinite(scores)][0]]
                 raise InputError(
                     f"A sample of class {name!r} has no finite {self.score!r} to compute its "
-                    "target from. Mend the input, or give the class a constant target."
+                    "target from. Correct the input, or give the class a constant target."
                 )
             return batch | {"target": (low[labels] + slopes * scores).astype(np.float32)}
 
         return replace(inner, collate=collate)
 
-    def _check_score(self, context: ShardSetInfo) -> None:
-        fields = {field.name: field for field in context.fields}
+    def _check_score(self, info: ShardSetInfo) -> None:
+        fields = {field.name: field for field in info.fields}
         if self.score not in fields:
             raise InputError(
                 f"The score {self.score!r} is not among the fields being loaded. "
@@ -81,7 +80,7 @@ class SoftLabels(Collator):
             )
 
     def _by_class(self, classes: tuple[ClassName, ...]) -> np.ndarray:
-        """Two rows, for scores of 0 and 1, with a last column for the unlabelled."""
+        """Return each class's targets at the scores 0 and 1, as two rows. Label -1 is last."""
         known = {*classes, "*"}
         for name in self.targets:
             if name not in known:
@@ -93,10 +92,12 @@ class SoftLabels(Collator):
 
 
 def _ends(target: object) -> tuple[Any, ...]:
+    """Return a target as a pair: its values at the scores 0 and 1."""
     return tuple(target) if isinstance(target, tuple | list) else (target, target)
 
 
 def _scores(entry: np.ndarray | list[np.ndarray | None]) -> np.ndarray:
+    """Return a batch's scores as a flat array, with NaN for a sample that has none."""
     if isinstance(entry, list):
         return np.array([np.nan if score is None else score.item() for score in entry])
     return entry.reshape(-1)

@@ -1,4 +1,4 @@
-"""Exact integer arithmetic on shares, over all classes at once."""
+"""Exact integer arithmetic on shares, for all classes at once."""
 
 import math
 from fractions import Fraction
@@ -6,24 +6,25 @@ from fractions import Fraction
 import numpy as np
 
 MAX_TOTAL = 2**52
-"""The most that integer weights add up to, which leaves a float's guess at a quotient within 1."""
+"""The largest sum of integer weights. Up to it, the float estimate in `scale` is within 1."""
 
 
 def whole_weights(weights: np.ndarray, limit: int = MAX_TOTAL) -> np.ndarray:
-    """Integers in the proportions of `weights`, with a sum of at most `limit`.
+    """Return integers in the proportions of `weights`, with a sum of at most `limit`.
 
-    Whole numbers and simple fractions keep their proportions exactly. Nothing positive becomes 0.
+    Whole numbers and simple fractions keep their proportions exactly. No positive weight becomes 0.
     """
     if weights.max() <= limit and weights.sum() <= limit and (weights == np.rint(weights)).all():
         whole = weights.astype(np.int64)
         return whole // np.gcd.reduce(whole)
     relative = weights / weights.max()
-    scale = _common_denominator(relative, limit / relative.sum())
-    scale = scale or (limit - 2 * len(weights)) / relative.sum()
-    return np.maximum(np.rint(relative * scale).astype(np.int64), weights > 0)
+    factor = _common_denominator(relative, limit / relative.sum())
+    factor = factor or (limit - 2 * len(weights)) / relative.sum()
+    return np.maximum(np.rint(relative * factor).astype(np.int64), weights > 0)
 
 
 def _common_denominator(values: np.ndarray, limit: float) -> int | None:
+    """Return the values' common denominator, or None unless they are simple fractions."""
     common = 1
     for value in np.unique(values):
         fraction = Fraction(value).limit_denominator(10**6)
@@ -34,7 +35,7 @@ def _common_denominator(values: np.ndarray, limit: float) -> int | None:
 
 
 def edges_of(counts: np.ndarray) -> np.ndarray:
-    """Where each count starts when they are laid end to end, and then their sum."""
+    """Return `[0, counts[0], counts[0] + counts[1], ..., counts.sum()]`."""
     edges = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=edges[1:])
     return edges
@@ -43,16 +44,22 @@ def edges_of(counts: np.ndarray) -> np.ndarray:
 def scale(
     values: np.ndarray, part: int | np.ndarray, whole: int | np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`divmod(values * part, whole)`, where the product may overflow but the quotient is small."""
+    """Return `divmod(values * part, whole)`, exactly, even if the product overflows int64.
+
+    The quotient is estimated in floats. The estimate's error is small, so the wrapped-around
+    integer products give it exactly.
+    """
     guess = (values * (part / whole)).astype(np.int64)
     correction, left = np.divmod(values * part - guess * whole, whole)
     return guess + correction, left
 
 
-def systematic(total: int, weights: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Round the shares of `total` up or down, keeping their sum, and add that up over `offsets`.
+def round_shares(total: int, weights: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Divide `total` among the classes by weight, rounding each share up or down.
 
-    Offsets that are uniform below the weights' sum make the rounding unbiased.
+    This is systematic sampling: each cumulative share is rounded down after adding `offset /
+    weights.sum()`. The shares still add up to `total`, and an offset that is uniform below
+    `weights.sum()` favours no class. The result is the sum of one such division for each offset.
     """
     edges = edges_of(weights)
     whole = int(edges[-1])
@@ -62,7 +69,10 @@ def systematic(total: int, weights: np.ndarray, offsets: np.ndarray) -> np.ndarr
 
 
 def floor_sums(count: int, step: int, starts: np.ndarray, divisor: int) -> np.ndarray:
-    """`sum((start + i * step) // divisor for i in range(count))` for each start, by Euclid."""
+    """Return `sum((start + i * step) // divisor for i in range(count))` for each start.
+
+    Like Euclid's algorithm, it takes a number of rounds that is logarithmic in `divisor`.
+    """
     counts, sums = np.full_like(starts, count), np.zeros_like(starts)
     while True:
         (steps, step), (wholes, starts) = divmod(step, divisor), np.divmod(starts, divisor)
@@ -73,14 +83,16 @@ def floor_sums(count: int, step: int, starts: np.ndarray, divisor: int) -> np.nd
         step, divisor = divisor, step
 
 
-def capped(weights: np.ndarray, caps: np.ndarray, total: float) -> np.ndarray:
-    """Which classes end at their caps, when `total` is shared by weight and none may pass its own.
+def at_caps(weights: np.ndarray, caps: np.ndarray, total: float) -> np.ndarray:
+    """Return a mask of the classes that reach their caps when `total` is shared by weight.
 
-    The caps of the classes with weight must add up to `total` or more.
+    What a class cannot take goes to the others. The caps of the classes that have weight must add
+    up to `total` or more.
     """
     drawn = np.flatnonzero(weights)
     order = drawn[np.argsort(caps[drawn] / weights[drawn], kind="stable")]
     weight, cap = weights[order].astype(float), caps[order].astype(float)
+    # Classes fill up in this order. `left` is what remains once those before are at their caps.
     left = total - (np.cumsum(cap) - cap)
     over = left * weight > cap * np.cumsum(weight[::-1])[::-1]
     mask = np.zeros(len(weights), bool)

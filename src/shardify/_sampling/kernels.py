@@ -1,8 +1,7 @@
-"""The plan's randomness, and the loops that make one window.
+"""The plan's randomness, and the compiled loops that make one window of the shuffled order.
 
-Every random choice is a hash of a key and a counter, so that it can be made in any order and no
-release of NumPy can change it. The kernels share one file because numba's cache does not notice a
-change in a kernel that is called from another file.
+Every random choice is a hash of a key and a counter. So choices can be made in any order, and no
+release of NumPy can change them. The steps named here are those of orders/shuffled.py.
 """
 
 import hashlib
@@ -13,7 +12,13 @@ import numpy as np
 from shardify._native.kernels import inner_kernel, kernel
 
 SIZE, START, PARTIAL, BLOCK, KEY, FIRST_RUN, STOP_RUN = range(7)
-"""The columns of a table of streams, which has a row for each class."""
+"""The columns of a table of streams, which has a row for each class.
+
+SIZE is the class's number of samples, and START the one at which this epoch's stream begins.
+PARTIAL is the epoch's draws modulo SIZE: that many samples from START get one draw more than the
+others. BLOCK is how many consecutive samples stay together, and KEY seeds the order of the blocks.
+The class's runs are those from FIRST_RUN up to, but not including, STOP_RUN.
+"""
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIX_A = np.uint64(0xBF58476D1CE4E5B9)
@@ -21,12 +26,13 @@ _MIX_B = np.uint64(0x94D049BB133111EB)
 
 
 def key_of(purpose: str, *numbers: int) -> np.uint64:
+    """Return a hash key that is independent of those for any other purpose or numbers."""
     text = ",".join([purpose, *(str(int(number)) for number in numbers)])
     return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()))
 
 
 def hashes(key: np.uint64, counters: Any) -> Any:
-    """SplitMix64's outputs at an array of counters."""
+    """Return the outputs of the generator SplitMix64, seeded with `key`, at these counters."""
     z = key + np.uint64(counters) * _GOLDEN
     z = (z ^ (z >> np.uint64(30))) * _MIX_A
     z = (z ^ (z >> np.uint64(27))) * _MIX_B
@@ -34,7 +40,7 @@ def hashes(key: np.uint64, counters: Any) -> Any:
 
 
 def uniform(key: np.uint64, counters: np.ndarray, bound: int | np.ndarray) -> np.ndarray:
-    """A whole number below `bound` for each counter."""
+    """Return a random whole number from 0 to `bound - 1` for each counter."""
     return ((hashes(key, counters) >> np.uint64(11)) * 2.0**-53 * bound).astype(np.int64)
 
 
@@ -49,12 +55,13 @@ def fill_hashes(key: np.uint64, out: np.ndarray) -> None:
 
 @inner_kernel
 def _below(key: np.uint64, counter: Any, bound: Any) -> Any:
+    """Return what `uniform` gives for one counter."""
     return np.int64(np.int64(_hash(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
 
 
 @kernel
 def shuffle(values: np.ndarray, first: Any, stop: int, key: np.uint64) -> None:
-    """Shuffle `values[first:stop]`. Disjoint ranges can share a key."""
+    """Shuffle `values[first:stop]` in place. Ranges that do not overlap can share a key."""
     for i in range(first + 1, stop):
         j = first + _below(key, i, i - first + 1)
         values[i], values[j] = values[j], values[i]
@@ -62,9 +69,10 @@ def shuffle(values: np.ndarray, first: Any, stop: int, key: np.uint64) -> None:
 
 @inner_kernel
 def _permuted(index: int, size: int, key: np.uint64) -> Any:
-    """Where a random permutation of `range(size)` sends `index`.
+    """Return where a random permutation of `range(size)` sends `index`, without building it.
 
-    Each step is a bijection of the next power of two, and is repeated until it lands in range.
+    Four rounds of mixing permute the numbers below the next power of two. They are repeated until
+    the result is below `size` (cycle walking).
     """
     bits = 1
     while 1 << bits < size:
@@ -82,22 +90,25 @@ def _permuted(index: int, size: int, key: np.uint64) -> Any:
 
 @inner_kernel
 def _scaled(value: int, part: int, whole: int) -> Any:
-    """`value * part // whole` where the product may overflow: a float's guess, then corrected."""
+    """Return `value * part // whole` even if the product overflows, as `arithmetic.scale` does."""
     guess = np.int64(np.float64(value) * part / whole)
     left = np.int64(np.uint64(value) * np.uint64(part) - np.uint64(guess) * np.uint64(whole))
     return guess + (left >= whole) - (left < 0)
 
 
 @inner_kernel
-def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: Any) -> None:
-    """Write the rows of a range of a class's samples, taking from each of its runs in proportion.
+def _interleave(runs: np.ndarray, stack: np.ndarray, out: np.ndarray, at: Any) -> None:
+    """Write the entries of a range of a class's samples to `out[at:]`.
 
-    `todo[0]` is (first run, stop run, first sample, stop sample), and the rest is a stack. Halving
-    the runs splits the range into one range for each half.
+    A class with several runs, as after an append, numbers its samples so that any range takes from
+    each run in proportion. To find them, the runs are halved, the range is divided between the
+    halves by their sizes, and so on down to single runs.
+
+    A row of `stack` is (first run, stop run, first sample, stop sample). The caller fills row 0.
     """
     depth = 0
     while depth >= 0:
-        low, high, first, stop = todo[depth, 0], todo[depth, 1], todo[depth, 2], todo[depth, 3]
+        low, high, first, stop = stack[depth, 0], stack[depth, 1], stack[depth, 2], stack[depth, 3]
         if first == stop or high - low == 1:
             for sample in range(first, stop):
                 out[at] = runs[low, 0] + sample
@@ -107,22 +118,19 @@ def _interleave(runs: np.ndarray, todo: np.ndarray, out: np.ndarray, at: Any) ->
         middle = (low + high) >> 1
         part, whole = runs[middle, 1] - runs[low, 1], runs[high, 1] - runs[low, 1]
         left_first, left_stop = _scaled(first, part, whole), _scaled(stop, part, whole)
-        todo[depth, 0], todo[depth, 2], todo[depth, 3] = (
-            middle,
-            first - left_first,
-            stop - left_stop,
-        )
+        stack[depth, 0] = middle
+        stack[depth, 2], stack[depth, 3] = first - left_first, stop - left_stop
         depth += 1
-        todo[depth, 0], todo[depth, 1] = low, middle
-        todo[depth, 2], todo[depth, 3] = left_first, left_stop
+        stack[depth, 0], stack[depth, 1] = low, middle
+        stack[depth, 2], stack[depth, 3] = left_first, left_stop
 
 
 @inner_kernel
-def _stretch(streams: np.ndarray, c: int, place: int) -> tuple[int, int]:
-    """The sample at a place in a class's stream, and for how many places the samples count up.
+def _sample_at(streams: np.ndarray, c: int, place: int) -> tuple[int, int]:
+    """Return the sample at a place in class `c`'s stream, and how many in a row start there.
 
-    A stream is the epoch's partial pass, then the rest of the class; each is rotated, and has its
-    whole blocks permuted.
+    A stream has two sections: the PARTIAL samples that get an extra draw, and then the others. Each
+    section is rotated by a random amount and cut into blocks, and its whole blocks are permuted.
     """
     size, partial, block = streams[c, SIZE], streams[c, PARTIAL], streams[c, BLOCK]
     base, length = (0, partial) if place < partial else (partial, size - partial)
@@ -144,16 +152,17 @@ def _stretch(streams: np.ndarray, c: int, place: int) -> tuple[int, int]:
 
 @kernel
 def count_slots(
-    edges: np.ndarray, batches: np.ndarray, period: int, width: int, counts: np.ndarray
+    edges: np.ndarray, visited: np.ndarray, columns: int, rows: int, counts: np.ndarray
 ) -> None:
-    """Count each class's slots in some batches, given in ascending order.
+    """Step 4: add to `counts` each class's slots in the `visited` columns, which are sorted.
 
-    Class `c` has the slots from `edges[c]`, and slot `i` is in batch `i % period`.
+    Class `c` has the slots from `edges[c]` to `edges[c + 1] - 1`. Slot `i` is in column `i %
+    columns`.
     """
     c = 0
-    for turn in range(width):
-        for batch in batches:
-            while edges[c + 1] <= turn * period + batch:
+    for row in range(rows):
+        for column in visited:
+            while edges[c + 1] <= row * columns + column:
                 c += 1
             counts[c] += 1
 
@@ -165,13 +174,14 @@ def read_streams(
     places: np.ndarray,
     counts: np.ndarray,
     key: np.uint64,
-    todo: np.ndarray,
+    stack: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Write the next `counts[c]` rows of each class's stream, shuffled, and move `places` on.
+    """Step 4: write the next `counts[c]` entries of each class's stream, and advance `places`.
 
-    A class that is drawn more often than it has samples cycles through one shuffle, with the
-    samples that get an extra draw first: so neighbours differ, and the tally is the stream's.
+    Each class's entries are shuffled. If a class has fewer samples than `counts[c]`, one shuffle of
+    it is repeated, with the samples that get an extra draw first. So the repeats of a sample lie
+    far apart, and each sample comes as often as it does in the stream.
     """
     at = np.int64(0)
     for c in range(len(counts)):
@@ -184,11 +194,11 @@ def read_streams(
         for stop in (begin + count % size, begin + min(count, size)):
             first = at
             while at < stop:
-                sample, length = _stretch(streams, c, place)
+                sample, length = _sample_at(streams, c, place)
                 length = min(length, stop - at)
-                todo[0, 0], todo[0, 1] = streams[c, FIRST_RUN], streams[c, STOP_RUN]
-                todo[0, 2], todo[0, 3] = sample, sample + length
-                _interleave(runs, todo, out, at)
+                stack[0, 0], stack[0, 1] = streams[c, FIRST_RUN], streams[c, STOP_RUN]
+                stack[0, 2], stack[0, 3] = sample, sample + length
+                _interleave(runs, stack, out, at)
                 at += length
                 place = place + length if place + length < size else 0
             shuffle(out, first, stop, key)
@@ -198,41 +208,45 @@ def read_streams(
 
 
 @kernel
-def deal(
-    rows: np.ndarray,
+def distribute(
+    entries: np.ndarray,
     edges: np.ndarray,
-    order: np.ndarray,
-    unit: int,
+    classes: np.ndarray,
+    slot_size: int,
     key: np.uint64,
-    hands: np.ndarray,
+    batches: np.ndarray,
     ends: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Deal each class's `rows[edges[c]:edges[c + 1]]` evenly over the batches, `unit` at a time.
+    """Step 5: spread each class's entries evenly over the batches, and shuffle each batch.
 
-    `hands` lists the batches, and `ends` holds where each starts in `out`. The units that do not
-    go round are dealt in turns that visit each batch once, in a fresh order every turn, so that
-    the batches fill equally and do not keep getting the same classes together.
+    Class `c` has `entries[edges[c]:edges[c + 1]]`, in slots of `slot_size`. Every batch gets
+    equally many of those slots. The extra ones are given out in rounds, each of which visits every
+    batch once, in a new random order. So the batches fill equally, and the classes that meet keep
+    changing.
+
+    `classes` and `batches` start as 0, 1, 2 and so on, and `ends` as where each batch starts in
+    `out`. All three are overwritten.
     """
-    n, zero = len(hands), np.int64(0)
-    shuffle(order, zero, len(order), _hash(key, zero))
-    turn = zero
-    for c in order:
+    n, zero = len(batches), np.int64(0)
+    shuffle(classes, zero, len(classes), _hash(key, zero))
+    next_place = zero
+    for c in classes:
         at = edges[c]
-        units = (edges[c + 1] - at) // unit
-        each, extra, first = units // n, units % n, turn
+        slots = (edges[c + 1] - at) // slot_size
+        each, extra, first = slots // n, slots % n, next_place
         for i in range(n if each else extra):
-            slot = first + i if first + i < n else first + i - n
+            place = first + i if first + i < n else first + i - n
             if i < extra:
-                # Past the end of a turn, choose only among batches that the class has not had.
-                other = slot + _below(key, at + 1, (n if slot >= first else first) - slot)
-                hands[slot], hands[other] = hands[other], hands[slot]
-                turn = slot + 1 if slot + 1 < n else zero
-            hand = hands[slot]
-            for _ in range((each + (i < extra)) * unit):
-                out[ends[hand]] = rows[at]
-                ends[hand] += 1
+                # Once a new round begins, choose only among batches that the class has not had.
+                other = place + _below(key, at + 1, (n if place >= first else first) - place)
+                batches[place], batches[other] = batches[other], batches[place]
+                next_place = place + 1 if place + 1 < n else zero
+            batch = batches[place]
+            for _ in range((each + (i < extra)) * slot_size):
+                out[ends[batch]] = entries[at]
+                ends[batch] += 1
                 at += 1
     width, key = len(out) // n, _hash(key, -n)
-    for hand in range(n):
-        shuffle(out, hand * width, (hand + 1) * width, key)
+    for batch in range(n):
+        shuffle(out, batch * width, (batch + 1) * width, key)

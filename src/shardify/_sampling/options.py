@@ -1,4 +1,4 @@
-"""The arguments that decide a plan."""
+"""The arguments that decide a plan, checked when they are given. docs/sampling.md has them."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,6 @@ from shardify._sampling.policies import Ratios, checked_ratios, is_number, is_wh
 
 MAX_WINDOW = 2**27
 """The most samples in a batch or a shuffle buffer."""
-
-# One deal keeps some classes apart throughout, and a deal of few batches can hardly regroup them.
-# So that all pairs of classes meet, batches of distinct classes are dealt 32 to 64 at a time.
-_REGROUP = 32
 
 _EPOCH_SIZES = ("oversample", "undersample")
 
@@ -27,7 +23,9 @@ class SamplingOptions:
     drop_last: bool = False
     classes_per_batch: int | None = None
     whole_steps: bool = False
-    """Round the epoch to a whole number of full steps, as `classes_per_batch` always does."""
+    """Not a user's option: round the epoch to a whole number of steps, so that batches are full."""
+    fixed_rounding: bool = False
+    """Not a user's option: round `MaxRepeats` as it was for states with no "rounding" entry."""
 
     def __post_init__(self) -> None:
         self._set("ratios", checked_ratios(self.ratios))
@@ -42,7 +40,6 @@ class SamplingOptions:
             self._set(name, bool(getattr(self, name)))
         self._check_epoch()
         if self.classes_per_batch is not None:
-            self._set("whole_steps", True)
             self._check_count("classes_per_batch", self.batch_size)
             if self.batch_size % self.classes_per_batch:
                 raise InputError(
@@ -52,21 +49,7 @@ class SamplingOptions:
         if not self.shuffle:
             self._check_unshuffled()
 
-    @property
-    def unit(self) -> int:
-        """How many samples of a class are drawn at a time."""
-        return self.batch_size // self.classes_per_batch if self.classes_per_batch else 1
-
-    @property
-    def window(self) -> int:
-        """How many batches share a shuffle buffer."""
-        batches = max(self.shuffle_buffer // self.batch_size, 1)
-        return min(batches, 2 * _REGROUP) if self.classes_per_batch else batches
-
-    @property
-    def span(self) -> int:
-        """How many batches are dealt together: a window, or several very short ones."""
-        return self.window * (-(-_REGROUP // self.window) if self.classes_per_batch else 1)
+    window = property(lambda self: max(self.shuffle_buffer // self.batch_size, 1))  # ALIAS
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

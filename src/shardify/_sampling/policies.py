@@ -1,4 +1,7 @@
-"""The ways to say how often each class is drawn."""
+"""The ratio policies: the values of `ratios=`, which say how often each class is drawn.
+
+This file checks them when they are built. weights.py applies them to the classes of a population.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -67,7 +70,7 @@ class Saturating:
 @public
 @dataclass(frozen=True)
 class MaxSamples:
-    """Draw each class whole, or `samples` of it if it is larger: the next ones every epoch.
+    """Draw at most `samples` of each class in an epoch. A larger class goes on in the next.
 
     The epoch shrinks to fit. A given `epoch_size` or `epoch_fraction` scales every class alike.
     """
@@ -87,7 +90,7 @@ class MaxSamples:
 class MaxRepeats:
     """Follow `ratios`, but draw no sample more than `repeats` times an epoch.
 
-    What a small class cannot take goes to the others.
+    The draws that a small class cannot take go to the other classes.
     """
 
     repeats: int
@@ -115,8 +118,9 @@ class Nested:
 class Schedule:
     """Ratios that change with the epoch.
 
-    Give a mapping from a first epoch to its ratios, a list with one entry an epoch (the last holds
-    from then on), or a function of the epoch that always gives the same answer for it.
+    Give a mapping from a stage's first epoch to its ratios, a list with one entry for each epoch
+    (the last entry holds from then on), or a function from the epoch to its ratios. The function
+    must always give the same ratios for the same epoch.
     """
 
     def __init__(
@@ -129,7 +133,7 @@ class Schedule:
         if isinstance(stages, Sequence) and not isinstance(stages, str):
             stages = dict(enumerate(stages))
         starts = list(stages) if isinstance(stages, Mapping) else []
-        if isinstance(stages, str) or not all(map(is_whole, starts)) or min(starts, default=1):
+        if isinstance(stages, str) or not all(map(is_whole, starts)) or min(starts, default=1) != 0:
             raise InputError(
                 "Schedule takes a list of ratios, a function of the epoch, or a mapping that "
                 f"starts at epoch 0, such as {{0: 'natural', 5: 'balanced'}}, not {stages!r:.200}."
@@ -140,12 +144,13 @@ class Schedule:
         return f"Schedule({self._function or self._stages!r})"
 
     def at(self, epoch: int) -> "Ratios":
+        """Return the ratios of that epoch."""
         if self._function:
             return _checked_stage(self._function(epoch))
         return self._stages[max(first for first in self._stages if first <= epoch)]
 
     def known_starts(self) -> list[int]:
-        """The epochs at which stages are known to begin. Of a function, that is only the first."""
+        """Return the epochs at which stages begin. For a function, only epoch 0 is known."""
         return list(self._stages) or [0]
 
     def spans(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -171,7 +176,10 @@ def is_whole(value: Any) -> bool:
 
 
 def checked_ratios(ratios: Any) -> Ratios:
-    """Refuse what no classes could make valid, and copy what the caller might change later."""
+    """Return `ratios`, or refuse them if they are invalid whatever the classes.
+
+    A mapping is copied, because the caller might change it later.
+    """
     if isinstance(ratios, str):
         if ratios not in ("natural", "balanced"):
             raise InputError(

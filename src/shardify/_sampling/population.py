@@ -1,4 +1,4 @@
-"""The samples that a plan draws from, by class."""
+"""The population: the samples that a plan draws from, as runs of each class."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,32 +10,43 @@ import numpy as np
 
 from shardify._core.errors import InputError, note
 from shardify._core.lazy import cached_property
+from shardify._core.units import counted
 from shardify._sampling.arithmetic import edges_of, scale
 from shardify._sampling.kernels import key_of, shuffle, uniform
 from shardify._schema.classes import UNKNOWN
 
 
 class Naming(Protocol):
-    """Other ways to name classes. Both give class codes."""
+    """The other names that ratios may use for classes. `Schema` provides them."""
 
-    def aliases(self) -> Mapping[str, tuple[int, ...]]: ...
+    def aliases(self) -> Mapping[str, tuple[int, ...]]:
+        """Return the codes of the classes that each other name, such as an id, stands for."""
 
-    def subtree(self, term: str) -> tuple[int, ...]: ...
+    def subtree(self, term: str) -> tuple[int, ...]:
+        """Return the codes of the classes at or under a term of the hierarchy."""
 
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    """Runs of rows, each of one class and in random order, so that any slice is a fair sample.
+    """Runs of entries. A run has one class and is in random order, so any slice of it is fair.
 
-    A row is a position, or with a `table` the place of one in it. Arrays "by class" here and in
-    the plan cover only the classes that have samples, `codes`, with the unlabelled as one more:
-    so a class that a later append adds changes nothing.
+    An *entry* is a position or, if there is a `table`, an index into that table of positions.
+
+    Arrays "by class", here and in the plan, follow `codes`. They cover only the classes that have
+    samples, so a class that a later append adds changes nothing.
+
+    Attributes:
+        classes: The name of every class code.
+        codes: The sorted codes of the classes that have samples. The unlabelled are class -1.
+        first_runs: Each class's first run, and then the number of runs.
+        run_starts: Each run's first entry. The runs are sorted by class.
+        run_counts: Each run's number of entries.
+        naming: Called only if the ratios use other names for classes, as it may read a file.
     """
 
     classes: Sequence[Hashable]
     codes: np.ndarray
     first_runs: np.ndarray
-    """Each class's first run, and then the number of runs."""
     run_starts: np.ndarray
     run_counts: np.ndarray
     table: np.ndarray | None = None
@@ -51,7 +62,7 @@ class Population:
         *,
         naming: Callable[[], Naming] | None = None,
     ) -> "Population":
-        """From runs of positions that are stored shuffled. Class -1 is the unlabelled."""
+        """Build a population from runs of positions that are stored shuffled."""
         codes, starts, counts = (
             np.asarray(values, np.int64) for values in (run_classes, run_starts, run_counts)
         )
@@ -71,10 +82,10 @@ class Population:
         run_starts: np.ndarray | None = None,
         naming: Callable[[], Naming] | None = None,
     ) -> "Population":
-        """From a class code for each of `positions`, which default to 0, 1, 2 and so on.
+        """Build a population from a class code for each of `positions` (by default 0, 1, 2...).
 
-        `run_starts` says where the runs that are stored shuffled begin, and lets reads stay long.
-        Without it nothing is assumed of the positions' order, and each class is shuffled here.
+        `run_starts` gives the positions at which the stored, shuffled runs begin. With it, the
+        stored order is kept, so that reads stay long. Without it, each class is shuffled here.
         """
         # NumPy's stable sort is a radix sort for the narrowest integers.
         labels = np.asarray(labels).astype(np.min_scalar_type(-len(classes) - 1), copy=False)
@@ -87,11 +98,13 @@ class Population:
         order = order[np.argsort(labels[order], kind="stable")]
         labels = labels[order]
         table = order if positions is None else np.asarray(positions, np.int64)[order]
-        begins = np.ones(len(labels), bool)
-        begins[1:] = labels[1:] != labels[:-1]
+        begins_run = np.ones(len(labels), bool)
+        begins_run[1:] = labels[1:] != labels[:-1]
         if run_starts is not None:
-            begins[1:] |= np.diff(np.searchsorted(np.sort(run_starts), table, side="right")) != 0
-        starts = np.flatnonzero(begins)
+            begins_run[1:] |= (
+                np.diff(np.searchsorted(np.sort(run_starts), table, side="right")) != 0
+            )
+        starts = np.flatnonzero(begins_run)
         counts = np.diff(starts, append=len(labels))
         return replace(
             cls.from_runs(classes, labels[starts], starts, counts, naming=naming), table=table
@@ -102,7 +115,7 @@ class Population:
 
     @cached_property
     def runs(self) -> np.ndarray:
-        """For each run, its first row and the samples before it; and a last line with the total."""
+        """A row (first entry, samples in earlier runs) for each run, and then (0, all samples)."""
         return np.column_stack([np.append(self.run_starts, 0), edges_of(self.run_counts)])
 
     @cached_property
@@ -121,20 +134,20 @@ class Population:
                 digest.update(np.ascontiguousarray(values, "<i8").data)
         return digest.hexdigest()[:16]
 
-    def positions(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self.table is None else self.table[rows]
+    def positions(self, entries: np.ndarray) -> np.ndarray:
+        return entries if self.table is None else self.table[entries]
 
-    def runs_of(self, rows: np.ndarray) -> np.ndarray:
-        """The run that holds each row. A class's runs have consecutive numbers."""
-        order, starts, _ = self._in_row_order
-        return order[np.searchsorted(starts, rows, side="right") - 1]
+    def runs_of(self, entries: np.ndarray) -> np.ndarray:
+        """Return the number of the run that holds each entry. Those numbers ascend by class."""
+        order, starts, _ = self._sorted_runs
+        return order[np.searchsorted(starts, entries, side="right") - 1]
 
     def ascending(self, places: np.ndarray) -> np.ndarray:
-        """The positions at these places among all of them, sorted."""
-        return self._ascending_rows(places) if self.table is None else self._sorted_table[places]
+        """Return `sorted(all positions)[places]`."""
+        return self._ascending_entries(places) if self.table is None else self._sorted_table[places]
 
     def subset(self, amount: float, seed: int = 0) -> "Population":
-        """Keep a fraction (below 1) or a count of each class, and never none of one."""
+        """Return a random fraction (below 1) or count of each class, with at least one sample."""
         valid = isinstance(amount, Real) and not isinstance(amount, bool) and amount > 0
         if not valid or (amount >= 1 and not float(amount).is_integer()):
             raise InputError(
@@ -150,36 +163,42 @@ class Population:
         else:
             kept = np.minimum(self.sizes, min(int(amount), len(self)))
             if short := np.count_nonzero(self.sizes < amount):
-                note(f"{short:,} classes have fewer than {int(amount):,} samples, and keep all.")
-        owner = np.repeat(np.arange(len(self.codes)), np.diff(self.first_runs))
-        before = self.runs[:-1, 1] - self.runs[self.first_runs[owner], 1]
-        offsets = uniform(key_of("subset", seed), self.codes + 1, self.sizes)[owner]
+                note(
+                    f"The subset keeps all of the {counted(short, 'class')} with fewer than "
+                    f"{int(amount):,} samples."
+                )
+        # Divide what a class keeps among its runs, in proportion to their sizes.
+        run_class = np.repeat(np.arange(len(self.codes)), np.diff(self.first_runs))
+        before = self.runs[:-1, 1] - self.runs[self.first_runs[run_class], 1]
+        offsets = uniform(key_of("subset", seed), self.codes + 1, self.sizes)[run_class]
 
         def kept_before(samples: np.ndarray) -> np.ndarray:
-            floors, left = scale(samples, kept[owner], self.sizes[owner])
-            return floors + (left + offsets >= self.sizes[owner])
+            floors, left = scale(samples, kept[run_class], self.sizes[run_class])
+            return floors + (left + offsets >= self.sizes[run_class])
 
         counts = kept_before(before + self.run_counts) - kept_before(before)
+        # Of each run, keep one range from a random start. If it wraps around, it makes two runs.
         skipped = uniform(key_of("subset start", seed), self.run_starts, self.run_counts)
-        unwrapped = np.minimum(counts, self.run_counts - skipped)
+        to_end = np.minimum(counts, self.run_counts - skipped)
         chosen = Population.from_runs(
             self.classes,
-            np.tile(self.codes[owner], 2),
+            np.tile(self.codes[run_class], 2),
             np.concatenate([self.run_starts + skipped, self.run_starts]),
-            np.concatenate([unwrapped, counts - unwrapped]),
+            np.concatenate([to_end, counts - to_end]),
         )
         return replace(chosen, table=self.table, naming=self.naming)
 
     @cached_property
-    def _in_row_order(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _sorted_runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The runs' numbers sorted by first entry, those entries, and the samples before each."""
         order = np.argsort(self.run_starts)
         return order, self.run_starts[order], edges_of(self.run_counts[order])
 
     @cached_property
     def _sorted_table(self) -> np.ndarray:
-        return np.sort(self.positions(self._ascending_rows(np.arange(len(self)))))
+        return np.sort(self.positions(self._ascending_entries(np.arange(len(self)))))
 
-    def _ascending_rows(self, places: np.ndarray) -> np.ndarray:
-        _, starts, edges = self._in_row_order
+    def _ascending_entries(self, places: np.ndarray) -> np.ndarray:
+        _, starts, edges = self._sorted_runs
         runs = np.searchsorted(edges, places, side="right") - 1
         return starts[runs] + places - edges[runs]

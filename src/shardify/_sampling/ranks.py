@@ -1,4 +1,4 @@
-"""Which of a job's processes this one is."""
+"""Finding this process's rank and the world size, for loaders and samplers."""
 
 import os
 import sys
@@ -26,9 +26,9 @@ class RankLookup:
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
-    """The given values, else torch.distributed's, else RANK and WORLD_SIZE, else 0 and 1.
+    """Return the given values, else torch.distributed's, else RANK and WORLD_SIZE, else (0, 1).
 
-    SLURM's variables are never read: a job's tasks are often not the ranks of one model.
+    SLURM's variables are never read, because its tasks are often not the ranks of one model.
     """
     if rank is None and world_size == 1:
         rank = 0
@@ -37,7 +37,7 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[i
     found = _from_torch() or _from_environment()
     if rank is None and world_size is None:
         return _checked(*found) if found else (0, 1)
-    # Half of a pair is completed only by a job that agrees with it.
+    # Only one of the two was given. Take the other from a launcher that agrees with that one.
     if found and rank in (None, found[0]) and world_size in (None, found[1]):
         return _checked(*found)
     raise InputError(

@@ -1,42 +1,45 @@
-"""Samplers for a map-style `Dataset`, on the loader's plan. They need no torch themselves."""
+"""Samplers for a user's own map-style `Dataset`. They follow the same plan as the loader.
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+They import no torch: a `DataLoader` needs only `__iter__` and `__len__`.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from itertools import pairwise
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from shardify._core.errors import note, warn
+from shardify._core.errors import InputError, note, warn
 from shardify._core.public import public
-from shardify._sampling.labels import encode_labels
+from shardify._core.units import by_number, counted
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.policies import Ratios
 from shardify._sampling.population import Population
-from shardify._sampling.ranks import find_rank
+from shardify._sampling.ranks import RankLookup
 from shardify._sampling.state import Cursor
+from shardify._schema.classes import UNKNOWN, is_placeholder
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class _Sampler:
-    def __init__(
-        self, labels: Any, rank: int | None, world_size: int | None, **arguments: Any
-    ) -> None:
-        sampling = SamplingOptions(**arguments)
+    """What the two samplers share: the plan, the cursor and the methods that use them."""
+
+    def __init__(self, labels: Any, sampling: SamplingOptions, ranks: RankLookup) -> None:
         self._plan = Plan(Population.from_labels(*encode_labels(labels)), sampling)
         self._cursor = Cursor(["labels"], partial(_same_plan, self._plan))
-        self._given_rank = rank, world_size
-        self._found_rank: tuple[int, int] | None = None
-        for remark in self._plan.remarks():
-            warn(remark)
-        if rank is not None and world_size is not None:
-            len(self)
+        self._ranks = ranks
+        for message in self._plan.warnings().values():
+            warn(message)
+        if None not in ranks.given:
+            len(self)  # This refuses an epoch that the ranks cannot share.
 
     def __len__(self) -> int:
-        return self._cursor.length(self._rank[1])
+        return self._cursor.length(self._ranks()[1])
 
     @property
     def classes(self) -> Sequence[Hashable]:
@@ -48,30 +51,22 @@ class _Sampler:
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after what was last handed over, which a `DataLoader`'s workers run ahead."""
+        """Return the progress so far. A `DataLoader` with workers reads ahead of your loop."""
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor.load_state_dict(state)
 
     def summary(self) -> "pd.DataFrame":
-        """Each class's size, share, draws and repeats in the current epoch."""
+        """Return each class's size, share, draws and repeats in the current epoch."""
         return self._cursor.plan().summary(self._cursor.epoch)
 
     def class_weights(self) -> np.ndarray:
-        """Weights for a loss, that undo whatever imbalance the ratios leave."""
+        """Return weights for a loss, which undo whatever imbalance the ratios leave."""
         return self._cursor.plan().class_weights(self._cursor.epoch)
 
-    @property
-    def _rank(self) -> tuple[int, int]:
-        """Rank and world size. A process that seems alone looks again each time."""
-        found = self._found_rank or find_rank(*self._given_rank)
-        if found[1] > 1:
-            self._found_rank = found
-        return found
-
-    def _steps(self) -> Iterator[list[int]]:
-        rank, world_size = self._rank
+    def _batches(self) -> Iterator[list[int]]:
+        rank, world_size = self._ranks()
         start, steps = self._cursor.begin(world_size), 0
         for window in self._cursor.plan(start).windows(start.progress, rank, world_size):
             indices = window.positions.tolist()
@@ -109,29 +104,27 @@ class BalancedBatchSampler(_Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        super().__init__(
-            labels,
-            rank,
-            world_size,
+        sampling = SamplingOptions(
             batch_size=batch_size,
             classes_per_batch=classes_per_batch,
             **_balancing(shuffle, ratios, epoch_size, epoch_fraction),
             seed=seed,
             drop_last=drop_last,
         )
+        super().__init__(labels, sampling, RankLookup(rank, world_size))
 
     @property
     def sampler(self) -> Self:
-        """Lightning calls `set_epoch` on `batch_sampler.sampler`."""
+        """The sampler itself, because Lightning calls `set_epoch` on `batch_sampler.sampler`."""
         return self
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._steps()
+        return self._batches()
 
 
 @public
 class DistributedBalancedSampler(_Sampler):
-    """Indices at exact class ratios an epoch, for `DataLoader(dataset, sampler=...)`.
+    """Indices at exact class ratios over each epoch, for `DataLoader(dataset, sampler=...)`.
 
     As with torch's `DistributedSampler`, every rank gets equally many: the epoch is rounded up to
     a multiple of the world size, or down with `drop_last`. `shuffle=False` does not balance.
@@ -154,35 +147,36 @@ class DistributedBalancedSampler(_Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        super().__init__(
-            labels,
-            rank,
-            world_size,
+        sampling = SamplingOptions(
             batch_size=1,
             whole_steps=True,
             **_balancing(shuffle, ratios, epoch_size, epoch_fraction),
             seed=seed,
             drop_last=drop_last,
         )
+        super().__init__(labels, sampling, RankLookup(rank, world_size))
 
     def __iter__(self) -> Iterator[int]:
-        extra = len(self) * self._rank[1] - len(self._plan.population)
+        extra = len(self) * self._ranks()[1] - len(self._plan.population)
         if extra > 0 and not self._plan.sampling.shuffle:
             warn(
-                f"To give every rank equally many, {extra} samples are given again. To count each "
-                "once, use BalancedBatchSampler(labels, batch_size=..., shuffle=False)."
+                f"To give every rank equally many, {counted(extra, 'sample')} "
+                f"{by_number(extra, 'is', 'are')} given again. To count each sample once, use "
+                "BalancedBatchSampler(labels, batch_size=..., shuffle=False)."
             )
-        for (index,) in self._steps():
+        for (index,) in self._batches():
             yield index
 
 
 def _same_plan(plan: Plan, parts: int) -> Plan:
+    """Stand in for `lambda parts: plan`, which could not be pickled."""
     return plan
 
 
 def _balancing(
     shuffle: bool, ratios: Ratios, epoch_size: int | str | None, epoch_fraction: float | None
 ) -> dict[str, Any]:
+    """Return the options that apply: with `shuffle=False`, the other three are ignored."""
     given = {"ratios": ratios, "epoch_size": epoch_size, "epoch_fraction": epoch_fraction}
     if shuffle:
         return {"shuffle": shuffle, **given}
@@ -191,3 +185,70 @@ def _balancing(
         if value is not None and not (isinstance(value, str) and value in ("balanced", "natural")):
             warn(f"With shuffle=False the sampler ignores {name}: it gives every sample, in order.")
     return {"shuffle": shuffle}
+
+
+def encode_labels(labels: Any) -> tuple[list[Hashable], np.ndarray]:
+    """Return the sorted classes, and each sample's class code.
+
+    Several columns make joint classes, which are tuples. A missing value, a placeholder such as
+    "unknown", and -1 are no class, and get the code -1.
+    """
+    columns = [_encode_column(column) for column in _columns(labels)]
+    if len(columns) == 1:
+        return columns[0]
+    known = np.flatnonzero(np.logical_and.reduce([codes != UNKNOWN for _, codes in columns]))
+    joint, firsts = np.zeros(len(known), np.int64), known
+    for values, codes in columns:
+        combined = joint * len(values) + codes[known]
+        _, firsts, joint = np.unique(combined, return_index=True, return_inverse=True)
+    parts = [[values[code] for code in codes[known[firsts]]] for values, codes in columns]
+    result = np.full(len(columns[0][1]), UNKNOWN)
+    result[known] = joint
+    return list(zip(*parts, strict=True)), result
+
+
+def _columns(labels: Any) -> list[Any]:
+    """Return the labels, in whatever container they came, as a list of pandas columns."""
+    import pandas as pd
+
+    problem = "labels must hold one label, or one row of labels, for each sample of the dataset"
+    if not isinstance(labels, Iterable) or isinstance(labels, str | bytes | Mapping | Set):
+        raise InputError(f"{problem}, not be a {type(labels).__name__}.")
+    if isinstance(labels, pd.DataFrame):
+        frame = labels
+    elif isinstance(labels, pd.Series | pd.Index | pd.Categorical):
+        frame = pd.DataFrame({0: pd.Series(labels)})
+    elif hasattr(labels, "__array__"):
+        array = np.asarray(labels)
+        if array.ndim not in (1, 2):
+            raise InputError(f"{problem}, not have the shape {array.shape}.")
+        frame = pd.DataFrame(array)
+    else:
+        # Use plain values: tensors are hashed by identity, so each would be a class of its own.
+        rows = [v.tolist() if hasattr(v, "tolist") else v for v in labels]
+        widths = {len(row) for row in rows if isinstance(row, list | tuple)}
+        if len(widths) > 1:
+            raise InputError(
+                f"{problem}, but its rows have from {min(widths)} to {max(widths)} labels. A "
+                "sample has one class: choose one label for each."
+            )
+        frame = pd.DataFrame(rows)
+    if frame.empty:
+        raise InputError(f"{problem}, and is empty.")
+    return [column for _, column in frame.items()]
+
+
+def _encode_column(column: Any) -> tuple[list[Hashable], np.ndarray]:
+    """Return one column's classes, with numbers sorted before text, and its codes."""
+    try:
+        codes, uniques = column.factorize()
+    except TypeError as error:
+        raise InputError(f"Labels must be numbers, text or tuples of them ({error}).") from None
+    values = uniques.tolist()
+    if set(values) == {-1, 1}:
+        warn("The label -1 means unknown, and is no class. For two classes, use 0 and 1.")
+    kept = [i for i, v in enumerate(values) if v != UNKNOWN and not is_placeholder(v, "")]
+    kept.sort(key=lambda i: (0, values[i]) if isinstance(values[i], Real) else (1, str(values[i])))
+    lookup = np.full(len(values) + 1, UNKNOWN, np.int32)
+    lookup[kept] = np.arange(len(kept))
+    return [values[i] for i in kept], lookup[codes]

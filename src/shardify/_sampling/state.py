@@ -1,46 +1,34 @@
-"""Where a run stands in its epochs, and how that is saved and restored."""
+"""The progress of a loader or a sampler through its plan, and the state that saves it.
+
+A state holds no samples. It holds the `Progress`, and enough of the plan's identity to refuse a
+plan that would give other batches.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardify._core.errors import InputError, warn
+from shardify._core.units import counted
+from shardify._sampling.plan import Plan
 from shardify._sampling.policies import MaxRepeats, Schedule, is_whole
-
-if TYPE_CHECKING:
-    from shardify._sampling.plan import Plan
+from shardify._sampling.steps import Progress
 
 STATE_VERSION = 1
-"""Goes up whenever a saved state can no longer be resumed in its own order."""
+"""Raise it whenever states that were saved earlier would no longer give the same batches."""
 
 MAX_EPOCH = 10_000_000
 
 _NOTABLE_ROUNDING_ERROR = 0.05
-
-
-@dataclass(frozen=True)
-class Progress:
-    """An epoch, and the `(world size, steps taken)` of each stretch of it so far."""
-
-    epoch: int = 0
-    stints: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def segments(self) -> tuple[tuple[int, int], ...]:
-        return self.stints
-
-    def advance(self, world_size: int, steps: int = 1) -> "Progress":
-        if not steps:
-            return self
-        stints = self.stints
-        if stints and stints[-1][0] == world_size:
-            stints, steps = stints[:-1], stints[-1][1] + steps
-        return Progress(self.epoch, (*stints, (world_size, steps)))
+_START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Progress through the plan of a shard set's first `parts` parts."""
+    """Progress through the plan for a shard set's first `parts` parts.
+
+    An epoch that was saved before an append is finished on the parts that it began with.
+    """
 
     parts: int
     progress: Progress
@@ -49,9 +37,9 @@ class Checkpoint:
 
 
 class Cursor:
-    """Decides where each iteration starts, and remembers how far it got.
+    """Decides where each iteration starts, and records how far it has come.
 
-    An iterator calls `begin` when its first batch is asked for, and `reach` as it hands each over::
+    An iterator calls `begin` before its first batch, and `reach` as it delivers each batch::
 
         start = cursor.begin(world_size)
         for window in cursor.plan(start).windows(start.progress, rank, world_size):
@@ -62,71 +50,76 @@ class Cursor:
     """
 
     def __init__(
-        self, parts: Sequence[str], plan_for: Callable[[int], "Plan"], genes: str | None = None
+        self, parts: Sequence[str], plan_for: Callable[[int], Plan], genes: str | None = None
     ) -> None:
-        """`genes` is a digest of genes that were chosen from the data, and may change with it."""
+        """`parts` are the parts' ids, and `plan_for(n)` builds the plan for the first `n`.
+
+        `genes` is a digest of the genes, if they were chosen from the data and so may change.
+        """
         self._genes = genes
         self._parts = list(parts)
         self._plan_for = plan_for
         self._plans: dict[tuple[int, bool], Plan] = {}
-        self._at = Checkpoint(len(self._parts), Progress())
-        # Where the next iteration starts. None stands for the epoch after `_at`'s.
-        self._next: Checkpoint | None = self._at
-        # A loaded state, until a batch is delivered, and whether `set_epoch` has asked for it.
+        self._current = Checkpoint(len(self._parts), Progress())
+        # Where the next iteration starts. None stands for the epoch after the current one.
+        self._next: Checkpoint | None = self._current
+        # A state that was loaded, until a batch is delivered.
         self._loaded: Checkpoint | None = None
-        self._pinned = False
+        # Whether `set_epoch` asked for that state's epoch, which then holds even if it is over.
+        self._stay_in_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_plans": {}}
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress, or last set."""
-        return self._at.progress.epoch
+        """The epoch that is in progress, or that was last set."""
+        return self._current.progress.epoch
 
-    def plan(self, bookmark: Checkpoint | None = None) -> "Plan":
-        """The plan that `bookmark` is a place in; by default, that of all parts."""
-        bookmark = bookmark or self._start_of(0)
-        key = bookmark.parts, bookmark.fixed_rounding
+    def plan(self, checkpoint: Checkpoint | None = None) -> Plan:
+        """Return the plan that `checkpoint` belongs to, or by default the plan for all parts."""
+        checkpoint = checkpoint or self._start_of(0)
+        key = checkpoint.parts, checkpoint.fixed_rounding
         if key not in self._plans:
             self._plans[key] = (
-                self.plan(replace(bookmark, fixed_rounding=False)).with_fixed_rounding()
-                if bookmark.fixed_rounding
-                else self._plan_for(bookmark.parts)
+                self.plan(replace(checkpoint, fixed_rounding=False)).with_fixed_rounding()
+                if checkpoint.fixed_rounding
+                else self._plan_for(checkpoint.parts)
             )
         return self._plans[key]
 
     def upcoming(self, world_size: int) -> Checkpoint:
-        """Where `begin` would start. Changes nothing."""
+        """Return where `begin` would start, without changing anything."""
         start = self._next
-        if start is None or (not self._pinned and self._is_over(start, world_size)):
-            return self._start_of((start or self._at).progress.epoch + 1)
+        if start is None or (not self._stay_in_epoch and self._is_over(start, world_size)):
+            return self._start_of((start or self._current).progress.epoch + 1)
         return start
 
     def length(self, world_size: int) -> int:
-        """The steps of the whole epoch that is in progress, or else of the next."""
-        running = self._next is None and not self._is_over(self._at, world_size)
-        bookmark = self._at if running else self.upcoming(world_size)
-        return self.plan(bookmark).steps(bookmark.progress.epoch, world_size)
+        """Return the steps of the whole epoch that is in progress, or else of the next epoch."""
+        running = self._next is None and not self._is_over(self._current, world_size)
+        checkpoint = self._current if running else self.upcoming(world_size)
+        return self.plan(checkpoint).steps(checkpoint.progress.epoch, world_size)
 
     def begin(self, world_size: int) -> Checkpoint:
         """Start an iteration. Until it delivers a batch, another would start at the same place."""
         self.warn_of_loss(world_size)
-        self._at = self._next = self.upcoming(world_size)
-        self._pinned = False
-        return self._at
+        self._current = self._next = self.upcoming(world_size)
+        self._stay_in_epoch = False
+        return self._current
 
     def warn_of_loss(self, world_size: int) -> None:
         """Warn if a loaded state's epoch cannot be finished on this many ranks."""
         if self._next and (lost := self.plan(self._next).lost(self._next.progress, world_size)):
             warn(
                 f"Epoch {self._next.progress.epoch} began on another number of ranks, and its last "
-                f"{lost:,} samples cannot be shared out among {world_size}: it ends without them."
+                f"{counted(lost, 'sample')} cannot be shared out among {world_size}, so the epoch "
+                "ends early."
             )
 
     def reach(self, start: Checkpoint, world_size: int, steps: int) -> None:
         """Record that the iteration which began at `start` has delivered `steps` steps in all."""
-        self._at = replace(start, progress=start.progress.advance(world_size, steps))
+        self._current = replace(start, progress=start.progress.advance(world_size, steps))
         self._loaded = None
         if self._next is start:
             self._next = None
@@ -139,29 +132,30 @@ class Cursor:
         """
         epoch = checked_epoch(epoch)
         if self._loaded and self._loaded.progress.epoch == epoch:
-            self._at, self._pinned = self._loaded, True
+            self._current, self._stay_in_epoch = self._loaded, True
         else:
-            self._at, self._pinned = self._start_of(epoch), False
-        self._next = self._at
+            self._current, self._stay_in_epoch = self._start_of(epoch), False
+        self._next = self._current
 
     def state_dict(self) -> dict[str, Any]:
-        progress, plan = self._at.progress, self.plan(self._at)
+        progress, plan = self._current.progress, self.plan(self._current)
         state = {
             "version": STATE_VERSION,
             "epoch": progress.epoch,
-            "stints": [list(stint) for stint in progress.stints],
-            "parts": self._parts[: self._at.parts],
+            "stints": [list(segment) for segment in progress.segments],  # The key is fixed.
+            "parts": self._parts[: self._current.parts],
             "plan": plan.identity(progress.epoch),
         }
         if self._genes:
             state["genes"] = self._genes
-        if _may_limit_repeats(plan) and not self._at.fixed_rounding:
+        if _may_limit_repeats(plan) and not self._current.fixed_rounding:
             state["rounding"] = "unbiased"
-        if isinstance(plan.sampling.ratios, Schedule) and progress.stints:
+        if isinstance(plan.sampling.ratios, Schedule) and progress.segments:
             state["history"] = plan.history(progress)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a state, or refuse it and change nothing if it fits another plan."""
         progress, parts, identity = _parse(state)
         if parts != self._parts[: len(parts)]:
             raise InputError(
@@ -173,16 +167,17 @@ class Cursor:
                 "HighlyVariable now gives other genes than when this state was saved, as it may "
                 "after an append. Pass the genes that the model knows as genes=[...]."
             )
-        bookmark = Checkpoint(len(parts), progress)
-        unbiased = self.plan(bookmark)
+        checkpoint = Checkpoint(len(parts), progress)
+        unbiased = self.plan(checkpoint)
+        # A state from before `MaxRepeats` was unbiased must go on in its own order.
         if _may_limit_repeats(unbiased) and "rounding" not in state:
-            bookmark = replace(bookmark, fixed_rounding=True)
-        plan = self.plan(bookmark)
+            checkpoint = replace(checkpoint, fixed_rounding=True)
+        plan = self.plan(checkpoint)
         _compare(identity, plan.identity(progress.epoch))
         plan.check(progress)
         if "history" in state and state["history"] != plan.history(progress):
             raise _mismatch("with other ratios in earlier epochs")
-        error = unbiased.rounding_error(progress.epoch) if bookmark.fixed_rounding else 0
+        error = unbiased.rounding_error(progress.epoch) if checkpoint.fixed_rounding else 0
         if error > _NOTABLE_ROUNDING_ERROR:
             warn(
                 "This state comes from a run in which MaxRepeats rounds the same classes up in "
@@ -190,18 +185,15 @@ class Cursor:
                 f"that order. For exact shares, call set_epoch({progress.epoch + 1}) on a new "
                 "loader or sampler and load no state."
             )
-        self._at = self._next = self._loaded = bookmark
-        self._pinned = False
+        self._current = self._next = self._loaded = checkpoint
+        self._stay_in_epoch = False
 
     def _start_of(self, epoch: int) -> Checkpoint:
-        return Checkpoint(len(self._parts), Progress(epoch), self._at.fixed_rounding)
+        return Checkpoint(len(self._parts), Progress(epoch), self._current.fixed_rounding)
 
-    def _is_over(self, bookmark: Checkpoint, world_size: int) -> bool:
-        progress = bookmark.progress
-        return bool(progress.stints) and not self.plan(bookmark).remaining(progress, world_size)
-
-
-_START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
+    def _is_over(self, checkpoint: Checkpoint, world_size: int) -> bool:
+        progress = checkpoint.progress
+        return bool(progress.segments) and not self.plan(checkpoint).remaining(progress, world_size)
 
 
 def checked_epoch(epoch: Any) -> int:
@@ -210,7 +202,7 @@ def checked_epoch(epoch: Any) -> int:
     return int(epoch)
 
 
-def _may_limit_repeats(plan: "Plan") -> bool:
+def _may_limit_repeats(plan: Plan) -> bool:
     return isinstance(plan.sampling.ratios, MaxRepeats | Schedule)
 
 
@@ -218,11 +210,12 @@ def _is_count(value: Any, least: int = 0) -> bool:
     return is_whole(value) and value >= least
 
 
-def _is_stint(value: object) -> bool:
+def _is_segment(value: object) -> bool:
     return isinstance(value, list | tuple) and [_is_count(v, 1) for v in value] == [True, True]
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, Any]]:
+    """Return a state's progress, its parts' ids and its plan's identity, after checking them."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise InputError(f"This is not a state that state_dict() returned: {state!r:.200}")
     if state["version"] != STATE_VERSION:
@@ -232,7 +225,7 @@ def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, 
         )
     checks: dict[str, Callable[[Any], bool]] = {
         "epoch": lambda v: _is_count(v) and v <= MAX_EPOCH,
-        "stints": lambda v: isinstance(v, list | tuple) and all(map(_is_stint, v)),
+        "stints": lambda v: isinstance(v, list | tuple) and all(map(_is_segment, v)),
         "parts": lambda v: isinstance(v, list | tuple) and {type(part) for part in v} == {str},
         "plan": lambda v: isinstance(v, Mapping),
     }
@@ -247,7 +240,7 @@ def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, 
 
 
 def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """Name the first difference: an identity lists causes before what follows from them."""
+    """Refuse a saved identity that differs from ours, naming the first difference."""
     for key, value in ours.items():
         if key in saved and saved[key] == value:
             continue
@@ -262,6 +255,6 @@ def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 def _mismatch(cause: str) -> InputError:
     return InputError(
-        f"This state was saved {cause}, so it has no place in this order of batches. "
+        f"This state was saved {cause}, so it does not fit this order of batches. "
         f"Use the arguments that it was saved with. {_START_AFRESH}"
     )

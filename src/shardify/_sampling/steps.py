@@ -1,23 +1,64 @@
-"""How an epoch's batches are shared out among ranks, and what is left after some were taken."""
+"""How an epoch's batches are divided among the ranks, also after the world size has changed.
+
+An epoch has *full steps*, in which every rank gets a full batch, and then up to two *closing
+steps*, which share the draws that are left. This file only counts: plan.py fetches the draws.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardify._core.errors import InputError
+from shardify._core.units import counted
 from shardify._sampling.options import SamplingOptions
 
 
 class Unshareable(InputError):
-    """Equal steps, no padding and no empty batch cannot all hold."""
+    """The epoch cannot give all ranks equally many steps, without padding or an empty batch."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come in an epoch.
+
+    A *segment* is a part of the epoch that ran on one world size: `(world size, steps taken)`.
+    """
+
+    epoch: int = 0
+    segments: tuple[tuple[int, int], ...] = ()
+
+    stints = property(lambda self: self.segments)  # ALIAS
+
+    def advance(self, world_size: int, steps: int = 1) -> "Progress":
+        if not steps:
+            return self
+        segments = self.segments
+        if segments and segments[-1][0] == world_size:
+            segments, steps = segments[:-1], segments[-1][1] + steps
+        return Progress(self.epoch, (*segments, (world_size, steps)))
+
+    def first_world_size(self, default: int) -> int:
+        """Return the world size on which the epoch began, which decides how its size is rounded."""
+        return self.segments[0][0] if self.segments else default
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The batches that earlier stints left, as steps of this stint.
+    """The steps of an epoch's current segment.
 
-    Rank `r` takes `full` of them in a row, from `r * full`. Those past the last rank's are pooled
-    with the remainder, and dealt as the closing steps. If the world size changes during those,
-    the samples that are left are dealt again, as closing steps of the new stint.
+    The full batches that earlier segments left are numbered from 0. Rank `r` takes `full` of them,
+    from number `r * full`. The others are pooled with the remainder, and split into the batches of
+    the closing steps. If the world size changes between closing steps, what is left of the pool is
+    split again.
+
+    Attributes:
+        batches: How many full batches the earlier segments left.
+        full: The number of full steps.
+        closing: The number of closing steps.
+        taken: How many of all these steps have been taken.
+        lost: How many draws cannot be divided among this many ranks.
+        pooled_from: The number of the first batch that goes into the pool.
+        earlier_segments: Each one's world size, number of full steps, and steps taken.
+        earlier_splits: For each earlier split of the pool, the batches made and those delivered.
     """
 
     batches: int = 0
@@ -25,87 +66,82 @@ class Steps:
     closing: int = 0
     taken: int = 0
     lost: int = 0
-    """Samples that a change of world size leaves no way to share out."""
-    earlier: tuple[tuple[int, int, int], ...] = ()
-    """The world size, full steps and steps taken of each earlier stint."""
-    deals: tuple[tuple[int, int], ...] = ()
-    """For each earlier deal of closing steps, how many batches it made and how many were taken."""
     pooled_from: int = 0
-    """The first batch that goes into the closing steps."""
+    earlier_segments: tuple[tuple[int, int, int], ...] = ()
+    earlier_splits: tuple[tuple[int, int], ...] = ()
 
     @property
     def remaining(self) -> int:
         return self.full + self.closing - self.taken
 
     def ranges(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The ranges of the epoch's own sequence that hold a range of the batches left."""
+        """Translate a range of this segment's batch numbers into ranges of the epoch's own."""
         while first < stop:
-            at, count = first, stop - first
-            for world_size, full, taken in reversed(self.earlier):
+            batch, count = first, stop - first
+            # An earlier segment left the end of each rank's range, and then its pooled batches.
+            for world_size, full, taken in reversed(self.earlier_segments):
                 left = full - taken
-                if at < world_size * left:
-                    rank, step = divmod(at, left)
-                    at, count = rank * full + taken + step, min(count, left - step)
+                if batch < world_size * left:
+                    rank, step = divmod(batch, left)
+                    batch, count = rank * full + taken + step, min(count, left - step)
                 else:
-                    at += world_size * taken
-            yield at, at + count
+                    batch += world_size * taken
+            yield batch, batch + count
             first += count
 
 
-def steps_of(
-    size: int, sampling: SamplingOptions, stints: tuple[tuple[int, int], ...], world_size: int
-) -> Steps:
-    """The steps of an epoch of `size` samples on `world_size` ranks, after `stints`."""
-    if not stints or stints[-1][0] != world_size:
-        stints = (*stints, (world_size, 0))
-    ranks, taken = stints[0]
-    steps = _after_full_steps(size, sampling, ranks, ())
+def steps_of(size: int, sampling: SamplingOptions, progress: Progress, world_size: int) -> Steps:
+    """Return the steps on `world_size` ranks, in an epoch of `size` draws that has come so far."""
+    segments = progress.segments
+    if not segments or segments[-1][0] != world_size:
+        segments = (*segments, (world_size, 0))
+    ranks, taken = segments[0]
+    steps = _divide(size, sampling, ranks)
     if steps.lost or not steps.remaining:
         raise _unshareable(size, sampling, ranks)
-    for number, (next_ranks, next_taken) in enumerate(stints[1:], 1):
-        if taken >= steps.full + steps.closing:
-            if taken > steps.full + steps.closing or any(later for _, later in stints[number:]):
+    # Replay each change of world size. `size` becomes the number of draws that are left.
+    for number, (next_ranks, next_taken) in enumerate(segments[1:], 1):
+        if taken >= steps.full + steps.closing:  # The epoch was over.
+            if taken > steps.full + steps.closing or any(later for _, later in segments[number:]):
                 raise _damaged()
             return Steps()
-        if taken <= steps.full and not steps.deals:
+        if taken <= steps.full and not steps.earlier_splits:  # No closing step had been taken.
             size -= ranks * taken * sampling.batch_size
-            earlier = (*steps.earlier, (ranks, steps.full, taken))
-            steps = _after_full_steps(size, sampling, next_ranks, earlier)
+            earlier = (*steps.earlier_segments, (ranks, steps.full, taken))
+            steps = replace(_divide(size, sampling, next_ranks), earlier_segments=earlier)
         else:
-            # The first batches of a deal get any odd samples.
-            hands, done = steps.closing * ranks, (taken - steps.full) * ranks
+            made, delivered = steps.closing * ranks, (taken - steps.full) * ranks
             pool = size - steps.full * ranks * sampling.batch_size
-            size = pool - pool // hands * done - min(pool % hands, done)
+            # The first `pool % made` batches of a split have one draw more than the others.
+            size = pool - pool // made * delivered - min(pool % made, delivered)
             lost = size if size < next_ranks else 0
             closing = -(-(size - lost) // (sampling.batch_size * next_ranks))
-            deals = (*steps.deals, (hands, done))
-            steps = replace(steps, full=0, closing=closing, lost=lost, deals=deals)
+            splits = (*steps.earlier_splits, (made, delivered))
+            steps = replace(steps, full=0, closing=closing, lost=lost, earlier_splits=splits)
         ranks, taken = next_ranks, next_taken
     if taken > steps.full + steps.closing:
         raise _damaged()
     return replace(steps, taken=taken)
 
 
-def _after_full_steps(
-    size: int, sampling: SamplingOptions, ranks: int, earlier: tuple[tuple[int, int, int], ...]
-) -> Steps:
-    full, closing, lost = _cut(size, sampling, ranks)
-    batches = size // sampling.batch_size
-    return Steps(batches, full, closing, lost=lost, earlier=earlier, pooled_from=full * ranks)
-
-
-def _cut(size: int, sampling: SamplingOptions, ranks: int) -> tuple[int, int, int]:
-    """The full steps, the closing steps, and the samples that fit in neither."""
-    batch = sampling.batch_size
-    full, pool = divmod(size, batch * ranks)
+def _divide(size: int, sampling: SamplingOptions, ranks: int) -> Steps:
+    """Divide `size` draws into full and closing steps."""
+    batch_size = sampling.batch_size
+    full, pool = divmod(size, batch_size * ranks)
+    closing = lost = 0
     if sampling.drop_last or not pool:
-        return full, 0, 0
-    if sampling.whole_steps:
-        return full, 0, pool
-    # Taking in the last full step fills empty batches, and lone ones where it has enough to spare.
-    if full and pool < min(batch - 1, 2) * ranks:
-        return full - 1, 2, 0
-    return (full, 1, 0) if pool >= ranks else (full, 0, pool)
+        pass
+    elif sampling.whole_steps:
+        lost = pool
+    elif full and pool < min(batch_size - 1, 2) * ranks:
+        # One closing step would have an empty batch, or a batch of one, which BatchNorm rejects.
+        # Pooling the last full step too avoids that, as far as `batch_size` allows.
+        full, closing = full - 1, 2
+    elif pool >= ranks:
+        closing = 1
+    else:
+        lost = pool
+    return Steps(size // batch_size, full, closing, lost=lost, pooled_from=full * ranks)
 
 
 def _damaged() -> InputError:
@@ -113,16 +149,18 @@ def _damaged() -> InputError:
 
 
 def _unshareable(size: int, sampling: SamplingOptions, ranks: int) -> Unshareable:
+    """Return the error for an epoch that cannot be divided, with the remedy that fits its cause."""
+    step = (
+        f"one step of {counted(sampling.batch_size * ranks, 'sample')} on {counted(ranks, 'rank')}"
+    )
     if sampling.whole_steps and sampling.epoch_size == "undersample":
         return Unshareable(
-            "epoch_size='undersample' draws no sample twice, and that leaves too few for one step "
-            f"of {sampling.batch_size * ranks:,} samples over all ranks. Use smaller batches or "
-            "fewer ranks, or allow repeats with a number as epoch_size."
+            f"epoch_size='undersample' draws no sample twice, and that leaves too few for {step}. "
+            "Use smaller batches or fewer ranks, or allow repeats with a number as epoch_size."
         )
     if sampling.drop_last:
         return Unshareable(
-            f"With drop_last=True this epoch is empty: it is smaller than one step of "
-            f"{sampling.batch_size:,} samples on each of {ranks:,} ranks. "
+            f"With drop_last=True this epoch is empty: it is smaller than {step}. "
             "Lower batch_size, or pass drop_last=False."
         )
     if sampling.whole_steps:
@@ -130,11 +168,11 @@ def _unshareable(size: int, sampling: SamplingOptions, ranks: int) -> Unshareabl
             f"MaxRepeats allows too few draws to give each of {ranks:,} ranks a sample. Allow more "
             "repeats, or use fewer ranks."
         )
-    larger = ", or a larger epoch_size" if sampling.shuffle else ""
     if size < ranks:
         return Unshareable(
-            f"An epoch of {size:,} samples cannot give each of {ranks:,} ranks a batch. Use fewer "
-            f"ranks (rank=0, world_size=1 gives every process all of it){larger}."
+            f"An epoch of {counted(size, 'sample')} cannot give each of {ranks:,} ranks a batch. "
+            "Use fewer ranks (rank=0, world_size=1 gives every process all of it) or, if you "
+            "shuffle, a larger epoch_size."
         )
     return Unshareable(
         f"With batch_size=1, {size:,} samples cannot give {ranks:,} ranks equal numbers of steps. "

@@ -1,4 +1,4 @@
-"""What ratios mean for the classes of a population."""
+"""Turning a value of `ratios=` into a weight for each class of a population."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
@@ -8,13 +8,17 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.lazy import cached_property
+from shardify._core.units import counted
 from shardify._sampling.policies import Nested, Ratios, Subtree
 from shardify._sampling.population import Naming, Population
 from shardify._schema.classes import display
 
 
 def weigh(ratios: Ratios, population: Population) -> np.ndarray:
-    """A weight for each of the population's classes. Only "natural" gives the unlabelled any."""
+    """Return a weight for each class. Only "natural" gives the unlabelled samples any.
+
+    The caller has already unwrapped a `Schedule` or a `MaxRepeats`.
+    """
     if ratios == "natural":
         return population.sizes.astype(float)
     labelled = population.labelled
@@ -25,10 +29,10 @@ def weigh(ratios: Ratios, population: Population) -> np.ndarray:
     if isinstance(ratios, Mapping):
         counts = np.zeros(len(population.classes))
         counts[codes] = sizes
-        weights[labelled] = _Names(population, counts).weigh(ratios)[codes]
+        weights[labelled] = _KeyMatcher(population, counts).weigh(ratios)[codes]
     elif isinstance(ratios, Nested):
         weights[labelled] = _nested([population.classes[code] for code in codes.tolist()])
-    else:
+    else:  # A function of the sizes, or "balanced".
         weights[labelled] = _apply(ratios, sizes) if callable(ratios) else 1
     if not weights.any():
         raise InputError("These ratios give weight to no class that has samples here.")
@@ -36,10 +40,11 @@ def weigh(ratios: Ratios, population: Population) -> np.ndarray:
 
 
 def _apply(function: Callable[[np.ndarray], Any], sizes: np.ndarray) -> np.ndarray:
+    """Call a policy or a user's function on the class sizes, and check what it returns."""
     result = function(sizes)
     problem = (
-        f"ratios={function!r} was given an array of {len(sizes):,} class sizes, and must return as "
-        "many finite weights, 0 or more. It returned"
+        f"ratios={function!r} was given an array of {counted(len(sizes), 'class size')}, and must "
+        "return as many finite weights, 0 or more. It returned"
     )
     try:
         weights = np.asarray(result, float)
@@ -53,6 +58,7 @@ def _apply(function: Callable[[np.ndarray], Any], sizes: np.ndarray) -> np.ndarr
 
 
 def _nested(names: list[Hashable]) -> np.ndarray:
+    """Return weights that are equal over the first column, then over the second inside each."""
     paths = [name if isinstance(name, tuple) else (name,) for name in names]
     weights = np.ones(len(paths))
     for level in range(max(map(len, paths))):
@@ -65,17 +71,16 @@ def _text(name: Hashable) -> str:
     return display(tuple(map(str, name))) if isinstance(name, tuple) else str(name)
 
 
-class _Names:
-    """Matches the keys of a mapping to classes. Arrays here have a place for every class code."""
+class _KeyMatcher:
+    """Matches the keys of a ratios mapping to classes. Its arrays are indexed by class code."""
 
     def __init__(self, population: Population, counts: np.ndarray) -> None:
-        self._population = population
-        self._classes = population.classes
-        self._counts = counts
+        self._population, self._classes, self._counts = population, population.classes, counts
         self._codes = {name: code for code, name in enumerate(self._classes)}
 
     def weigh(self, ratios: Mapping[Any, float]) -> np.ndarray:
-        weights = np.full(len(self._counts), np.nan)
+        """Return the weights. Plain names come first, then subtrees, and "*" takes the rest."""
+        weights = np.full(len(self._counts), np.nan)  # NaN until a key takes the class.
         keys: dict[int, Hashable] = {}
         for key, weight in ratios.items():
             if key == "*" or isinstance(key, Subtree):
@@ -90,7 +95,7 @@ class _Names:
                 )
             keys[code], weights[code] = key, weight
         subtrees = [key for key in ratios if isinstance(key, Subtree)]
-        for key, codes in self._share_out(subtrees, np.isnan(weights)).items():
+        for key, codes in self._assign_to_subtrees(subtrees, np.isnan(weights)).items():
             if ratios[key] and not codes:
                 raise InputError(
                     f"ratios asks for {key!r}, but no samples here are under it, apart from any "
@@ -119,9 +124,10 @@ class _Names:
         return self._naming.aliases() if self._naming else {}
 
     def _find(self, key: Hashable) -> int:
+        """Return the code of the class that a key names: as it is, as text, or by an alias."""
         if key in self._codes:
             return self._codes[key]
-        # Shards name their classes in text, and people write the labels 0 and 1 as numbers.
+        # A shard set's class names are text, but people write the labels 0 and 1 as numbers.
         text = _text(key)
         if text in self._texts:
             return self._texts[text]
@@ -136,27 +142,29 @@ class _Names:
             raise InputError(f"ratios names {key!r}, which is not a class. {suggest(key, known)}")
         return codes[0]
 
-    def _share_out(self, keys: list[Subtree], free: np.ndarray) -> dict[Subtree, list[int]]:
-        """Give each free class that has samples to the most specific subtree that holds it."""
+    def _assign_to_subtrees(
+        self, keys: list[Subtree], free: np.ndarray
+    ) -> dict[Subtree, list[int]]:
+        """Return each subtree's classes. A `free` class goes to the smallest that holds it."""
         if not keys:
             return {}
         if self._naming is None:
             raise InputError(f"ratios names {keys[0]!r}, but these labels have no hierarchy.")
         under = {key: frozenset(self._naming.subtree(key.term)) for key in keys}
-        claims: dict[int, list[Subtree]] = {}
+        holders: dict[int, list[Subtree]] = {}
         for key in sorted(keys, key=lambda key: len(under[key])):
             for code in under[key]:
                 if free[code] and self._counts[code]:
-                    claims.setdefault(code, []).append(key)
+                    holders.setdefault(code, []).append(key)
         owned: dict[Subtree, list[int]] = {key: [] for key in keys}
-        settled = set()
-        for code, (inner, *outers) in sorted(claims.items()):
+        checked = set()
+        for code, (inner, *outers) in sorted(holders.items()):
             for outer in outers:
-                if (inner, outer) not in settled and not under[inner] < under[outer]:
+                if (inner, outer) not in checked and not under[inner] < under[outer]:
                     raise InputError(
                         f"The class {self._classes[code]!r} is under both {inner!r} and {outer!r}, "
                         "and neither is more specific. Give it a ratio of its own, or drop one."
                     )
-                settled.add((inner, outer))
+                checked.add((inner, outer))
             owned[inner].append(code)
         return owned

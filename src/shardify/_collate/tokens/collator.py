@@ -1,26 +1,47 @@
-"""Cells as sequences of gene tokens."""
+"""The `Tokens` collator: its options, its presets, and the call to its kernel for each batch."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, Self
 
-from shardify._collate.base import Collation, ShardSetInfo
-from shardify._collate.checks import check_choice, check_count
-from shardify._collate.records import are_rows
-from shardify._collate.scaling import CellCollator
-from shardify._collate.tokens.binding import Tokeniser
+import numpy as np
+
+from shardify._collate.arrays import bind_arrays, rows_are_independent
+from shardify._collate.base import (
+    Collation,
+    Samples,
+    ShardSetInfo,
+    check_choice,
+    check_count,
+    check_keys,
+)
+from shardify._collate.cells import CellCollator, batch_columns_of
+from shardify._collate.dtypes import cast
+from shardify._collate.tokens import gene_tables
 from shardify._collate.tokens.gene_tables import GeneMapping
+from shardify._collate.tokens.kernels import (
+    BatchRows,
+    SequenceOptions,
+    Sequences,
+    fill_layer,
+    fill_tokens,
+)
+from shardify._collate.tokens.random_choices import ZeroCandidates
+from shardify._collate.tokens.ranking import Scratch
 from shardify._core.errors import InputError, suggest
 from shardify._core.public import public
 from shardify._schema.classes import UNKNOWN
 from shardify._schema.fields import MATRIX
+from shardify._schema.genes import ranked_features
 
 TokenNames = Mapping[str, int] | Sequence[str]
 
-_MOST_TOKENS = 2**22
+_MAX_TOKENS = 2**22
 _TOKEN_BYTES = 13
-"""A token, its value and its mask."""
+"""An int64 token, its float32 value and its mask."""
+_NO_PANELS = np.empty(0, np.int64)
 
 
 @public
@@ -33,22 +54,22 @@ class Tokens(CellCollator):
     >>> collate = Tokens(k=1000, zeros=100, order="genome", normalize=1e4, log1p=True)
 
     Attributes:
-        k: Expressed genes to keep. None keeps them all, and pads to the batch's longest.
-        select: The `top` k, or a `random` k.
+        k: How many expressed genes to keep. None keeps all, and pads to the batch's longest.
+        select: Keep the `top` k, or a `random` k.
         ties: Which of the genes that tie at the cut stay: the first `stored`, or `random` ones.
         medians: Rank by count over the gene's non-zero median, and drop genes that have none.
             A mapping from ids or symbols, or True for those of the training split. For a fold,
             pass `shards.gene_statistics(where=...)["nonzero_median"]`.
-        zeros: Zero-count genes to add, drawn from those that the cell's input measured.
-        fill: Draw more of those where a cell has fewer than `k` genes, instead of padding.
+        zeros: How many zero-count genes to add, drawn from those that the cell's input measured.
+        fill: Draw more zero-count genes for a cell with fewer than `k`, instead of padding.
         order: By falling `expression`, along the `genome`, or by `column`, as `Dense` has them.
         bins: Give each value's quantile bin in its cell, from 1 to `bins - 1`. Zero stays 0.
         bins_over: Take the quantiles of all `expressed` genes, or of those `kept`.
         vocabulary: A model's tokens: a mapping from ids or symbols, or a list of them. Other
             genes are dropped. By default a gene's token is its column.
-        start_token: Put before the genes: a number, or a name in the vocabulary.
-        end_token: Put after the genes.
-        pad_token: Fills the rest.
+        start_token: The token before the genes: a number, or a name in the vocabulary.
+        end_token: The token after the genes.
+        pad_token: The token that fills the rest of a sequence.
         pad_value: The value in `x` wherever the token is not a gene.
     """
 
@@ -74,27 +95,37 @@ class Tokens(CellCollator):
         check_choice("order", self.order, ("expression", "genome", "column"))
         check_choice("bins_over", self.bins_over, ("expressed", "kept"))
         check_choice("fill", self.fill, (False, True))
-        settled: dict[str, object] = {"zeros": check_count("zeros", self.zeros, 0, _MOST_TOKENS)}
+        checked: dict[str, object] = {"zeros": check_count("zeros", self.zeros, 0, _MAX_TOKENS)}
         if self.k is not None:
-            settled["k"] = check_count("k", self.k, 1, _MOST_TOKENS)
+            checked["k"] = check_count("k", self.k, 1, _MAX_TOKENS)
         if self.bins is not None:
+            # Up to this number, the type holds whole numbers exactly.
             exact = {"bfloat16": 2**8, "float16": 2**11}.get(self.dtype, 2**24)
-            settled["bins"] = check_count(f"bins, in {self.dtype},", self.bins, 2, exact)
+            checked["bins"] = check_count(f"bins, in {self.dtype},", self.bins, 2, exact)
             if self._scaling or self.medians is not False:
                 raise InputError(
                     "bins are quantiles of a cell's own values, which normalize= and log1p= do "
                     "not change and medians= does not rank by. Leave those out."
                 )
         if self.vocabulary is not None:
-            settled["vocabulary"] = GeneMapping("vocabulary", self.vocabulary, whole=True)
+            checked["vocabulary"] = GeneMapping("vocabulary", self.vocabulary, whole=True)
         if not isinstance(self.medians, bool):
-            settled["medians"] = GeneMapping("medians", self.medians, whole=False)
-        for name, value in settled.items():
+            checked["medians"] = GeneMapping("medians", self.medians, whole=False)
+        for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.pad_token is None or not isinstance(self.pad_value, Real):
             raise InputError("pad_token must be a number or a name, and pad_value a number.")
         for token in (self.start_token, self.end_token, self.pad_token):
-            self._special(token)
+            self._special_token(token)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the gene mappings as dicts, so that a checkpoint names no private class."""
+        state = vars(self).items()
+        return {name: dict(v) if isinstance(v, GeneMapping) else v for name, v in state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def scdataloader(
@@ -108,7 +139,7 @@ class Tokens(CellCollator):
         n_bins: int = 0,
         **options: Any,
     ) -> Self:
-        """scDataLoader's collator, under its own names. `some` takes the loader's `genes=`.
+        """scDataLoader's collator, with its argument names. `some` uses the loader's `genes=`.
 
         Unlike the original, it never serves a gene that the cell's input did not measure.
         """
@@ -165,28 +196,29 @@ class Tokens(CellCollator):
 
     @classmethod
     def _of_length(cls, length: int, options: dict[str, Any]) -> Self:
+        """Build a preset whose sequences are `length` long, with special tokens and zeros."""
         if "k" in options:
             raise InputError("This preset takes length=, which counts special tokens, not k=.")
         others = sum(options.get(token) is not None for token in ("start_token", "end_token"))
-        others += check_count("zeros", options.get("zeros", 0), 0, _MOST_TOKENS)
-        return cls(k=check_count("length", length, others + 1, _MOST_TOKENS) - others, **options)
+        others += check_count("zeros", options.get("zeros", 0), 0, _MAX_TOKENS)
+        return cls(k=check_count("length", length, others + 1, _MAX_TOKENS) - others, **options)
 
-    def bind(self, context: ShardSetInfo) -> Collation:
-        if not any(field.kind == "sparse" and field.name == MATRIX for field in context.fields):
+    def bind(self, info: ShardSetInfo) -> Collation:
+        if not any(field.kind == "sparse" and field.name == MATRIX for field in info.fields):
             raise InputError(
                 f"Tokens needs the cells' sparse field {MATRIX!r}, which is not being loaded."
             )
-        self._check_counts(context)
-        fixed = self.k is not None and are_rows(context)
+        self._check_counts(info)
+        fixed = self.k is not None and rows_are_independent(info)
         return Collation(
-            Tokeniser(self, context),
+            _Tokeniser(self, info),
             needs_totals=self.depth is None,
             needs_obs=self._needs_obs,
             row_bytes=_TOKEN_BYTES * ((self.k or 0) + self.zeros) if fixed else None,
         )
 
-    def _special(self, token: int | str | None) -> list[int]:
-        """The special token's number, if there is one."""
+    def _special_token(self, token: int | str | None) -> list[int]:
+        """Return a list of the special token's number, or an empty list for None."""
         if token is None:
             return []
         if not isinstance(token, str):
@@ -196,3 +228,110 @@ class Tokens(CellCollator):
         if token not in self.vocabulary:
             raise InputError(f"The vocabulary has no {token!r}. {suggest(token, self.vocabulary)}")
         return [self.vocabulary[token]]
+
+
+class _Tokeniser:
+    """`Tokens` bound to a shard set. It prepares the kernel's arguments, and is the `collate`."""
+
+    def __init__(self, options: Tokens, info: ShardSetInfo) -> None:
+        self.options, self.other_fields = options, bind_arrays(info)
+        self.n_genes, self.per_thread = info.n_genes, threading.local()
+        self.layers = [f.name for f in info.fields if f.kind == "sparse" and f.name != MATRIX]
+        check_keys(["genes", "positions", "mask", "depth"], info)
+        columns, _ = batch_columns_of(info)
+        if columns is None:
+            columns = np.arange(info.n_genes, dtype=np.int32)
+        var = info.schema().var
+        assert var is not None
+
+        # To be a token, a column must be loaded, be a gene, be in the vocabulary and have a median.
+        eligible = (columns >= 0) & ranked_features(var)
+        if not eligible.any():
+            raise InputError("Tokens takes genes, and var['is_gene'] is False for all that load.")
+        tokens, self.medians = columns, None
+        if isinstance(options.vocabulary, GeneMapping):
+            tokens = gene_tables.gene_tokens(options.vocabulary, var, eligible)
+            eligible &= tokens >= 0
+        if options.medians is not False:
+            self.medians = gene_tables.gene_medians(options.medians, info, var, eligible)
+            eligible &= ~np.isnan(self.medians)
+        gene_tables.check_panels(info.panels, columns >= 0, eligible)
+
+        # The arguments of `fill_tokens`, which documents them.
+        self.eligible = None if eligible.all() else eligible.view(np.uint8)
+        draws_zeros = options.zeros or options.fill
+        self.candidates = ZeroCandidates.of(info.panels, eligible) if draws_zeros else None
+        self.sort_keys = gene_tables.gene_sort_keys(options.order, var, columns, eligible)
+        self.positions = np.array(var.get("position_bin", []), np.int32)
+        is_random = "random" in (options.select, options.ties)
+        self.random_among_all = options.select == "random" if is_random else None
+        self.binning = (options.bins, options.bins_over == "expressed") if options.bins else None
+        self.layout = SequenceOptions(
+            k=options.k or int(eligible.sum()),
+            zeros=options.zeros,
+            fill=bool(options.fill),
+            tokens=tokens[:0] if (tokens == np.arange(len(tokens))).all() else tokens,
+            first=np.array(options._special_token(options.start_token), np.int64),
+            last=np.array(options._special_token(options.end_token), np.int64),
+            pad_token=options._special_token(options.pad_token)[0],
+            pad_value=float(options.pad_value),
+        )
+
+    def __call__(self, samples: Samples) -> dict[str, Any]:
+        options, layout, count = self.options, self.layout, len(samples)
+        cells = BatchRows(
+            *_rows(samples, MATRIX),
+            depths=options._depths(samples),
+            seeds=samples.seeds(),
+            panels=_NO_PANELS if self.candidates is None else samples.panels(),
+        )
+        most = layout.k if options.k or options.fill else int(np.diff(cells.indptr).max())
+        width = self._width(most)
+        out = Sequences(
+            tokens=samples.empty((count, width), np.int64),
+            values=samples.empty((count, width), np.float32),
+            mask=samples.empty((count, width), np.bool_),
+            positions=samples.empty((count if len(self.positions) else 0, width), np.int64),
+            columns=samples.empty((count if self.layers else 0, width), np.int32),
+        )
+        scratch = self._scratch()
+        longest = fill_tokens(
+            cells,
+            layout,
+            self.eligible,
+            self.medians,
+            self.random_among_all,
+            self.binning,
+            self.candidates,
+            options._scaling,
+            self.sort_keys,
+            self.positions,
+            scratch,
+            out,
+        )
+        batch = {"genes": out.tokens, MATRIX: cast(out.values, options.dtype), "mask": out.mask}
+        if len(self.positions):
+            batch["positions"] = out.positions
+        for name in self.layers:
+            layer, values = BatchRows(*_rows(samples, name), *cells[3:]), np.empty_like(out.values)
+            fill_layer(layer, scratch, out.columns, options._scaling, layout.pad_value, values)
+            batch[name] = cast(values, options.dtype)
+        if options.k is None and longest < width:
+            batch = {name: entry[:, :longest].copy() for name, entry in batch.items()}
+        return batch | {"depth": cells.depths.astype(np.float32)} | self.other_fields(samples)
+
+    def _scratch(self) -> Scratch:
+        """Return this thread's scratch, which is allocated at its first batch."""
+        if not hasattr(self.per_thread, "scratch"):
+            lead, longest = len(self.layout.first), self._width(max(self.layout.k, self.n_genes))
+            self.per_thread.scratch = Scratch.for_genes(self.n_genes, lead, longest)
+        return self.per_thread.scratch
+
+    def _width(self, genes: int) -> int:
+        """Return the length of a sequence that has this many expressed genes."""
+        return len(self.layout.first) + genes + self.layout.zeros + len(self.layout.last)
+
+
+def _rows(samples: Samples, field: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rows = samples.sparse(field)
+    return rows.indptr, rows.indices.view(np.uint32), rows.values

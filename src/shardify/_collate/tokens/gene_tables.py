@@ -1,4 +1,8 @@
-"""Users' tables of a number for each gene: a model's vocabulary, or its medians."""
+"""Arrays with a number for each stored gene, which `Tokens` prepares once for its kernel.
+
+They come from `var` and from the user's mappings: a model's vocabulary, or its medians. A gene is
+*eligible* if it can be a token.
+"""
 
 import hashlib
 from collections import Counter
@@ -8,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._collate.base import ShardSetInfo
 from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.units import by_number, counted
 from shardify._schema.genes import stable_ids, stored_ids
 
 if TYPE_CHECKING:
@@ -18,7 +24,12 @@ _POOR_OVERLAP = 0.5
 
 
 class GeneMapping(Mapping[str, Any]):
-    """An immutable copy of a mapping, whose repr is short and tells tables apart."""
+    """An immutable copy of a user's mapping from genes to numbers, with a short repr.
+
+    `option` names the argument in messages. With `whole`, the numbers are tokens, and a list of
+    names stands for a mapping to their indices. Older pickles of `Tokens` hold this class, so its
+    attributes must keep their names.
+    """
 
     def __init__(self, option: str, table: Any, *, whole: bool) -> None:
         if hasattr(table, "items"):
@@ -59,15 +70,16 @@ class GeneMapping(Mapping[str, Any]):
         return f"<{len(self):,} entries, {self._digest[:12]}>"
 
     def align(self, var: "pd.DataFrame", wanted: np.ndarray) -> np.ndarray:
-        """float64 number of each gene in `var`, by its stable id, else its name, else its symbol.
+        """Return each gene's number as float64, or NaN, and report how many `wanted` have one.
 
-        It is NaN for a gene that is not in the table. Says how many of the `wanted` were found.
+        A gene of `var` is matched by its stable id, else by its name, else by its symbol.
         """
         keys = self._keys_of(var)
         numbers = np.array([np.nan if key is None else self[key] for key in keys], np.float64)
         listed = np.array([key is not None for key in keys], bool)
         found, total = int((wanted & listed).sum()), int(wanted.sum())
-        summary = f"{found:,} of {total:,} genes are in the {self._option}"
+        are = by_number(found, "is", "are")
+        summary = f"{found:,} of {counted(total, 'gene')} {are} in the {self._option}"
         if found < _POOR_OVERLAP * min(total, len(self)) or not found:
             advice = (
                 f"Only {summary}. It has {listing(list(self)[-3:])}, and the data has "
@@ -81,7 +93,7 @@ class GeneMapping(Mapping[str, Any]):
         return numbers
 
     def _keys_of(self, var: "pd.DataFrame") -> list[str | None]:
-        """The key in this table of each gene in `var`, or None."""
+        """Return the key in this mapping of each gene in `var`, or None."""
         ids = dict(zip(self, stable_ids(list(self)), strict=True))
         # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
         by_id = {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
@@ -90,3 +102,76 @@ class GeneMapping(Mapping[str, Any]):
             spellings = (name,) if ids.get(name) else (by_id.get(id_), name, symbol)
             keys.append(next((key for key in spellings if key in ids), None))
         return keys
+
+
+def gene_tokens(vocabulary: GeneMapping, var: "pd.DataFrame", eligible: np.ndarray) -> np.ndarray:
+    """Return each gene's int32 token, or -1 if the vocabulary lacks the gene."""
+    tokens = np.nan_to_num(vocabulary.align(var, eligible), nan=-1).astype(np.int32)
+    used = tokens[eligible & (tokens >= 0)]
+    if shared := len(used) - len(np.unique(used)):
+        note(
+            f"{counted(shared, 'gene')} {by_number(shared, 'shares', 'share')} a token with "
+            "another, as genes with one symbol do."
+        )
+    return tokens
+
+
+def gene_medians(
+    given: object, info: ShardSetInfo, var: "pd.DataFrame", eligible: np.ndarray
+) -> np.ndarray:
+    """Return each gene's float64 median, or NaN: from a mapping, else from the training split."""
+    if isinstance(given, GeneMapping):
+        medians = given.align(var, eligible)
+        reason = "the median given is not a positive number"
+        eligible = eligible & ~np.isnan(medians)
+    else:
+        medians = info.statistics()["nonzero_median"].to_numpy(np.float64)
+        reason = "a gene that no training cell expresses has no median"
+    usable = (medians > 0) & (medians < np.inf)
+    if not (eligible & usable).any():
+        raise InputError(f"No gene can be a token: {reason}. Pass other medians=.")
+    if lacking := int(np.count_nonzero(eligible & ~usable)):
+        tokens = by_number(lacking, "a token", "tokens")
+        note(f"{counted(lacking, 'gene')} will not be {tokens}: {reason}.")
+    return np.where(usable, medians, np.nan)
+
+
+def gene_sort_keys(
+    order: str, var: "pd.DataFrame", batch_columns: np.ndarray, eligible: np.ndarray
+) -> np.ndarray | None:
+    """Return each gene's uint32 key for sorting a sequence, or None to leave it by expression."""
+    if order == "expression":
+        return None
+    if order == "column":
+        return batch_columns.astype(np.uint32)
+    if "genomic_order" not in var:
+        raise InputError(
+            "order='genome' needs the genes' positions, and these have none. "
+            "Convert with --gene-positions FILE."
+        )
+    keys = var["genomic_order"].to_numpy(np.int64)
+    if unplaced := int(np.count_nonzero(eligible & (keys < 0))):
+        report = warn if 2 * unplaced > np.count_nonzero(eligible) else note
+        report(
+            f"{counted(unplaced, 'gene')} {by_number(unplaced, 'has', 'have')} no position, and "
+            "will follow the others in each sequence."
+        )
+    return np.where(keys < 0, keys.max() + 1 + batch_columns, keys).astype(np.uint32)
+
+
+def check_panels(panels: np.ndarray, loaded: np.ndarray, eligible: np.ndarray) -> None:
+    """Report inputs that measured no eligible gene, because their cells would be only padding."""
+    usable = panels[:, eligible].any(axis=1)
+    remedy = "Check the organism and the kind of id of genes=, vocabulary= and medians=."
+    if not usable.any():
+        genes = counted(int(eligible.sum()), "gene")
+        raise InputError(
+            f"These cells measured none of the {genes} that can be tokens, so every sequence "
+            f"would be only padding. {remedy}"
+        )
+    # The loader has already warned of inputs that measured none of the loaded genes.
+    if (~usable & panels[:, loaded].any(axis=1)).any():
+        warn(
+            "Some inputs measured none of the genes that can be tokens, so their cells are only "
+            f"padding. {remedy}"
+        )

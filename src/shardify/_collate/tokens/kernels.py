@@ -1,15 +1,16 @@
-"""Kernels that turn CSR rows into token sequences.
-
-An argument that may be None switches a step off when the kernel is compiled.
-"""
+"""The kernels that turn a batch's CSR rows into token sequences."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from shardify._collate.scaling import Scaling, rescale
-from shardify._collate.streaming import stream
-from shardify._collate.tokens.random_choices import Pools, draw_zeros, quantise, thin
+from shardify._collate.kernels import Scaling, rescale, stream_row
+from shardify._collate.tokens.random_choices import (
+    ZeroCandidates,
+    draw_zeros,
+    keep_random,
+    quantise,
+)
 from shardify._collate.tokens.ranking import HALF, CellEntries, Scratch, rank, score, sort_picks
 from shardify._native.intrinsics import fence
 from shardify._native.kernels import i64, inner_kernel, kernel, u64
@@ -20,8 +21,9 @@ class SequenceOptions(NamedTuple):
     """What a sequence holds. `Tokens` documents the options.
 
     Attributes:
-        tokens: int32 token of each stored column. Empty where each column is its own token.
-        first: int64 tokens, none or one, to put before the genes. `last` are put after them.
+        tokens: The int32 token of each stored column. Empty if each column is its own token.
+        first: The start token in an int64 array, which is empty without one. `last` is the same
+            for the end token.
     """
 
     k: int
@@ -46,10 +48,10 @@ class BatchRows(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Cells by places in the sequence. The last two have no rows where they are not wanted.
+    """The output: matrices of cells by places in the sequence.
 
-    Attributes:
-        columns: int32 stored column at each place, or -1.
+    `columns` has the int32 stored column at each place, or -1, for `fill_layer`. It and `positions`
+    have no rows if they are not wanted.
     """
 
     tokens: np.ndarray
@@ -67,77 +69,89 @@ def fill_tokens(
     medians: np.ndarray | None,
     random_among_all: bool | None,
     binning: tuple[int, bool] | None,
-    pools: Pools | None,
+    candidates: ZeroCandidates | None,
     scaling: Scaling | None,
-    order: np.ndarray | None,
+    sort_keys: np.ndarray | None,
     positions: np.ndarray,
     scratch: Scratch,
     out: Sequences,
 ) -> int:
     """Write every element of `out`, and return the length of the longest sequence.
 
+    An argument that is None switches its step off. `eligible`, `medians`, `sort_keys` and
+    `positions` have an element for each stored column.
+
     Args:
-        eligible: uint8, for each stored column: whether it may be a token.
-        medians: float64, for each stored column: what to divide by before ranking.
-        random_among_all: Choose at random among all expressed genes, or else among those that
-            tie at the cut. None for no random choice.
-        binning: The number of bins, and whether to take quantiles before choosing the `k`.
-        order: uint32, for each stored column: a key to order the chosen genes by.
-        positions: int32, for each stored column: its position bin.
+        eligible: Whether the gene may be a token, as uint8.
+        medians: What to divide the gene's value by before ranking, as float64.
+        random_among_all: True to choose the `k` at random among all expressed genes, and False to
+            choose at random only among those that tie at the cut.
+        binning: The number of bins, and whether to take the quantiles before choosing the `k`.
+        sort_keys: The gene's uint32 key, by which the chosen genes are sorted.
+        positions: The gene's int32 position bin.
     """
-    genes, levels = ranked = scratch.ranked
+    genes, values = ranked = scratch.ranked
     enough = layout.k if random_among_all is None and binning is None else len(genes)
     longest = 0
     for i in range(len(out.tokens)):
         start, end, seed = cells.indptr[i], cells.indptr[i + 1], cells.seeds[i]
         cell = CellEntries(cells.columns[start:end], cells.values[start:end])
 
+        # 1. Rank the expressed genes, keep `count` of them, and bin or scale their values.
         expressed = rank(cell, eligible, medians, enough, scratch)
         count = expressed if expressed < layout.k else layout.k
         if random_among_all is not None:
             low, high = i64(0), expressed
             if count < expressed and not random_among_all:
-                low, high = _tie(ranked, medians, expressed, count)
+                low, high = _tied_range(ranked, medians, expressed, count)
         if binning is not None and binning[1]:
-            quantise(levels[:expressed], binning[0], seed)
+            quantise(values[:expressed], binning[0], seed)
         if random_among_all is not None and count < expressed:
-            thin(ranked, low, high, count - low, seed)
+            keep_random(ranked, low, high, count - low, seed)
         if binning is not None and not binning[1]:
-            quantise(levels[:count], binning[0], seed)
+            quantise(values[:count], binning[0], seed)
         if scaling is not None:
-            rescale(levels[:count], cells.depths[i], scaling, scratch.memo)
+            rescale(values[:count], cells.depths[i], scaling, scratch.memo)
 
-        if pools is not None:
+        # 2. Add genes whose count is zero.
+        if candidates is not None:
             added = genes[count : (layout.k if layout.fill else count) + layout.zeros]
-            drawn = draw_zeros(cell, pools, cells.panels[i], seed, scratch.taken, added)
+            drawn = draw_zeros(cell, candidates, cells.panels[i], seed, scratch.taken, added)
             for k in range(count, count + drawn):
-                levels[k] = 0
+                values[k] = 0
             count += drawn
-        if order is not None:
-            _reorder(genes[:count], levels, order, scratch)
-        length = _write(genes[:count], layout, positions, scratch.row, out, i)
+
+        # 3. Sort the genes, and write their tokens with the special tokens and the padding.
+        if sort_keys is not None:
+            _reorder(genes[:count], values, sort_keys, scratch)
+        length = _write_sequence(genes[:count], layout, positions, scratch.row, out, i)
         longest = length if length > longest else longest
     fence()
     return longest
 
 
 @inner_kernel
-def _tie(ranked: CellEntries, medians: np.ndarray | None, size: int, cut: int) -> tuple[int, int]:
-    """The range of ranked genes that tie with the last one before `cut`."""
-    level = score(ranked, medians, u64(cut - 1))
+def _tied_range(
+    ranked: CellEntries, medians: np.ndarray | None, size: int, cut: int
+) -> tuple[int, int]:
+    """Return the range of the ranked genes that tie with the last one before `cut`."""
+    last = score(ranked, medians, u64(cut - 1))
     low, high = cut - 1, cut
-    while low > 0 and score(ranked, medians, u64(low - 1)) == level:
+    while low > 0 and score(ranked, medians, u64(low - 1)) == last:
         low -= 1
-    while high < size and score(ranked, medians, u64(high)) == level:
+    while high < size and score(ranked, medians, u64(high)) == last:
         high += 1
     return low, high
 
 
 @inner_kernel
-def _reorder(genes: np.ndarray, levels: np.ndarray, order: np.ndarray, scratch: Scratch) -> None:
-    words, picks, spare = levels.view(np.uint32), scratch.picks, scratch.spare
+def _reorder(
+    genes: np.ndarray, values: np.ndarray, sort_keys: np.ndarray, scratch: Scratch
+) -> None:
+    """Sort `genes` by their keys, and their `values` with them."""
+    words, picks, spare = values.view(np.uint32), scratch.picks, scratch.spare
     for k in range(len(genes)):
-        picks[k] = u64(order[genes[k]]) << HALF | u64(k)
+        picks[k] = u64(sort_keys[genes[k]]) << HALF | u64(k)
     sort_picks(picks[: len(genes)], spare, scratch.buckets)
     for k in range(len(genes)):
         spare[k] = u64(words[k]) << HALF | u64(genes[k])
@@ -147,15 +161,18 @@ def _reorder(genes: np.ndarray, levels: np.ndarray, order: np.ndarray, scratch: 
 
 
 @inner_kernel
-def _write(
+def _write_sequence(
     genes: np.ndarray,
     layout: SequenceOptions,
     positions: np.ndarray,
-    own: CellEntries,
+    sequence: CellEntries,
     out: Sequences,
     i: int,
 ) -> int:
-    """Complete `own`, which `genes` are part of, as row `i`. Return the sequence's length."""
+    """Complete `sequence`, write it as row `i` of `out`, and return its unpadded length.
+
+    `genes` is the part of `sequence.columns` that is filled already. Its columns become tokens.
+    """
     lead, count = len(layout.first), len(genes)
     length = lead + count + len(layout.last)
     if len(out.positions):
@@ -171,7 +188,8 @@ def _write(
         for k in range(len(places)):
             places[k] = genes[k - lead] if lead <= k < lead + count else UNKNOWN
 
-    table, tokens, values, mask = layout.tokens, own.columns.view(np.int32), own.values, out.mask[i]
+    tokens, values = sequence.columns.view(np.int32), sequence.values
+    table, mask = layout.tokens, out.mask[i]
     for k in range(count if len(table) else 0):
         genes[k] = table[genes[k]]
     for k in range(u64(lead + count), u64(len(mask))):
@@ -184,8 +202,8 @@ def _write(
         mask[k] = True
     for k in range(u64(length), u64(len(mask))):
         mask[k] = False
-    stream(tokens, out.tokens[i])
-    stream(values, out.values[i])
+    stream_row(tokens, out.tokens[i])
+    stream_row(values, out.values[i])
     return length
 
 
@@ -198,16 +216,16 @@ def fill_layer(
     pad_value: float,
     out: np.ndarray,
 ) -> None:
-    """Write another sparse field's values at the columns that `fill_tokens` chose."""
-    spread = scratch.spread
+    """Write another sparse field's values at the columns, `places`, that `fill_tokens` chose."""
+    dense = scratch.dense
     for i in range(len(out)):
         start, end = cells.indptr[i], cells.indptr[i + 1]
         columns, values = cells.columns[start:end], cells.values[start:end]
         if scaling is not None:
             rescale(values, cells.depths[i], scaling, scratch.memo)
         for j in range(len(columns)):
-            spread[columns[j]] = values[j]
+            dense[columns[j]] = values[j]
         for k in range(out.shape[1]):
-            out[i, k] = pad_value if places[i, k] < 0 else spread[u64(places[i, k])]
+            out[i, k] = pad_value if places[i, k] < 0 else dense[u64(places[i, k])]
         for j in range(len(columns)):
-            spread[columns[j]] = 0
+            dense[columns[j]] = 0

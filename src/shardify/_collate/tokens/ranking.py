@@ -1,21 +1,23 @@
-"""Kernels that rank one cell's genes.
+"""Ranking one cell's genes: the first step of `fill_tokens`.
 
-A *pick* is a uint64: its low half is a place in the cell's arrays, its high half a key to sort by.
+Sorting works on *picks*. A pick is a uint64 whose high half is the key to sort by, and whose low
+half identifies an entry of the cell.
 """
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from shardify._collate.scaling import new_memo
+from shardify._collate.kernels import new_memo
 from shardify._native.kernels import i64, inner_kernel, u64
 from shardify._native.row_filter import STEP, sift
 
 HALF = np.uint64(32)
 _LOW = np.uint64(0xFFFFFFFF)
 _DIGIT_BITS, _FEW_DIGIT_BITS, _FEW = 11, 7, 256
+"""The radix sort's bits for each pass, and fewer bits for up to `_FEW` picks."""
 _TIERS = (0, 1, 3, 8, 16)
-"""Each tier holds the counts above its number. Only the last is sorted."""
+"""In `_rank_counts`, tier `t` holds the entries whose counts are above `_TIERS[t]`."""
 
 
 class CellEntries(NamedTuple):
@@ -26,11 +28,16 @@ class CellEntries(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """What one thread works in. `taken` and `spread` are kept clear.
+    """One thread's working memory, since a kernel cannot allocate.
 
     Attributes:
-        row: A sequence under way. `ranked` is the part of it from the first gene on.
-        shift: The bits that a column takes.
+        row: The sequence that is being built. `ranked` is a view of it from the first gene on.
+        shift: How many bits a stored column's number takes.
+        picks: What `sort_picks` sorts. It works in `spare` and `buckets`.
+        tiers: The tiers of `_rank_counts`, whose lengths are in `sizes`.
+        memo: For `rescale`.
+        taken: For `draw_zeros`, which leaves it all False.
+        dense: For `fill_layer`, which leaves it all 0.
     """
 
     row: CellEntries
@@ -43,11 +50,11 @@ class Scratch(NamedTuple):
     buckets: np.ndarray
     memo: np.ndarray
     taken: np.ndarray
-    spread: np.ndarray
+    dense: np.ndarray
 
     @classmethod
     def for_genes(cls, count: int, lead: int, longest: int) -> Self:
-        """A sequence has `lead` tokens before its genes. `longest` leaves room for all genes."""
+        """Allocate for `count` genes, after `lead` tokens, in sequences of up to `longest`."""
         room = (count // STEP + 2) * STEP
         row = CellEntries(np.empty(longest, np.uint32), np.empty(longest, np.float32))
         return cls(
@@ -75,7 +82,7 @@ def rank(
 ) -> int:
     """Put the eligible genes above zero in `scratch.ranked`, highest first, ties in stored order.
 
-    Returns their number. It may stop once it has `enough`.
+    Return their number. It may stop as soon as it has `enough` of them.
     """
     if medians is None:
         count = _rank_counts(cell, eligible, enough, scratch)
@@ -83,13 +90,13 @@ def rank(
             return count
     (columns, values), picks, count = cell, scratch.picks, i64(0)
     for j in range(len(values)):
-        # Positive floats are in the order of their bits.
+        # Positive floats sort as their bits do. Subtracting the bits puts the highest first.
         bits = np.float32(score(cell, medians, u64(j))).view(np.uint32)
         picks[u64(count)] = (_LOW - u64(bits)) << HALF | u64(j)
         count += (values[j] > 0) & (True if eligible is None else eligible[columns[j]] != 0)
     sort_picks(picks[:count], scratch.spare, scratch.buckets)
     if medians is not None:
-        _settle(cell, medians, picks[:count])
+        _order_close_scores(cell, medians, picks[:count])
     for k in range(count if count < enough else enough):
         place = np.uint32(picks[k])
         scratch.ranked.columns[k], scratch.ranked.values[k] = columns[place], values[place]
@@ -100,13 +107,15 @@ def rank(
 def _rank_counts(
     cell: CellEntries, eligible: np.ndarray | None, enough: int, scratch: Scratch
 ) -> int:
-    """`rank` for whole numbers that can share an int32 with their columns, or -1 for others.
+    """The fast path of `rank`, for whole counts. Return -1 if the cell has other values.
 
-    Most counts are small. Each of those is sifted from a tier that holds few others, not sorted.
+    Each entry is packed into one int32, as `count << shift | column`, and a count too large for
+    that also gives -1. Only the few counts above 16 are sorted. The entries with 16, then 15, and
+    so on down to 1 are appended by filtering, each from the smallest tier that holds them.
     """
     (columns, values), tiers, sizes = cell, scratch.tiers, scratch.sizes
     keys, size, shift = tiers[0], len(values), scratch.shift
-    # As bits, a negative number or NaN is above every count.
+    # Pack the entries. Compared as bits, a negative number or NaN is above every count.
     unit, fractions, most = 1 << shift, np.uint32(0), np.uint32(0)
     for j in range(size):
         value = np.float32(values[j])
@@ -119,15 +128,17 @@ def _rank_counts(
         for j in range(size):
             keys[j] *= eligible[columns[j]]
 
+    # Filter each tier from the one before.
     top = len(_TIERS) - 1
     for tier in range(top):
-        # Zeros fill the last step, as a shorter one is slow.
+        # Pad with zeros to a multiple of STEP, because `sift` is slow on a shorter tail.
         for j in range(STEP):
             tiers[tier, u64(size + j)] = 0
         sizes[tier] = size = size + STEP - 1 & -STEP
         floor = (_TIERS[tier + 1] + 1 << shift) - 1
         size = sift((tiers[tier],), size, floor, i64(2**31 - 1), (tiers[tier + 1],), i64(0), size)
 
+    # Sort the top tier, and append the smaller counts to it.
     large, picks = tiers[top], scratch.picks
     for k in range(size):
         picks[k] = (_LOW - u64(large[k] >> shift)) << HALF | u64(large[k])
@@ -139,15 +150,17 @@ def _rank_counts(
             low = (count << shift) - 1
             size = sift((tiers[tier],), sizes[tier], low, low + unit, (large,), size, enough)
 
-    (genes, levels), words = scratch.ranked, large.view(np.uint32)
+    # Unpack the entries.
+    (genes, ranked_values), words = scratch.ranked, large.view(np.uint32)
     for k in range(size if size < enough else enough):
         genes[k] = words[k] & unit - 1
-        levels[k] = np.int32(words[k] >> np.uint32(shift & 31))
+        ranked_values[k] = np.int32(words[k] >> np.uint32(shift & 31))
     return size
 
 
 @inner_kernel
 def score(genes: CellEntries, medians: np.ndarray | None, pick: int) -> float:
+    """Return what a pick's gene is ranked by: its value, over its median if there are any."""
     place = np.uint32(pick)
     if medians is not None:
         return genes.values[place] / medians[genes.columns[place]]
@@ -156,7 +169,7 @@ def score(genes: CellEntries, medians: np.ndarray | None, pick: int) -> float:
 
 @inner_kernel
 def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> None:
-    """A stable radix sort by key, in as few passes as the keys' range allows."""
+    """Sort picks by key, with a stable radix sort in as few passes as the keys' range allows."""
     least, most = np.uint32(_LOW), np.uint32(0)
     for k in range(len(picks)):
         key = np.uint32(picks[k] >> HALF)
@@ -190,8 +203,8 @@ def sort_picks(picks: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> Non
 
 
 @inner_kernel
-def _settle(cell: CellEntries, medians: np.ndarray, picks: np.ndarray) -> None:
-    """Order the few picks whose scores differ only beyond their float32 keys."""
+def _order_close_scores(cell: CellEntries, medians: np.ndarray, picks: np.ndarray) -> None:
+    """Sort by float64 score the few picks whose float32 keys are equal, by insertion."""
     for k in range(1, len(picks)):
         pick, to = picks[k], k
         while to > 0 and picks[to - 1] >> HALF == pick >> HALF:

@@ -1,4 +1,4 @@
-"""The fields that are not sparse: every collator delivers them through `bind_records`."""
+"""The array, ragged and bytes fields of a batch. Every collator gets them from `bind_arrays`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardify._collate.base import Samples, ShardSetInfo
-from shardify._collate.checks import check_keys
+from shardify._collate.base import Samples, ShardSetInfo, check_keys
 from shardify._core.errors import InputError
 from shardify._native.kernels import kernel
 from shardify._schema.columns import Arrays, Blobs
@@ -21,7 +20,7 @@ _NO_MASK = np.empty((0, 0), np.bool_)
 
 
 @dataclass(frozen=True)
-class Padding:
+class FieldPadding:
     """How to pad the first axis of one ragged field. `Pad` documents the options."""
 
     length: int | None = None
@@ -31,7 +30,11 @@ class Padding:
 
 
 class _Copy(NamedTuple):
-    """Row `i` of `out` is `lengths[i]` steps of `step` bytes from `starts[i]`, then filler."""
+    """One field's work for `_copy_rows`, in bytes.
+
+    Row `i` of `out` gets `lengths[i] * step` bytes of `buffer` from `starts[i]`, and then `filler`.
+    Row `i` of `mask`, if it has rows, is True for the first `lengths[i]` places.
+    """
 
     buffer: np.ndarray
     starts: np.ndarray
@@ -42,27 +45,30 @@ class _Copy(NamedTuple):
     mask: np.ndarray
 
 
-def are_rows(context: ShardSetInfo) -> bool:
-    """Whether no sample's neighbours in a batch decide how its other fields are delivered."""
-    return all(f.kind == "sparse" or (f.kind == "array" and not f.optional) for f in context.fields)
+def rows_are_independent(info: ShardSetInfo) -> bool:
+    """Return whether the fields that are not sparse have one shape in every batch.
+
+    Otherwise the padding, or the choice between a tensor and a list, depends on the whole batch.
+    """
+    return all(f.kind == "sparse" or (f.kind == "array" and not f.optional) for f in info.fields)
 
 
-def bind_records(
-    context: ShardSetInfo, paddings: Mapping[str, Padding] | None = None
+def bind_arrays(
+    info: ShardSetInfo, paddings: Mapping[str, FieldPadding] | None = None
 ) -> Callable[[Samples], dict[str, Any]]:
-    """A function that gives a batch's entries for the array, ragged and bytes fields."""
-    blobs = [field.name for field in context.fields if field.kind == "bytes"]
+    """Return a function that gives a batch's entries for the array, ragged and bytes fields."""
+    blobs = [field.name for field in info.fields if field.kind == "bytes"]
     stackers = [
-        _Stacker(field, (paddings or {}).get(field.name, Padding()), context)
-        for field in context.fields
+        _Stacker(field, (paddings or {}).get(field.name, FieldPadding()), info)
+        for field in info.fields
         if field.kind in ("array", "ragged")
     ]
 
     def collate(samples: Samples) -> dict[str, Any]:
         batch: dict[str, Any] = {name: _list_of_bytes(samples.blobs(name)) for name in blobs}
-        copies = tuple(copy for stacker in stackers if (copy := stacker.lay_out(samples, batch)))
+        copies = tuple(copy for stacker in stackers if (copy := stacker.prepare(samples, batch)))
         if copies:
-            # One call for all fields: after each, this thread must win the GIL back.
+            # One call for all fields, because this thread must wait for the GIL after each call.
             _copy_rows(copies)
         return batch
 
@@ -70,22 +76,27 @@ def bind_records(
 
 
 class _Stacker:
-    def __init__(self, field: Field, padding: Padding, context: ShardSetInfo) -> None:
+    """Stacks the arrays of one field, and pads them if the field is ragged."""
+
+    def __init__(self, field: Field, padding: FieldPadding, info: ShardSetInfo) -> None:
         self.field, self.padding = field, padding
         self.filler = _filler(field, padding.value)
-        self.same_tails = None not in field.shape[1:]
+        self.only_first_axis_varies = None not in field.shape[1:]
         if field.kind == "ragged":
-            check_keys([f"{field.name}_length", f"{field.name}_mask"], context)
+            check_keys([f"{field.name}_length", f"{field.name}_mask"], info)
 
-    def lay_out(self, samples: Samples, batch: dict[str, Any]) -> _Copy | None:
-        """Put the field's entries in `batch`, and return the copy that is to fill them, if any."""
+    def prepare(self, samples: Samples, batch: dict[str, Any]) -> _Copy | None:
+        """Put the field's entries into `batch`, and return the copy that will fill them.
+
+        If a sample lacks the field, or the shapes differ beyond the first axis, the entry is a
+        finished list and there is no copy.
+        """
         name, ragged = self.field.name, self.field.kind == "ragged"
         arrays = samples.arrays(name)
         buffer, starts, shapes, dtype = arrays
         count = len(starts)
-        if (self.field.optional and starts.min() < 0) or not (
-            self.same_tails or (shapes[:, 1:] == shapes[0, 1:]).all()
-        ):
+        stackable = self.only_first_axis_varies or (shapes[:, 1:] == shapes[0, 1:]).all()
+        if not stackable or (self.field.optional and starts.min() < 0):
             batch[name] = _list_of_arrays(arrays)
             if ragged:
                 batch[f"{name}_length"] = shapes[:, 0].copy()
@@ -101,13 +112,13 @@ class _Stacker:
             lengths, mask = np.ones(count, np.int64), _NO_MASK
         out = batch[name] = samples.empty((count, *shape), dtype)
         rows = out.reshape(count, out.size // count).view(np.uint8)
-        # Numba can loop over the copies only if their types agree, down to being writeable.
+        # Numba can loop over the copies only if their types agree, even in being writeable.
         buffer = buffer.view()
         buffer.flags.writeable = False
         return _Copy(buffer, starts.copy(), lengths, step, self.filler, rows, mask)
 
     def _fit(self, lengths: np.ndarray) -> tuple[np.ndarray, int]:
-        """The steps to keep of each sample, and the length to pad them to."""
+        """Return the length to keep of each sample, and the length to pad them all to."""
         padding, longest = self.padding, int(lengths.max())
         if padding.length is None:
             return lengths, -(-longest // padding.multiple) * padding.multiple
@@ -122,10 +133,13 @@ class _Stacker:
 
 
 def _filler(field: Field, value: float) -> np.ndarray:
+    """Return the padding value in the field's type, repeated to fill `_FILLER_BYTES` bytes."""
     dtype = np.dtype(field.dtype)
     with np.errstate(all="ignore"):
         item = np.array(value).astype(dtype)
-    if item.item() != value if dtype.kind in "biu" else np.isinf(item) != math.isinf(value):
+    # An integer type must hold the value exactly. A float type may round it, but not to infinity.
+    fits = item.item() == value if dtype.kind in "biu" else np.isinf(item) == math.isinf(value)
+    if not fits:
         raise InputError(
             f"Field {field.name!r} is {dtype}, which cannot hold the padding value {value!r}. "
             "Give each field its own: Pad(value={name: value})."

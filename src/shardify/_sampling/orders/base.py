@@ -1,0 +1,117 @@
+"""The interface between the plan and an order.
+
+An order describes each epoch as one sequence of full batches, followed by a remainder of fewer than
+`batch_size` draws. It knows nothing of which rank takes which batch, or of saved states: the plan
+does that work in the same way for every order.
+
+To add an order, subclass `Order` and `EpochOrder`, and return it from `choose_order` in plan.py.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardify._sampling.options import SamplingOptions
+from shardify._sampling.orders.allocation import Allocation
+from shardify._sampling.population import Population
+
+
+class Draws(NamedTuple):
+    """Some draws of an epoch, as two arrays of one length.
+
+    Attributes:
+        entries: What is drawn, in the order's own numbering. The plan never looks at the numbers,
+            so an entry may stand for several samples. `EpochOrder.window` gives the positions.
+        seeds: One for each draw, for a collator's random choices.
+    """
+
+    entries: np.ndarray
+    seeds: np.ndarray
+
+    def take(self, which: slice | np.ndarray) -> "Draws":
+        return Draws(self.entries[which], self.seeds[which])
+
+    @classmethod
+    def join(cls, pieces: "list[Draws]") -> "Draws":
+        return cls(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Consecutive batches of one rank, which the loader reads into one shuffle buffer.
+
+    Batch `i` is `positions[offsets[i]:offsets[i + 1]]`. `seeds` has one seed for each position.
+    """
+
+    positions: np.ndarray
+    offsets: np.ndarray
+    seeds: np.ndarray
+
+
+class EpochOrder(ABC):
+    """The draws of one epoch. Every rank makes its own copy, and all must give the same answers."""
+
+    @abstractmethod
+    def batches(self, first: int, stop: int) -> Iterator[Draws]:
+        """Yield the full batches `first` to `stop - 1`, at most `Order.window` of them at a time.
+
+        A batch must not depend on which others were asked for, since a rank can start anywhere.
+        """
+
+    @abstractmethod
+    def remainder(self) -> Draws:
+        """Return the draws that are left after the last full batch."""
+
+    @abstractmethod
+    def split(self, pool: Draws, count: int, wanted: range) -> list[Draws]:
+        """Split the epoch's last draws into `count` batches, and return the `wanted` ones.
+
+        Their sizes must differ by at most 1, with the larger batches first.
+        """
+
+    def window(self, draws: Draws, offsets: np.ndarray) -> Window:
+        """Turn batches of draws, which start at `offsets`, into the positions to read."""
+        return Window(draws.entries, offsets, draws.seeds)
+
+
+class Order(ABC):
+    """The rule that says which positions make each batch of each epoch."""
+
+    identity_options: tuple[str, ...] = ("shuffle", "batch_size", "seed", "drop_last")
+    """The options that change the order. A state is refused unless it was saved with the same."""
+
+    def __init__(self, population: Population, sampling: SamplingOptions) -> None:
+        self.population, self.sampling = population, sampling
+
+    @abstractmethod
+    def allocation(self, epoch: int) -> Allocation:
+        """Return the epoch's size, and each class's share of it."""
+
+    @abstractmethod
+    def epoch(self, epoch: int, world_size: int) -> EpochOrder:
+        """Return the epoch's draws: `allocation(epoch).size(world_size)` of them."""
+
+    @property
+    def window(self) -> int:
+        """The most batches in a window."""
+        return max(self.sampling.shuffle_buffer // self.sampling.batch_size, 1)
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """The epochs at which a new allocation is known to start."""
+        return [0]
+
+    def identity(self) -> dict[str, Any]:
+        """Return what a state records of this order's options, as JSON values."""
+        return {name: getattr(self.sampling, name) for name in self.identity_options}
+
+    def history(self, epoch: int, world_size: int) -> str:
+        """Return a digest of whatever this epoch's draws inherit from earlier epochs."""
+        return ""
+
+    def review(self, allocation: Allocation) -> dict[str, str]:
+        """Log this order's notes about an allocation, and return its warnings, by topic."""
+        return {}
