@@ -4,7 +4,7 @@ import pytest
 from other_inputs import write_files
 
 from shardify._core.errors import InputError
-from shardify._sources.folders import places, split_in_name, walk
+from shardify._sources.folders import folder_labels, split_in_name, walk
 
 
 def test_files_come_in_numeric_order_without_litter_or_loops(tmp_path):
@@ -26,12 +26,12 @@ def test_files_come_in_numeric_order_without_litter_or_loops(tmp_path):
     ],
 )
 def test_folders_give_splits_and_classes(root, files, expected):
-    assert places(Path(root), [Path(root, file) for file in files]) == expected
+    assert folder_labels(Path(root), [Path(root, file) for file in files]) == expected
 
 
 def test_splits_beside_other_folders_are_not_taken_for_classes():
     with pytest.raises(InputError, match="beside others: 'notes'"):
-        places(Path("/d"), [Path("/d", name, "1") for name in ("train", "val", "notes")])
+        folder_labels(Path("/d"), [Path("/d", name, "1") for name in ("train", "val", "notes")])
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""One module per input format, each yielding obs and blocks of records."""
+"""The first stage of a conversion: `discover.py` turns each input into `Source` objects."""

@@ -1,9 +1,10 @@
-"""What the converter asks of an input."""
+"""`Source`: what the conversion asks of every input, whatever its format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,13 +22,18 @@ Column = (
 )
 """One field of consecutive samples.
 
-Sparse fields are `SparseRows` over the source's own genes, in any order and with any repeats.
-Arrays are stacked along a first axis, or `Arrays`, or listed. Bytes are listed, as
-`(extension, bytes)` where the field has several extensions. None is a sample without the field.
+- A sparse field is `SparseRows` over the source's own genes. Indices may be unsorted or repeated.
+- An array field is one array stacked along a first axis, or `Arrays`, or a list of arrays.
+- A bytes field is a list of `bytes`, or of `(extension, bytes)` if it has several extensions.
+
+In a list, None is a sample without the field.
 """
 
-Block = Mapping[str, Column]
-"""Consecutive samples, by field name. A field that none of them has may be left out."""
+Block = Mapping[str, Column | Any]
+"""Consecutive samples, by field name. A field that none of them has may be left out.
+
+`Any` admits the SciPy matrices of a user's source, which `cells/user_source.py` converts.
+"""
 
 
 @public
@@ -46,16 +52,16 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Genes:
-    """The columns of a source's sparse fields.
+    """The genes that are the columns of a source's sparse fields.
 
     Attributes:
-        var: The input's own var, untouched.
-        ids: One text id a column, as written in the input.
-        symbols: One a column, where the input has them.
-        organism: From `uns`, where it is there.
+        var: The input's own var table, unchanged.
+        ids: Each gene's id, as the input writes it.
+        symbols: Each gene's symbol, if the input has them.
+        organism: As the input's `uns` states it, if it does.
         values: `counts` (whole, not negative) or `other`, judged from a sample of the matrix.
         matrix: Which matrix was taken, such as `raw.X`.
-        columns: For each other sparse field whose columns are not `ids`, its own ids.
+        columns: The gene ids of each sparse field whose columns are not `ids`.
     """
 
     var: pd.DataFrame
@@ -69,10 +75,10 @@ class Genes:
 
 @public
 class Source(ABC):
-    """An input: a number of samples, each a record of fields with a row of `obs`.
+    """The reader of one input: samples, each with some fields and a row of `obs`.
 
-    A subclass gives `name`, `fields`, `obs` and `read`. `read` is called from several threads at
-    once, and on a cluster the source is pickled, so it should hold no open file.
+    A subclass defines `name`, `fields`, `obs` and `read`, and for cells also `genes`. Several
+    threads call `read` at once, and a cluster pickles the source, so it should hold no open file.
     """
 
     @property
@@ -81,7 +87,8 @@ class Source(ABC):
         """What `obs["_source"]` and messages call this input."""
 
     @abstractmethod
-    def fields(self) -> Sequence[Field]: ...
+    def fields(self) -> Sequence[Field]:
+        """The parts of a sample. Cells have a sparse field named `x`."""
 
     @abstractmethod
     def obs(self) -> pd.DataFrame:
@@ -89,7 +96,11 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
-        """Samples `start` to `stop`, in order, in blocks that fit the workspace."""
+        """Yield samples `start` to `stop` in order, in blocks of at most `workspace.memory` bytes.
+
+        A block is a dict by field name. An array field is a stacked array or a list of arrays, a
+        bytes field is a list, and a sparse field is a SciPy or NumPy matrix of cells by genes.
+        """
 
     def default_label(self) -> tuple[str, ...]:
         """The obs columns that give the class when the user names none."""
@@ -99,19 +110,22 @@ class Source(ABC):
         """The obs column that gives the split when the user asks for none."""
         return None
 
-    def genes(self) -> Genes | None:
-        """Needed by a source with sparse fields, and by no other."""
+    def genes(self) -> pd.DataFrame | Genes | None:
+        """For cells, a `var` table: a row for each column of the sparse fields, indexed by gene.
+
+        shardify's own sources return `Genes`, and so does every source that `discover` gives.
+        """
         return None
 
     def files(self) -> Sequence[Path]:
-        """The files or folders behind it.
+        """The files or folders that it reads.
 
         A conversion refuses to remove or replace them, and stops if one changes while it runs.
         """
         return ()
 
     def nbytes(self) -> int:
-        """Roughly what all its samples take in memory, at 8 bytes a non-zero in sparse fields."""
+        """Roughly the size of all samples in memory, at 8 bytes for each sparse value."""
         return sum(path.stat().st_size for path in self.files())
 
     def seekable(self) -> bool:

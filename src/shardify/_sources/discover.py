@@ -1,76 +1,58 @@
-"""From a user's inputs to sources."""
+"""Turning the user's inputs into sources, and saving those sources in a job.
 
-import importlib
+`discover` expands patterns (`paths.py`), finds each path's format (`search.py`), opens the inputs,
+and then makes the checks that concern several inputs together.
+"""
+
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.options import flag_of
 from shardify._core.system_errors import with_real_cause
-from shardify._sources import folders, unread_files
+from shardify._sources import folders, registry, unread_files
 from shardify._sources.base import Source
-from shardify._sources.cells.droplets import min_genes_for, warn_of_droplets
+from shardify._sources.cells import droplets, survey, user_source
 from shardify._sources.cells.duplicate_inputs import redundant_inputs
-from shardify._sources.cells.hdf5_guard import rehearse
-from shardify._sources.cells.objects import Live, is_anndata
-from shardify._sources.cells.search import find_cells, name_parts
-from shardify._sources.cells.source import OPENERS, CellFile, CellObject
-from shardify._sources.cells.survey import Survey, announce, check_field_names, survey
-from shardify._sources.options import FORMATS, ReadOptions
+from shardify._sources.cells.formats.anndata_object import LiveAnnData, is_anndata
+from shardify._sources.cells.source import CellFile, CellObject, CellSource
+from shardify._sources.hdf5.guard import probe_file
+from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand, short_names
+from shardify._sources.registry import CellFormat, ModuleFormat
+from shardify._sources.search import FoundInput, find_inputs
 
-_MODULES = {"sessions": "sessions", "npz": "npz", "webdataset": "tars", "files": "files"}
-"""The formats other than cells, in the order in which they are asked. Imported only when needed."""
-
-_ANNDATA = ("h5ad", "zarr", "AnnData")
-_APPLIES_TO = {
-    "counts": (*_ANNDATA, "10x", "mtx"),
-    "gene_ids": (*_ANNDATA, "10x", "mtx"),
-    "obsm": _ANNDATA,
-    "layer": _ANNDATA,
-    "root": ("files",),
-    "lengths": ("npz",),
-    "join": ("sessions",),
-    "allow_pickle": ("sessions",),
-}
+_Opened = list[tuple[Any, FoundInput]]
+"""Each source, with the input that it came from."""
 
 
 @dataclass(frozen=True)
 class Discovery:
-    """What the inputs hold.
+    """The result of `discover`.
 
     Attributes:
         sources: In the order given. Within a folder or a glob, sorted by path.
-        skipped: The cause for each file that `--skip-bad` left out.
+        skipped: The error message for each file that `--skip-bad` left out.
     """
 
     sources: list[Source]
     skipped: dict[str, str]
 
 
-@dataclass(frozen=True)
-class _Input:
-    """`folder` is the one whose search found this file of cells."""
-
-    value: Any
-    format: str
-    folder: Path | None = None
-
-
-class _Faults:
-    """Stops at the first fault, unless a dry run lists them all or bad files are to be skipped."""
+class _ErrorHandler:
+    """Raises the first error, unless `--skip-bad` skips the file or a dry run lists all errors."""
 
     def __init__(self, problems: list[str] | None, skip_bad: bool) -> None:
         self.skipped: dict[str, str] = {}
         self._problems, self._skip_bad = problems, skip_bad
 
     def report(self, path: Path | None, error: InputError) -> None:
+        """`path` is the bad file. An error in the command has none, and cannot be skipped."""
         error = with_real_cause(error, path)
         if path is not None and self._skip_bad:
             self.skipped[str(path)] = str(error)
@@ -79,9 +61,11 @@ class _Faults:
         else:
             raise error
 
+    def refuse(self, message: str) -> None:
+        self.report(None, InputError(message))
+
     @contextmanager
-    def of(self, path: Path | None) -> Iterator[None]:
-        """With no path, it is the request that is at fault, and that cannot be skipped."""
+    def catching(self, path: Path | None = None) -> Iterator[None]:
         try:
             yield
         except InputError as error:
@@ -98,65 +82,62 @@ def discover(
 ) -> Discovery:
     """Find and open the sources of paths, patterns, AnnData objects, sources and iterables.
 
-    If `problems` is given, every fault is appended to it instead of the first being raised.
-    An iterable is spooled into `tmp`, or else the system's temporary folder.
+    If `problems` is given, every error is appended to it instead of the first being raised.
+    An iterable is copied into a file under `tmp`, or else the system's temporary folder.
     With `warn_of_droplets`, an input that is mostly empty droplets gets a warning.
     """
     if not inputs:
         raise InputError("There are no inputs. Give at least one file, folder or pattern.")
-    check_field_names(options)
-    faults = _Faults(problems, options.skip_bad)
-    found = _distinct([one for item in inputs for one in _identify(item, options, faults)], faults)
-    if found:
-        _check_options(options, {one.format for one in found}, faults)
-    surveys: list[Survey] = []
-    opened: list[tuple[Source, _Input]] = []
-    for one, title in zip(found, _titles(found), strict=True):
-        with faults.of(one.value if isinstance(one.value, Path) else None):
-            sources = _open(one, title, options, faults.report, tmp)
-            if one.format in _APPLIES_TO["counts"]:
-                thorough = options.skip_bad or problems is not None
-                surveys += [survey(s, options, thorough=thorough) for s in sources]
-                sources = [surveys[-1].source]
-            opened += [(source, one) for source in sources]
-    redundant = _redundant(opened, faults)
+    survey.check_field_names(options)
+    errors = _ErrorHandler(problems, options.skip_bad)
+    found = _distinct([one for item in inputs for one in _identify(item, options, errors)], errors)
+    _check_options(options, found, errors)
+
+    opened: _Opened = []
+    surveys: list[survey.Survey] = []
+    for one, name in zip(found, _names(found), strict=True):
+        with errors.catching(one.value if isinstance(one.value, Path) else None):
+            for source in _open(one, name, options, errors, tmp):
+                if isinstance(source, CellSource) and source is not one.value:
+                    read_obs = options.skip_bad or problems is not None
+                    surveys.append(survey.survey(source, options, read_obs=read_obs))
+                    source = surveys[-1].source
+                opened.append((source, one))
+
+    redundant = _redundant_ids(opened, errors)
     opened = [(source, one) for source, one in opened if id(source) not in redundant]
-    surveys = [found for found in surveys if id(found.source) not in redundant]
-    announce(surveys)
+    surveys = [result for result in surveys if id(result.source) not in redundant]
+    survey.announce(surveys)
     if warn_of_droplets:
-        _check_droplets(surveys, faults)
-    _check_searched(opened, faults)
-    named = _named_apart(opened, faults)
-    for kind in ("sessions", "npz", "webdataset"):
-        if any(one.format == kind for _, one in opened):
-            with faults.of(None):
-                _module(_MODULES[kind]).review(named)
-    if faults.skipped:
-        cause = next(iter(faults.skipped.values()))
-        if not named:
-            faults.report(None, InputError(f"No input can be read. The first: {cause}"))
+        _check_droplets([result.source for result in surveys], errors)
+    _check_module_inputs(opened, errors)
+    sources = _with_distinct_names(opened, errors)
+    for entry in registry.MODULE_FORMATS:
+        if any(one.format is entry for _, one in opened) and hasattr(entry.reader, "review"):
+            with errors.catching():
+                entry.reader.review(sources)
+    if errors.skipped:
+        cause = next(iter(errors.skipped.values()))
+        if sources:
+            warn(f"Left out as unreadable: {listing(errors.skipped, 3)}. The first: {cause}")
         else:
-            warn(f"Left out as unreadable: {listing(faults.skipped, 3)}. The first: {cause}")
-    return Discovery(named, faults.skipped)
+            errors.refuse(f"No input can be read. The first: {cause}")
+    return Discovery(sources, errors.skipped)
 
 
 def describe(source: Source) -> dict[str, Any] | None:
-    """What `revive` needs, fit for JSON. None for a source that exists only in this process."""
+    """The source as JSON data for `revive`, or None if it exists only in this process."""
     kind: Any = type(source)
-    module = kind.__module__.removeprefix("shardify._sources.records.")
-    if kind is CellFile:
-        module = "cells"
-    elif module not in _MODULES.values() or kind not in _module(module).SOURCES:
+    module = "cells" if kind is CellFile else kind.__module__.rpartition(".")[2]
+    if kind not in _saved_classes(module):
         return None
     state = {field.name: getattr(source, field.name) for field in fields(kind) if field.init}
     return {"module": module, "type": kind.__name__, "state": state}
 
 
 def revive(description: Mapping[str, Any]) -> Source:
-    """The source that was described, with every decision as it was made then."""
-    module = description["module"]
-    kinds = _module(module).SOURCES if module in _MODULES.values() else (CellFile,)
-    for kind in kinds:
+    """Rebuild a source from the result of `describe`, without looking at its input again."""
+    for kind in _saved_classes(description["module"]):
         if kind.__name__ == description["type"]:
             return kind(**description["state"])
     raise InputError(
@@ -165,24 +146,28 @@ def revive(description: Mapping[str, Any]) -> Source:
     )
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(f"shardify._sources.records.{name}")
+def _saved_classes(module: str) -> Sequence[type[Source]]:
+    """The classes that a job may name. A job's file never chooses what is imported."""
+    for entry in registry.MODULE_FORMATS:
+        if entry.location.rpartition(".")[2] == module:
+            return entry.reader.SOURCES
+    return [CellFile]
 
 
-def _identify(item: Any, options: ReadOptions, faults: _Faults) -> Iterator[_Input]:
+def _identify(item: Any, options: ReadOptions, errors: _ErrorHandler) -> Iterator[FoundInput]:
     if isinstance(item, Source):
-        yield _Input(item, "Source")
+        with errors.catching():
+            has_cells = any(field.kind == "sparse" for field in item.fields())
+            yield FoundInput(item, registry.CELL_SOURCE if has_cells else registry.SOURCE)
     elif is_anndata(item):
-        yield _Input(item, "AnnData")
+        yield FoundInput(item, registry.ANNDATA)
     elif isinstance(item, str | os.PathLike):
-        paths = []
-        with faults.of(None):
-            paths = expand(os.fsdecode(item))
-        for path in paths:
-            with faults.of(None if path.is_dir() else path):
-                yield from _identify_path(path, options.from_)
+        with errors.catching():
+            for path in expand(os.fsdecode(item)):
+                with errors.catching(None if path.is_dir() else path):
+                    yield from find_inputs(path, options.from_)
     elif isinstance(item, Iterable) and not isinstance(item, bytes | Mapping):
-        yield _Input(item, "iterable")
+        yield FoundInput(item, registry.ITERABLE)
     else:
         raise InputError(
             f"A {type(item).__name__} is not an input. Give a path, a pattern, an AnnData object, "
@@ -190,141 +175,114 @@ def _identify(item: Any, options: ReadOptions, faults: _Faults) -> Iterator[_Inp
         )
 
 
-def _identify_path(path: Path, forced: str | None) -> list[_Input]:
-    if forced in _MODULES:
-        return [_Input(path, forced)]
-    if not forced and not path.is_dir():
-        unread_files.refuse_other_cell_format(path)
-    search = find_cells(path, forced)
-    if search.found:
-        return [_Input(file, kind, None if file == path else path) for file, kind in search.found]
-    if forced:
-        raise InputError(f"{path} holds no {forced} input. Check --from.")
-    other = next((k for k, module in _MODULES.items() if _module(module).recognises(path)), None)
-    files = list(islice(folders.walk(path), 1000)) if path.is_dir() else [path]
-    for file in files if other in ("webdataset", "files", None) else ():
-        unread_files.refuse_archive_of_cells(file)
-    if other in ("files", None) and path.is_dir():
-        if len(search.unreadable) * 5 > len(files):
-            raise next(iter(search.unreadable.values()))
-        unread_files.refuse_cells_as_bytes(path, files)
-    if other:
-        return [_Input(path, other)]
-    data = [file for file in files if file != path and unread_files.looks_like_data(file.name)]
-    raise InputError(
-        f"{path} {'holds nothing' if path.is_dir() else 'is not'} in a format that shardify "
-        f"recognises. Unpack any archive, or name a format with --from: {', '.join(FORMATS)}."
-        + (f" It holds {unread_files.relative(path, data)}." if data else "")
-    )
+def _distinct(found: list[FoundInput], errors: _ErrorHandler) -> list[FoundInput]:
+    """The inputs without repeats. Each repeat is an error."""
+    first: dict[object, FoundInput] = {}
+    for one in found:
+        is_path = isinstance(one.value, Path)
+        earlier = first.setdefault(one.value.resolve() if is_path else id(one.value), one)
+        if earlier is not one:
+            what = str(one.value) if is_path else f"The same {one.format.name} object"
+            if is_path and earlier.value != one.value:
+                what += f" (also as {earlier.value})"
+            errors.refuse(f"{what} is given twice. Give each input once.")
+    return list(first.values())
 
 
-def _redundant(opened: list[tuple[Source, _Input]], faults: _Faults) -> set[int]:
-    """The `id` of each source whose cells another input holds too."""
-    files = [s for s, one in opened if one.format in OPENERS and isinstance(s, CellFile)]
-    searched = {str(one.value): one.folder for _, one in opened if one.folder}
-    paths: set[str] = set()
-    with faults.of(None):
-        paths = redundant_inputs(files, searched, lambda error: faults.report(None, error))
-    return {id(source) for source in files if source.path in paths}
+def _check_options(options: ReadOptions, found: list[FoundInput], errors: _ErrorHandler) -> None:
+    """Refuse an option that none of the inputs' formats takes."""
+    present = {one.format.name for one in found}
+    for option in fields(options):
+        takers = [entry.name for entry in registry.formats_taking(option.name)]
+        if getattr(options, option.name) and present and takers and present.isdisjoint(takers):
+            errors.refuse(
+                f"{flag_of(option.name)} applies to {', '.join(takers)} inputs, not to "
+                f"{', '.join(sorted(present))}. Leave it out."
+            )
 
 
-def _check_droplets(surveys: list[Survey], faults: _Faults) -> None:
+def _names(found: list[FoundInput]) -> Iterator[str]:
+    """Name each file of cells by the end of its path, and each object by its kind and number."""
+    files = [one for one in found if isinstance(one.format, CellFormat)]
+    file_names = iter(short_names([one.format.reader.name_parts(one.value) for one in files]))
+    totals, seen = Counter(one.format.name for one in found), Counter[str]()
+    for one in found:
+        kind = one.format.name
+        seen[kind] += 1
+        if isinstance(one.format, CellFormat):
+            yield next(file_names)
+        else:
+            yield f"{kind} {seen[kind]}" if totals[kind] > 1 else kind
+
+
+def _open(
+    one: FoundInput, name: str, options: ReadOptions, errors: _ErrorHandler, tmp: str | None
+) -> list[Source]:
+    value, entry = one.value, one.format
+    if isinstance(entry, CellFormat):
+        if entry.hdf5:
+            probe_file(value, options.obsm)
+        return [CellFile(title=name, path=str(value), format=entry.name)]
+    if isinstance(entry, ModuleFormat):
+        on_bad_file: folders.OnBadFile = errors.report
+        if entry.takes_any_file and not options.from_ and not value.is_dir():
+            on_bad_file = unread_files.with_count_table_hint(on_bad_file, value)
+        return entry.reader.open_sources(value, options, on_bad_file)
+    if entry is registry.ANNDATA:
+        return [CellObject(title=name, live=LiveAnnData(value))]
+    if entry is registry.ITERABLE:
+        return [entry.reader.from_iterable(value, name, tmp)]
+    return [user_source.adapt(value, options.gene_ids) if entry is registry.CELL_SOURCE else value]
+
+
+def _redundant_ids(opened: _Opened, errors: _ErrorHandler) -> set[int]:
+    """The `id()` of each source whose cells another input holds too."""
+    files = {s: one.folder for s, one in opened if isinstance(one.format, CellFormat)}
+    with errors.catching():
+        return set(map(id, redundant_inputs(files, errors.refuse)))
+    return set()
+
+
+def _check_droplets(sources: list[CellSource], errors: _ErrorHandler) -> None:
     advised = {}
-    for source in (found.source for found in surveys):
-        with faults.of(None):
-            if min_genes := min_genes_for(source):
+    for source in sources:
+        with errors.catching():
+            if min_genes := droplets.advised_min_genes(source):
                 advised[source.name] = min_genes
-    warn_of_droplets(advised)
+    droplets.warn_of_droplets(advised)
 
 
-def _check_searched(opened: list[tuple[Any, _Input]], faults: _Faults) -> None:
-    """For npz files, sessions and tars: refuse one found twice, and say what a search left."""
-    ours = [(s, one) for s, one in opened if one.format in _MODULES and one.format != "files"]
-    for path, count in Counter(Path(source.path).resolve() for source, _ in ours).items():
+def _check_module_inputs(opened: _Opened, errors: _ErrorHandler) -> None:
+    """Refuse a file that two inputs lead to, and name the data in a folder that nothing reads."""
+    sources, searched = [], {}
+    for source, one in opened:
+        if isinstance(one.format, ModuleFormat) and not one.format.takes_any_file:
+            sources.append(source)
+            if one.value.is_dir():
+                searched[one.value] = one.format.side_files
+    for path, count in Counter(Path(source.path).resolve() for source in sources).items():
         if count > 1:
-            faults.report(None, InputError(f"{path} is given twice. Give each input once."))
-    used = {file for source, _ in ours for file in source.files()}
-    used.update(map(Path, faults.skipped))
-    for one in dict.fromkeys(one for _, one in ours if one.value.is_dir()):
-        folder = one.value
-        others = [file for file in folders.walk(folder) if file not in used]
-        if one.format == "sessions":  # The npz files beside a session are for --join.
-            others = [file for file in others if file.suffix != ".npz"]
+            errors.refuse(f"{path} is given twice. Give each input once.")
+    used = {*map(Path, errors.skipped), *(file for source in sources for file in source.files())}
+    for folder, side_files in searched.items():
+        others = [f for f in folders.walk(folder) if f not in used and f.suffix not in side_files]
         folders.warn_of_broken_links(folder, list(filter(folders.is_broken_link, others)))
         data = [file for file in others if unread_files.looks_like_data(file.name)]
         unread_files.report_passed_over(folder, data)
 
 
-def _distinct(found: list[_Input], faults: _Faults) -> list[_Input]:
-    first: dict[object, _Input] = {}
-    for one in found:
-        key = one.value.resolve() if isinstance(one.value, Path) else id(one.value)
-        if (earlier := first.setdefault(key, one)) is not one:
-            if isinstance(one.value, Path):
-                alias = "" if earlier.value == one.value else f" (also as {earlier.value})"
-                what = f"{one.value}{alias}"
-            else:
-                what = f"The same {one.format} object"
-            faults.report(None, InputError(f"{what} is given twice. Give each input once."))
-    return list(first.values())
-
-
-def _check_options(options: ReadOptions, formats: set[str], faults: _Faults) -> None:
-    for name, applies in _APPLIES_TO.items():
-        if getattr(options, name) and formats.isdisjoint(applies):
-            message = (
-                f"{flag_of(name)} applies to {', '.join(applies)} inputs, not to "
-                f"{', '.join(sorted(formats))}. Leave it out."
-            )
-            faults.report(None, InputError(message))
-
-
-def _titles(found: list[_Input]) -> list[str]:
-    """Cell files go by the end of their path, and objects by their kind and number."""
-    paths = iter(short_names([name_parts(f.value, f.format) for f in found if f.format in OPENERS]))
-    totals, seen = Counter(one.format for one in found), Counter[str]()
-    titles = []
-    for one in found:
-        seen[one.format] += 1
-        number = f" {seen[one.format]}" if totals[one.format] > 1 else ""
-        titles.append(next(paths) if one.format in OPENERS else one.format + number)
-    return titles
-
-
-def _open(
-    one: _Input,
-    title: str,
-    options: ReadOptions,
-    bad: Callable[[Path, InputError], None],
-    tmp: str | None,
-) -> list[Any]:
-    if one.format in ("h5ad", "10x"):
-        rehearse(one.value, options.obsm)
-    if one.format in OPENERS:
-        return [CellFile(title=title, path=str(one.value), format=one.format)]
-    if one.format == "files" and not options.from_ and not one.value.is_dir():
-        bad = unread_files.with_count_table_hint(bad, one.value)
-    if one.format in _MODULES:
-        return _module(_MODULES[one.format]).open_sources(one.value, options, bad)
-    if one.format == "AnnData":
-        return [CellObject(title=title, live=Live(one.value))]
-    if one.format == "iterable":
-        return [_module("iterables").from_iterable(one.value, title, tmp)]
-    return [one.value]
-
-
-def _named_apart(opened: list[tuple[Any, _Input]], faults: _Faults) -> list[Source]:
-    """Where the other formats' names collide, lengthen them with the folders above."""
+def _with_distinct_names(opened: _Opened, errors: _ErrorHandler) -> list[Source]:
+    """A `ModuleFormat` names its own sources. Where names collide, add the folders above."""
     sources = [source for source, _ in opened]
-    ours = [i for i, (_, one) in enumerate(opened) if one.format in _MODULES]
-    parts = []
-    for source, one in (opened[i] for i in ours):
-        above = one.value.parent if source.name.split("/")[0] == one.value.name else one.value
-        parts.append((*above.parts[1:], source.name))
-    for i, title in zip(ours, short_names(parts), strict=True):
-        if title != sources[i].name:
-            sources[i] = replace(sources[i], title=title)
+    parts = {}
+    for i, (source, one) in enumerate(opened):
+        if isinstance(one.format, ModuleFormat):
+            above = one.value.parent if source.name.split("/")[0] == one.value.name else one.value
+            parts[i] = (*above.parts[1:], source.name)
+    for i, name in zip(parts, short_names(list(parts.values())), strict=True):
+        if name != sources[i].name:
+            sources[i] = replace(sources[i], title=name)
     for name, count in Counter(source.name for source in sources).items():
         if count > 1:
-            faults.report(None, InputError(f"{count} sources are named {name!r}. Rename them."))
+            errors.refuse(f"{count} sources are named {name!r}. Rename them.")
     return sources

@@ -1,4 +1,4 @@
-"""Finding input files under a folder, and what their place says about them."""
+"""Listing the files under a folder, and reading splits and classes from folder names."""
 
 import os
 import re
@@ -13,15 +13,15 @@ from shardify._core.system_errors import raise_if_temporary
 
 T = TypeVar("T")
 
-Bad = Callable[[Path, InputError], None]
-"""Told of an unreadable file. It raises the error, or records it and returns."""
+OnBadFile = Callable[[Path, InputError], None]
+"""Called for an unreadable file. It either raises the error, or records it and returns."""
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
 class FolderLabels(NamedTuple):
@@ -29,22 +29,25 @@ class FolderLabels(NamedTuple):
     label: str | None
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural_key(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `2` before `10`."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if k % 2 else part for k, part in enumerate(parts)], name
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Files that are not hidden, in an order that no file system changes. Links are followed."""
+    """The files under a folder, sorted, without hidden files, system files or shard sets.
+
+    Links are followed, unless they lead back to a folder in `above`.
+    """
     real = folder.resolve()
     if real in above:
         return
-    entries = sorted(entries_in(folder), key=lambda entry: natural(entry.name))
+    entries = sorted(entries_in(folder), key=lambda entry: natural_key(entry.name))
     if above and is_output(folder, {entry.name for entry in entries}):
         return
     for entry in entries:
-        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
             continue
         if is_folder(entry):
             yield from walk(folder / entry.name, (*above, real))
@@ -64,7 +67,7 @@ def entries_in(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """A link that cannot be followed, for whatever reason, is not one."""
+    """Whether this is a folder, or a link to one that can be followed."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
 
 
@@ -73,7 +76,7 @@ def is_broken_link(path: Path) -> bool:
 
 
 def warn_of_broken_links(searched: object, links: Sequence[Path]) -> None:
-    """Such a link may stand for a whole folder of inputs, on a disk that is not mounted."""
+    """Warn, since a broken link may stand for a folder of inputs on a disk that is not mounted."""
     if links:
         warn(
             f"Passing over links in {searched} whose targets cannot be reached: "
@@ -82,7 +85,7 @@ def warn_of_broken_links(searched: object, links: Sequence[Path]) -> None:
 
 
 def is_output(folder: Path, names: set[str]) -> bool:
-    """Whether this is a shard set, whole or not: a second run must not convert the first's."""
+    """Whether a folder with these entries is a shard set, finished or not."""
     if "manifest.json" in names:
         try:
             with (folder / "manifest.json").open("rb") as file:
@@ -103,19 +106,21 @@ def find(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return found
 
 
-def title(file: Path, given: Path) -> str:
+def source_name(file: Path, given: Path) -> str:
     """A name for a source that does not depend on where its input is kept."""
     return file.name if file == given else file.relative_to(given).as_posix()
 
 
-def mostly(path: Path, suffixes: tuple[str, ...]) -> bool:
-    """Whether this is such a file, or a folder of them rather than one with a stray."""
+def is_mostly(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """Whether this file, or over a fifth of this folder's first 1,000, has such a suffix."""
     files = list(islice(walk(path), 1000)) if path.is_dir() else [path]
     return sum(file.name.lower().endswith(suffixes) for file in files) * 5 > len(files)
 
 
-def open_each(files: Iterable[Path], open_one: Callable[[Path], T], bad: Bad) -> list[T]:
-    """Open files on threads, since that may mean inflating them, and report bad ones in order."""
+def open_each(
+    files: Iterable[Path], open_one: Callable[[Path], T], on_bad_file: OnBadFile
+) -> list[T]:
+    """Open files on threads, since that may mean decompressing them. Errors come in order."""
     opened = []
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
     try:
@@ -123,7 +128,7 @@ def open_each(files: Iterable[Path], open_one: Callable[[Path], T], bad: Bad) ->
             try:
                 opened.append(future.result())
             except InputError as error:
-                bad(file, error)
+                on_bad_file(file, error)
     finally:
         pool.shutdown(cancel_futures=True)
     return opened
@@ -137,29 +142,30 @@ def split_in_name(file: Path) -> str | None:
     return _SPLITS.get(file.absolute().parent.name.lower())
 
 
-def places(root: Path, files: Sequence[Path]) -> list[FolderLabels]:
+def folder_labels(root: Path, files: Sequence[Path]) -> list[FolderLabels]:
     """Each file's split and class, from folders such as `train/cat/`, `cat/train/` or `cat/`."""
     depth = len(root.parts)
     folders = [file.parts[depth:-1] for file in files]
     distinct = set(folders)
     level = _split_level(root, distinct)
-    own = Path(os.path.normpath(root.absolute()))
+    given = Path(os.path.normpath(root.absolute()))
 
-    def place(parts: tuple[str, ...]) -> FolderLabels:
+    def labels_of(parts: tuple[str, ...]) -> FolderLabels:
         if level is not None:
             split = _SPLITS[parts[level].lower()] if len(parts) > level else None
             return FolderLabels(split, next(iter(parts[:level] + parts[level + 1 :]), None))
-        split = _SPLITS.get(own.name.lower())
+        split = _SPLITS.get(given.name.lower())
         if split or any(distinct):
             return FolderLabels(split, next(iter(parts), None))
         # The input is itself one class's folder.
-        return FolderLabels(_SPLITS.get(own.parent.name.lower()), own.name)
+        return FolderLabels(_SPLITS.get(given.parent.name.lower()), given.name)
 
-    known = {parts: place(parts) for parts in distinct}
+    known = {parts: labels_of(parts) for parts in distinct}
     return [known[parts] for parts in folders]
 
 
 def _split_level(root: Path, folders: set[tuple[str, ...]]) -> int | None:
+    """The depth below `root`, 0 or 1, at which all folders are named for splits. Else None."""
     for level in (0, 1):
         names = {parts[level] for parts in folders if len(parts) > level}
         others = sorted(name for name in names if name.lower() not in _SPLITS)
@@ -173,3 +179,6 @@ def _split_level(root: Path, folders: set[tuple[str, ...]]) -> int | None:
                 "Move those away, or give the splits' folders as the inputs."
             )
     return None
+
+
+Bad, mostly, places, title = OnBadFile, is_mostly, folder_labels, source_name  # ALIAS

@@ -1,11 +1,10 @@
-"""The options that say how inputs are read."""
+"""The options that say how inputs are read. `registry.py` says which formats take each."""
 
 from dataclasses import dataclass
 
 from shardify._core import parsers
 from shardify._core.options import OptionGroup, declare_flag, declare_option
-
-FORMATS = ("h5ad", "zarr", "10x", "mtx", "npz", "sessions", "files", "webdataset")
+from shardify._sources.registry import FORMATS
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From what the user typed to the paths that it means, and short names for them."""
+"""Expanding the names, globs, brace patterns and `@lists` that the user gives into paths."""
 
 import glob
 import os
@@ -14,23 +14,23 @@ from shardify._core.errors import InputError, suggest
 from shardify._sources import folders
 
 MAX_PATHS = 1_000_000
-"""Of one pattern. A mistyped range could otherwise fill the memory."""
+"""The most paths that one brace pattern may give, so that a mistyped range cannot fill memory."""
 
 
 def expand(text: str) -> list[Path]:
-    """The absolute paths of a name, a pattern or an `@list`: at least one, and all exist."""
+    """The absolute paths of a name, a pattern or an `@list`: at least one, all existing."""
     if not text.startswith("@") or os.path.lexists(text):
         return _matches(text)
     from shardify._tables.text import read_lines
 
     listed = _absolute(text[1:])
     if not listed.exists():
-        raise _missing(listed)
+        raise _missing_error(listed)
     paths = []
     for line in map(str.strip, read_lines(listed)):
         if line and not line.startswith("#"):
             quoted = len(line) > 1 and line[0] == line[-1] and line[0] in "'\""
-            paths += _listed(line[1:-1] if quoted else line, listed)
+            paths += _matches_of_line(line[1:-1] if quoted else line, listed)
     if not paths:
         raise InputError(f"{listed} lists no paths. Give one path or pattern a line.")
     return paths
@@ -51,8 +51,8 @@ def short_names(paths: Sequence[Sequence[str]]) -> list[str]:
             depths[i] += 1
 
 
-def _listed(text: str, listed: Path) -> list[Path]:
-    """Lists are made with `ls` or `find`, from their own folder or from the working one."""
+def _matches_of_line(text: str, listed: Path) -> list[Path]:
+    """The paths of one line of an `@list`, relative to the list or to the working directory."""
     found, failure = [], None
     for folder in dict.fromkeys((listed.parent, Path.cwd())):
         try:
@@ -70,29 +70,30 @@ def _listed(text: str, listed: Path) -> list[Path]:
 
 
 def _matches(text: str, folder: Path | None = None) -> list[Path]:
+    """The paths of a name or a pattern, relative to `folder` or else the working directory."""
     if not text.strip() or "\0" in text:
         raise InputError(f"{text!r} is not a path.")
     if os.path.lexists(path := _absolute(text, folder)):
-        return [_followed(path)]
+        return [_reachable(path)]
     if re.match(r"[a-z][a-z0-9+]+://", text):
         raise InputError(f"{text} is a URL, and inputs must be local. Download or mount it first.")
     paths = []
-    for name in _alternatives(text):
+    for name in _expand_braces(text):
         if os.path.lexists(path := _absolute(name, folder)):
             paths.append(path)
         elif glob.escape(name) == name:
-            raise _missing(path)
+            raise _missing_error(path)
         else:
             matches = glob.glob(os.path.expanduser(name), root_dir=folder, recursive=True)  # noqa: PTH111, PTH207
             _check_searched_folders(name, folder)
             if not matches:
                 raise InputError(f"No file matches {path}.")
             paths += sorted(_absolute(match, folder) for match in matches)
-    return [_followed(path) for path in paths]
+    return [_reachable(path) for path in paths]
 
 
 def _check_searched_folders(pattern: str, folder: Path | None) -> None:
-    """`glob` skips a folder that it cannot read, and a broken link to one, without a word."""
+    """Report the unreadable folders and broken links that `glob` skips in silence."""
     parts = Path(os.path.expanduser(pattern)).parts  # noqa: PTH111
     links = set()
     for depth, part in enumerate(parts):
@@ -110,7 +111,7 @@ def _check_searched_folders(pattern: str, folder: Path | None) -> None:
     folders.warn_of_broken_links(pattern, sorted(links))
 
 
-def _alternatives(text: str) -> list[str]:
+def _expand_braces(text: str) -> list[str]:
     if "{" not in text:
         return [text]
     try:
@@ -129,7 +130,10 @@ def _alternatives(text: str) -> list[str]:
 
 
 def _absolute(text: str, folder: Path | None = None) -> Path:
-    """Links are kept, since their names are the user's, unless `..` makes that unsafe."""
+    """The absolute path, with links kept so that messages show the user's own names.
+
+    Only the part up to the last `..` is resolved, since `link/..` is not the link's own folder.
+    """
     path = (folder or Path.cwd()) / text
     if text.startswith("~") and not os.path.lexists(path):
         path = (folder or Path.cwd()) / os.path.expanduser(text)  # noqa: PTH111
@@ -139,13 +143,13 @@ def _absolute(text: str, folder: Path | None = None) -> Path:
     return Path(os.path.realpath(Path(*path.parts[:last])), *path.parts[last:])
 
 
-def _followed(path: Path) -> Path:
+def _reachable(path: Path) -> Path:
     if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{path} is a link to {path.readlink()}, which cannot be reached.")
     return path
 
 
-def _missing(path: Path) -> InputError:
+def _missing_error(path: Path) -> InputError:
     try:
         path.lstat()
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -1,4 +1,8 @@
-"""Files that look like data and that no source reads: saying so, and refusing to misread them."""
+"""Files that look like data but that no format reads.
+
+A search names those that it passes over. It also refuses to store matrices of cells as samples of
+bytes, which the formats `files` and `webdataset` would otherwise do.
+"""
 
 import re
 import tarfile
@@ -10,32 +14,32 @@ from pathlib import Path
 
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import counted
-from shardify._sources.folders import Bad
+from shardify._sources.folders import OnBadFile
 
 
-def _names(pattern: str) -> re.Pattern[str]:
-    """File names that end in this pattern, perhaps compressed."""
+def _ending_in(pattern: str) -> re.Pattern[str]:
+    """A regex for file names that end in `pattern`, or in it and a compression suffix."""
     return re.compile(rf"(?:{pattern})(?:\.(?:gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
-_OTHER_CELLS = _names(r"\.(loom|h5mu|h5seurat|rds|rda|rdata|robj|qs|qs2)")
-_CELLS = _names(r"\.(h5ad|mtx|zarr|zarr\.zip)|(bc_matrix|_filtered)\.h5|barcodes\.tsv")
-_COUNT_TABLE = _names(
+_UNSUPPORTED_CELLS = _ending_in(r"\.(loom|h5mu|h5seurat|rds|rda|rdata|robj|qs|qs2)")
+_CELLS = _ending_in(r"\.(h5ad|mtx|zarr|zarr\.zip)|(bc_matrix|_filtered)\.h5|barcodes\.tsv")
+_COUNT_TABLE = _ending_in(
     r"(?<![a-z])(counts?|matrix|expr|expression|umis?|dge|tpm|fpkm)(?![a-z]).*\.(csv|tsv|txt|tab)"
     r"|^GS[ME]\d+.*\.(csv|tsv|txt|tab)"
 )
-_ARCHIVE = _names(r"\.(tar|tgz|zip|7z|rar)")
-_ARRAYS = _names(r"\.npz|\.(h5|hdf5)\.(gz|bz2|xz|zst)")
-_MAYBE_DATA = _names(
+_ARCHIVE = _ending_in(r"\.(tar|tgz|zip|7z|rar)")
+_ARRAYS = _ending_in(r"\.npz|\.(h5|hdf5)\.(gz|bz2|xz|zst)")
+_MAYBE_DATA = _ending_in(
     r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|^(?!readme|licen|md5).*\.txt"
 )
-_IN_AN_ARCHIVE = _names(
+_IN_AN_ARCHIVE = _ending_in(
     r"\.tdb|^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
 )
 """Parts of TileDB and zarr stores, GEO's files and count tables, but no usual WebDataset member."""
-_TAR = _names(r"\.(tar|tgz)")
-_PARQUET = _names(r"\.parquet")
-_LIKELY_DATA = (_OTHER_CELLS, _CELLS, _COUNT_TABLE, _ARCHIVE, _ARRAYS)
+_TAR = _ending_in(r"\.(tar|tgz)")
+_PARQUET = _ending_in(r"\.parquet")
+_LIKELY_DATA = (_UNSUPPORTED_CELLS, _CELLS, _COUNT_TABLE, _ARCHIVE, _ARRAYS)
 
 _REMEDY = "Save the cells as .h5ad, or as matrix.mtx with barcodes.tsv and features.tsv."
 
@@ -45,7 +49,7 @@ def looks_like_data(name: str) -> bool:
 
 
 def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
-    """A warning for files that probably hold samples, and a note for those that only may."""
+    """Warn of files that probably hold samples, and give a note for the others."""
     likely = {file for file in files if any(p.search(file.name) for p in _LIKELY_DATA)}
     if likely:
         warn(
@@ -58,17 +62,18 @@ def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
 
 
 def relative(folder: Path, files: Iterable[Path]) -> str:
+    """A short list of the files for a message, as paths from `folder`."""
     return listing(file.relative_to(folder).as_posix() for file in files)
 
 
 def refuse_other_cell_format(path: Path) -> None:
-    if found := _OTHER_CELLS.search(path.name):
+    if found := _UNSUPPORTED_CELLS.search(path.name):
         raise InputError(f"{path} is a .{found[1]} file, which shardify cannot read. {_REMEDY}")
 
 
 def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
-    """Refuse a folder that is mostly matrices, of which each would become one sample of bytes."""
-    patterns = (_OTHER_CELLS, _CELLS, _COUNT_TABLE, _PARQUET)
+    """Refuse a folder if over a fifth of its files are matrices."""
+    patterns = (_UNSUPPORTED_CELLS, _CELLS, _COUNT_TABLE, _PARQUET)
     matrices = [file for file in files if any(p.search(file.name) for p in patterns)]
     if len(matrices) * 5 > len(files):
         raise InputError(
@@ -78,14 +83,14 @@ def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
         )
 
 
-def with_count_table_hint(bad: Bad, table: Path) -> Bad:
-    """Any table is read as a list of files. If that fails, it may well be a table of counts."""
+def with_count_table_hint(on_bad_file: OnBadFile, table: Path) -> OnBadFile:
+    """Add a hint to the error for a table that fails as a list of files: it may hold counts."""
     hint = f"If {table.name} is a table of counts, shardify cannot read it. {_REMEDY}"
 
     def report(path: Path, error: InputError) -> None:
-        # An error of several lines lists the few files that are missing, so others were found.
+        # An error of several lines lists missing files. Others were found, so it is a list.
         is_list = path != table or "\n" in str(error)
-        bad(path, error if is_list else InputError(f"{error} {hint}"))
+        on_bad_file(path, error if is_list else InputError(f"{error} {hint}"))
 
     return report
 
@@ -94,7 +99,7 @@ def refuse_archive_of_cells(path: Path) -> None:
     """Refuse a tar whose first members are matrices, such as GEO's `GSE1_RAW.tar`."""
     if not _TAR.search(path.name) or not path.is_file():
         return
-    patterns = (_OTHER_CELLS, _CELLS, _IN_AN_ARCHIVE)
+    patterns = (_UNSUPPORTED_CELLS, _CELLS, _IN_AN_ARCHIVE)
     name = None
     # A damaged tar is reported by the source that reads it.
     with suppress(tarfile.TarError, OSError, EOFError, ValueError, zlib.error):  # noqa: SIM117

@@ -7,7 +7,7 @@ from scipy import sparse
 
 import shardify
 from shardify import InputError, ShardifyWarning
-from shardify._sources.cells.tenx import Market
+from shardify._sources.cells.formats.mtx import MtxMatrix
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
 
@@ -115,7 +115,7 @@ def test_no_matrix_is_read_once_for_each_other_input(tmp_path, monkeypatch):
     for seed in range(8):
         save(tmp_path / f"{seed}/raw/matrix.mtx", run(seed))
         save(tmp_path / f"{seed}/filtered/matrix.mtx", run(seed)[: 30 + seed])
-    passes, entries = [], Market.entries
-    monkeypatch.setattr(Market, "entries", lambda *args: passes.append(1) or entries(*args))
+    passes, entries = [], MtxMatrix.entries
+    monkeypatch.setattr(MtxMatrix, "entries", lambda *args: passes.append(1) or entries(*args))
     assert taken(tmp_path) == list(range(30, 38))
     assert len(passes) <= 4 * 16

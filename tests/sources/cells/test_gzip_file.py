@@ -7,8 +7,8 @@ from aligner_outputs import gzipped, run, save
 from cell_inputs import assert_same, read_matrix, source_of
 
 import shardify
-from shardify._sources.cells import gzip_file
 from shardify._sources.discover import describe, revive
+from shardify._sources.hdf5 import gzip_file
 
 
 @pytest.mark.parametrize("size", [0, 64_000, 100_003])

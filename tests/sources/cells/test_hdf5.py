@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from cell_inputs import assert_same, counts, read_matrix, source_of, written
 
-from shardify._sources.cells.hdf5 import Direct, hdf5_array, open_hdf5, unshuffle
+from shardify._sources.cells.hdf5_arrays import DirectArray, hdf5_array, unshuffle
+from shardify._sources.hdf5.files import open_hdf5
 
 LAYOUTS = {
     "unchunked": ({}, True),
@@ -29,7 +30,7 @@ def assert_ranges_match_h5py(path, *, direct):
     rng = np.random.default_rng(0)
     with open_hdf5(path) as file, FileIO(file.filename) as handle:
         array, whole = hdf5_array(file["a"], handle), file["a"][...]
-        assert isinstance(array, Direct) == direct
+        assert isinstance(array, DirectArray) == direct
         ranges = [(0, len(whole)), *np.sort(rng.integers(len(whole) + 1, size=(30, 2))).tolist()]
         for start, stop in ranges + [(i, i + 5) for i in range(0, len(whole) - 5, 5)]:
             np.testing.assert_array_equal(array.read(start, stop), whole[start:stop])
@@ -116,7 +117,7 @@ def test_a_new_process_loads_plugins_on_demand_and_nothing_else_that_is_heavy(tm
 import sys
 from pathlib import Path
 from shardify._core.errors import MissingExtraError
-from shardify._write.options import ReadOptions
+from shardify._sources.options import ReadOptions
 from shardify._sources.base import Workspace
 from shardify._sources.discover import discover
 sys.modules["hdf5plugin"] = None

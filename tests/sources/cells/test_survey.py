@@ -126,5 +126,5 @@ def test_a_named_id_column_leaves_the_index_as_symbols_and_for_its_blanks():
 def test_genes_that_are_only_numbered_get_a_warning_and_nameless_ones_an_error():
     with pytest.warns(ShardifyWarning, match="only numbered"):
         discover([annotated(counts(5, 2), var=pd.DataFrame(index=["0", "1"]))], ReadOptions())
-    with pytest.raises(InputError, match="1 genes with no id"):
+    with pytest.raises(InputError, match="1 gene with no id"):
         genes_of(["A", ""])

@@ -1,1 +1,1 @@
-"""Cells: one source over AnnData and 10x files of every layout."""
+"""Reading matrices of cells by genes. `source.py` is the place to start."""

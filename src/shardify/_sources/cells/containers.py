@@ -1,56 +1,43 @@
-"""The few questions that a conversion asks of an input, and AnnData's answers on disk."""
+"""What a format of cells must provide. Its subclasses are in `formats/`.
+
+A container is an open input, seen as AnnData: named matrices, `obs`, `var` and `obsm`. It is
+opened for one piece of work, and used by one thread. `CellSource` does everything else.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from io import FileIO
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from shardify._sources.cells.arrays import Array, Sliced
-from shardify._sources.cells.elements import (
-    Node,
-    attribute,
-    attributes,
-    child,
-    is_group,
-    read_frame,
-    read_values,
-    text_index,
-)
-from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
-from shardify._sources.cells.matrices import Csc, Csr, DenseMatrix, Matrix
+from shardify._sources.cells.arrays import Array, SlicedArray
+from shardify._sources.cells.matrices import Matrix
 
 X, RAW, LAYER = "X", "raw.X", "layers/"
-ORGANISM = ("organism_ontology_term_id", "organism")
-SPARSE: dict[str, type[Csr] | type[Csc]] = {"csr": Csr, "csc": Csc}
-_PARTS = ("indptr", "indices", "data")
 
 
 class Container(ABC):
     """An open input. Its matrices have keys such as `X`, `raw.X` and `layers/counts`."""
 
-    @abstractmethod
-    def matrices(self) -> list[str]: ...
+    def matrices(self) -> list[str]:
+        """The keys of its matrices."""
+        return [X]
 
     @abstractmethod
     def matrix(self, key: str) -> Matrix: ...
 
     @abstractmethod
     def obs(self, key: str) -> pd.DataFrame:
-        """The rows of this matrix."""
+        """A row for each cell of this matrix, indexed by text."""
 
     @abstractmethod
     def var(self, key: str) -> pd.DataFrame:
-        """The columns of this matrix."""
+        """A row for each gene of this matrix, indexed by text."""
 
     def cell_names(self, key: str) -> pd.Index:
-        """The index of `obs`, without its columns where that is cheaper."""
+        """The index of `obs`. A subclass may be able to read it without the columns."""
         return self.obs(key).index
 
     def obsm_keys(self) -> list[str]:
@@ -60,123 +47,71 @@ class Container(ABC):
         raise KeyError(key)
 
     def obsm(self, key: str) -> Array:
-        """The values of an entry, be it an array or a table."""
+        """The values of an obsm entry, whether it is an array or a table."""
         entry = self.obsm_entry(key)
-        return Sliced(entry.to_numpy()) if isinstance(entry, pd.DataFrame) else entry
+        return SlicedArray(entry.to_numpy()) if isinstance(entry, pd.DataFrame) else entry
 
     def organism(self) -> str | None:
         return None
 
     def lacks_chunks(self, key: str) -> bool:
-        """Whether part of a matrix is absent from storage, and so reads as zeros."""
+        """Whether part of a matrix or obsm entry is absent from storage, and so reads as zeros."""
         return False
 
 
-class StoredAnnData(Container):
-    """An h5ad file or a zarr store."""
+class FileContainer(Container):
+    """The reader of a `CellFormat`. The static methods are asked before any input is opened.
 
-    def __init__(self, root: Node, array: Callable[[Node], Array]) -> None:
-        if child(root, "obs") is None:
-            raise Unusable("has no obs, so it is not AnnData. Name its format with --from.")
-        self._root, self._array = root, array
+    The constructor takes the input's `Path` and an `ExitStack`, which closes whatever it opens.
+    """
 
-    def matrices(self) -> list[str]:
-        layers = child(self._root, "layers")
-        keys = [X, RAW, *(LAYER + name for name in (sorted(layers) if layers is not None else ()))]
-        return [key for key in keys if self._node(key) is not None]
+    @staticmethod
+    def recognises(file: Any) -> bool:
+        """Whether a file whose name does not give a format has this one.
 
-    def matrix(self, key: str) -> Matrix:
-        return stored_matrix(key, self._node(key), self._array)
+        `file` is an open `h5py.File` if the format is HDF5, and otherwise a `Path`.
+        """
+        return False
 
-    def obs(self, key: str) -> pd.DataFrame:
-        return self._frame(self._root["obs"])
+    @staticmethod
+    def side_files(path: Path) -> list[Path]:
+        """The files beside `path` that belong to the same input."""
+        return []
 
-    def var(self, key: str) -> pd.DataFrame:
-        return self._frame(self._raw("var") if key == RAW else self._root["var"])
+    @staticmethod
+    def is_stray(path: Path) -> bool:
+        """Whether a file has this format's suffix, but is probably some other tool's output."""
+        return False
 
-    def cell_names(self, key: str) -> pd.Index:
-        obs = self._root["obs"]
-        index = child(obs, attribute(obs, "_index") or "_index")
-        if index is None or is_group(index):
-            return super().cell_names(key)
-        return text_index(read_values(index), None)
+    @staticmethod
+    def name_parts(path: Path) -> tuple[str, ...]:
+        """The parts of the path from whose end the source's name is made."""
+        return path.parts[1:]
 
-    def obsm_keys(self) -> list[str]:
-        obsm = child(self._root, "obsm")
-        return [] if obsm is None else sorted(obsm if is_group(obsm) else obsm.dtype.names or ())
+    @staticmethod
+    def files(path: Path, keys: Sequence[str]) -> list[Path]:
+        """The files that are read. `keys` names the tables, matrices and obsm entries in use."""
+        return [path]
 
-    def obsm_entry(self, key: str) -> Array | pd.DataFrame:
-        obsm = self._root["obsm"]
-        if not is_group(obsm):
-            return Sliced(read_values(obsm)[key])
-        node = obsm[key]
-        if not is_group(node):
-            return self._array(node)
-        return dense_entry(key, read_frame(node) if "column-order" in node.attrs else None)
-
-    def organism(self) -> str | None:
-        nodes = (child(self._root, "uns", name) for name in ORGANISM)
-        return first_text(
-            read_values(node).item()
-            for node in nodes
-            if node is not None and not is_group(node) and node.size == 1
-        )
-
-    def _node(self, key: str) -> Node | None:
-        return self._raw("X") if key == RAW else child(self._root, *key.split("/", 1))
-
-    def _raw(self, name: str) -> Node | None:
-        node = child(self._root, "raw", name)
-        return child(self._root, f"raw.{name}") if node is None else node
-
-    def _frame(self, node: Node) -> pd.DataFrame:
-        return read_frame(node, None if is_group(node) else child(self._root, "uns"))
-
-
-@contextmanager
-def open_h5ad(path: Path) -> Iterator[Container]:
-    with open_hdf5(path) as root, FileIO(str(path)) as handle:
-        yield StoredAnnData(root, partial(hdf5_array, handle=handle))
-
-
-def stored_matrix(key: str, node: Node, array: Callable[[Node], Array]) -> Matrix:
-    if not is_group(node):
-        return DenseMatrix(key, array(node))
-    encoding = attribute(node, "encoding-type") or attribute(node, "h5sparse_format")
-    kind = SPARSE.get(str(encoding).removesuffix("_matrix"))
-    if kind is None:
-        raise Unusable(f"stores {key} as {encoding!r}. Save it as a CSR, CSC or dense matrix.")
-    shape = attributes(node, "shape") or attributes(node, "h5sparse_shape")
-    return kind(key, tuple(map(int, shape)), *(array(node[part]) for part in _PARTS))
-
-
-def dense_entry(key: str, value: Any) -> Array | pd.DataFrame:
-    if isinstance(value, pd.DataFrame):
-        return value
-    if not isinstance(value, np.ndarray):
-        raise Unusable(f"has an obsm entry {key!r} that is not dense. Save it as a NumPy array.")
-    return unmasked(f"obsm/{key}", value)
-
-
-def unmasked(name: str, array: np.ndarray) -> Array:
-    """Reading a masked array would give the values that its mask hides."""
-    if np.ma.is_masked(array):
-        raise Unusable(f"has masked values in {name}. Replace them, for example with .filled(0).")
-    return Sliced(array)
-
-
-def column_names(entry: Array | pd.DataFrame) -> tuple[str, ...] | None:
-    """Those of an obsm table, unless they are only pandas' default numbers."""
-    if isinstance(entry, pd.DataFrame) and not entry.columns.equals(pd.RangeIndex(entry.shape[1])):
-        return tuple(map(str, entry.columns))
-    return None
+    @staticmethod
+    def linked_files(path: Path, keys: Sequence[str]) -> list[str]:
+        """Further files to which links inside the input lead."""
+        return []
 
 
 def counts_name(key: str) -> str:
-    """What `--counts` calls a matrix."""
+    """What `--counts` calls the matrix with this key."""
     short = key.removeprefix(LAYER)
     return "raw" if key == RAW else key if short in (X, "raw") else short
 
 
-def first_text(values: Iterator[Any]) -> str | None:
-    return next((str(value) for value in values if isinstance(value, str) and value), None)
+def text_index(labels: Any, name: str | None = None) -> pd.Index:
+    """An index of text, from names of any type. A missing name becomes empty text."""
+    if pd.api.types.infer_dtype(array := np.asarray(labels), skipna=False) != "string":
+        items = pd.Series(labels).astype(object)
+        array = items.where(items.notna(), "").map(lambda item: str(decoded(item))).to_numpy()
+    return pd.Index(array, dtype=object, name=name)
+
+
+def decoded(item: Any) -> Any:
+    return item.decode() if isinstance(item, bytes) else item

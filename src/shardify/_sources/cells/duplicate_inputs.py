@@ -1,13 +1,18 @@
-"""Inputs that hold the same cells, such as the raw and the filtered matrix of one run.
+"""Finding inputs that hold the same cells, such as the raw and the filtered matrix of one run.
 
-Different samples share barcodes by chance, and raw matrices share all of them, so the counts
-decide. The inputs are visited from the smallest to the largest. Each leaves a fingerprint: the
-counts of a few of its deepest cells. A later input's counts are read only if it has all the
-barcodes of a fingerprint, which keeps the work close to linear in the number of inputs.
+Barcodes cannot decide this: different samples share some by chance, and raw matrices share all.
+So the counts are compared. A cell's *depth* is the number of genes that it has.
+
+1. Inputs are visited from the smallest to the largest.
+2. Each input that is kept leaves a *sketch*: the barcodes of 8 deep cells, with 32 counts of each.
+3. A later input's counts are read only if it has all the barcodes of some sketch. That keeps the
+   work close to linear in the number of inputs.
+4. If its counts match the sketch, it is left out, refused or kept with a warning, depending on
+   how many further cells it has.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,19 +20,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from shardify._core.errors import InputError, listing, note, warn
+from shardify._core.errors import listing, note, warn
 from shardify._core.lazy import cached_property
+from shardify._core.units import counted
 from shardify._sources.cells.containers import Container
-from shardify._sources.cells.droplets import entries_of, genes_per_cell
 from shardify._sources.cells.matrices import Csr, Entries, Matrix
-from shardify._sources.cells.search import name_parts
 from shardify._sources.cells.source import CellFile
+from shardify._sources.registry import CELL_FORMATS
 
 _CELLS, _GENES = 8, 32
-_FINGERPRINT = np.dtype(
+_SKETCH = np.dtype(
     [
         ("size", np.int64),  # The input's number of cells.
-        ("format", "U4"),
+        ("format", "U32"),
         ("barcodes", np.uint64, _CELLS),  # Hashes of the names of a few of its cells.
         ("depths", np.int64, _CELLS),  # A lower bound on each one's number of genes.
         ("genes", np.uint64, (_CELLS, _GENES)),  # Hashes of the ids of some of those genes.
@@ -37,11 +42,11 @@ _FINGERPRINT = np.dtype(
 
 _FIRST_ENTRIES = 1 << 14
 _BARCODE = re.compile("[ACGT]{8}")
-_FROM_ALIGNERS = ("10x", "mtx")
+_FROM_ALIGNERS = {name for name, entry in CELL_FORMATS.items() if entry.from_aligner}
 
 
 @dataclass(frozen=True)
-class _Match:
+class _Overlap:
     """An input that is no larger than another, and shares cells with it.
 
     Attributes:
@@ -55,49 +60,47 @@ class _Match:
 
 
 def redundant_inputs(
-    sources: Sequence[CellFile],
-    folders: Mapping[str, Path],
-    refuse: Callable[[InputError], None],
-) -> set[str]:
-    """The paths of the inputs to leave out, since other inputs hold their cells.
+    sources: Mapping[CellFile, Path | None], refuse: Callable[[str], None]
+) -> list[CellFile]:
+    """The inputs to leave out, since other inputs hold their cells.
 
-    `folders` gives, by an input's path, the folder whose search found it. Overlaps that cannot be
-    settled without the user are passed to `refuse`.
+    `sources` maps each input to the folder whose search found it, or to None if the user named it.
+    `refuse` gets the error message for an overlap that only the user can settle.
     """
     if len(sources) < 2:
-        return set()
+        return []
     left_out: dict[CellFile, CellFile] = {}
     overlaps: list[tuple[CellFile, CellFile]] = []
     # Of an .h5 and its copy as text, the .h5 comes first and is the one that stays.
     ordered = sorted(_with_barcodes(sources), key=lambda pair: (pair[0], pair[1].format))
-    earlier = _Fingerprints(len(ordered))
+    earlier = _Sketches(len(ordered))
     for _, source in ordered if len(ordered) > 1 else ():
         with source.open() as container:
-            reader = _Reader(source, container)
-            matches = [m for m in earlier.matches(reader) if m.source not in left_out]
-            if matches and _is_redundant(reader, matches):
+            current = _OpenInput(source, container)
+            matches = [m for m in earlier.matches(current) if m.source not in left_out]
+            if matches and _is_redundant(current, matches):
                 left_out[source] = matches[0].source
                 continue
-            if matches and (error := _ambiguity(reader, matches)):
+            if matches and (error := _subset_error(current, matches)):
                 refuse(error)
             elif matches:
                 overlaps.append((source, matches[0].source))
-            earlier.add(reader)
+            earlier.add(current)
     if left_out:
-        named = any(source.path not in folders for source in left_out)
-        (warn if named else note)(_leaving_out(left_out))
+        named = any(sources[source] is None for source in left_out)
+        (warn if named else note)(_left_out_message(left_out))
     if overlaps:
         warn(
             f"Some cells seem to be in two inputs, with the same barcodes and nearly or exactly "
             f"the same counts: {listing((f'{a.name} and {b.name}' for a, b in overlaps), 3)}. "
             "All are kept. If they are copies, leave one input of each pair out."
         )
-    _refuse_namesakes([source for source in sources if source not in left_out], folders, refuse)
-    return {source.path for source in left_out}
+    _refuse_similar_names({s: f for s, f in sources.items() if s not in left_out}, refuse)
+    return list(left_out)
 
 
-def _with_barcodes(sources: Sequence[CellFile]) -> list[tuple[int, CellFile]]:
-    """Each input whose names can identify cells, with its size. Names such as `cell1` cannot."""
+def _with_barcodes(sources: Iterable[CellFile]) -> list[tuple[int, CellFile]]:
+    """The size and the source of each input whose cell names hold DNA barcodes."""
     found = []
     for source in sources:
         with source.open() as container:
@@ -108,7 +111,7 @@ def _with_barcodes(sources: Sequence[CellFile]) -> list[tuple[int, CellFile]]:
     return found
 
 
-class _Reader:
+class _OpenInput:
     """An open input. After `read`, `depths` holds the number of genes of every cell."""
 
     def __init__(self, source: CellFile, container: Container) -> None:
@@ -141,12 +144,12 @@ class _Reader:
         """Fill in `depths`, and give a function that returns any of these rows."""
         matrix = self.matrix
         if isinstance(matrix, Csr):
-            self.depths = genes_per_cell(matrix)
+            self.depths = matrix.genes_per_cell()
             return cache(lambda row: _csr_row(matrix, row))
         depths, wanted = np.zeros(self.size, np.int64), np.zeros(self.size, bool)
         wanted[rows] = True
         blocks = [Entries(*np.empty((3, 0), np.int32))]
-        for entries in entries_of(matrix):
+        for entries in matrix.all_entries():
             np.add.at(depths, entries.rows, 1)
             blocks.append(_take(entries, wanted[entries.rows]))
         kept = Entries(*map(np.concatenate, zip(*blocks, strict=True)))
@@ -158,7 +161,7 @@ class _Reader:
     def counts_at(
         self, read_row: Callable[[int], Entries], rows: np.ndarray, genes: np.ndarray
     ) -> np.ndarray:
-        """In each row, the counts of the genes on the same line. NaN for a gene not measured."""
+        """Line `i` has the counts of `genes[i]` in the cell `rows[i]`, NaN where not measured."""
         counts = np.where(np.isin(genes, self.genes), 0.0, np.nan)
         for row, lines in pd.Series(rows).groupby(rows).indices.items():
             own, values = self._by_gene(read_row(row))
@@ -167,13 +170,13 @@ class _Reader:
                 counts[lines] += np.where(own[places] == genes[lines], values[places], 0)
         return counts
 
-    def fingerprint(self) -> np.ndarray | None:
-        """From the deepest cells of a CSR matrix, and from the start of any other."""
+    def sketch(self) -> np.ndarray | None:
+        """Sketch the deepest cells of a CSR matrix, or the deepest at the start of any other."""
         matrix = self.matrix
         if isinstance(matrix, Csr):
-            deepest = np.argsort(genes_per_cell(matrix))[::-1][:_CELLS]
+            deepest = np.argsort(matrix.genes_per_cell())[::-1][:_CELLS]
             rows = [_csr_row(matrix, row) for row in deepest]
-        elif (first := next(entries_of(matrix, _FIRST_ENTRIES), None)) is not None:
+        elif (first := next(matrix.all_entries(_FIRST_ENTRIES), None)) is not None:
             cells, depths = np.unique(first.rows, return_counts=True)
             rows = [_take(first, first.rows == row) for row in cells[depths.argsort()[-_CELLS:]]]
         else:
@@ -181,7 +184,7 @@ class _Reader:
         rows = [_take(row, row.values != 0) for row in rows if row.values.any()]
         if not rows:
             return None
-        result = np.zeros((), _FINGERPRINT)
+        result = np.zeros((), _SKETCH)
         result["size"], result["format"], result["counts"] = self.size, self.source.format, np.nan
         result["barcodes"] = np.resize(self._barcodes[[row.rows[0] for row in rows]], _CELLS)
         for cell, row in enumerate(rows):
@@ -200,57 +203,61 @@ class _Reader:
         return genes, np.bincount(places, row.values.astype(float), len(genes))
 
 
-class _Fingerprints:
-    """Those of the inputs visited so far. An input is compared with all of them at once."""
+class _Sketches:
+    """The sketches of the inputs visited so far, in one table that is searched at once."""
 
     def __init__(self, capacity: int) -> None:
         self._sources: list[CellFile] = []
-        self._table = np.zeros(capacity, _FINGERPRINT)
+        self._table = np.zeros(capacity, _SKETCH)
 
-    def add(self, reader: _Reader) -> None:
-        if (fingerprint := reader.fingerprint()) is not None:
-            self._table[len(self._sources)] = fingerprint
-            self._sources.append(reader.source)
+    def add(self, current: _OpenInput) -> None:
+        if (sketch := current.sketch()) is not None:
+            self._table[len(self._sources)] = sketch
+            self._sources.append(current.source)
 
-    def matches(self, reader: _Reader) -> list[_Match]:
+    def matches(self, current: _OpenInput) -> list[_Overlap]:
+        """The earlier inputs whose sketched cells are in `current`, with equal or close counts."""
         table = self._table[: len(self._sources)]
         # Inputs of one size and format are not two outputs of one run. Skipping them spares a
         # collection of raw matrices, which all have the same barcodes, from being read.
         found = np.flatnonzero(
-            (table["size"] < reader.size) | (table["format"] != reader.source.format)
+            (table["size"] < current.size) | (table["format"] != current.source.format)
         )
         for cell in range(_CELLS):
-            found = found[reader.rows_of(table["barcodes"][found, cell]) >= 0]
+            found = found[current.rows_of(table["barcodes"][found, cell]) >= 0]
         if not len(found):
             return []
-        rows = reader.rows_of(table["barcodes"][found])
-        read_row = reader.read(rows)
-        alive = np.flatnonzero((2 * reader.depths[rows] >= table["depths"][found]).all(axis=1))
+        rows = current.rows_of(table["barcodes"][found])
+        read_row = current.read(rows)
+        # Keep the sketches whose cells are at least half as deep here, then compare cell by cell.
+        candidates = np.flatnonzero(
+            (2 * current.depths[rows] >= table["depths"][found]).all(axis=1)
+        )
         ours: dict[int, list[np.ndarray]] = {}
         for cell in range(_CELLS):
-            if not len(alive):
+            if not len(candidates):
                 return []
-            counts = reader.counts_at(
-                read_row, rows[alive, cell], table["genes"][found[alive], cell]
+            counts = current.counts_at(
+                read_row, rows[candidates, cell], table["genes"][found[candidates], cell]
             )
-            # One cell is few counts, so this test is looser than the one on all of them.
-            is_close = _are_close(counts, table["counts"][found[alive], cell], 0.75)
-            alive = alive[is_close]
-            for i, line in zip(alive.tolist(), counts[is_close], strict=True):
+            # One cell has few counts, so this test is looser than the final one on all cells.
+            is_close = _are_close(counts, table["counts"][found[candidates], cell], 0.75)
+            candidates = candidates[is_close]
+            for i, line in zip(candidates.tolist(), counts[is_close], strict=True):
                 ours.setdefault(i, []).append(line)
         matches = []
-        for i in alive.tolist():
-            exact = _verdict(np.concatenate(ours[i]), table["counts"][found[i]].ravel())
+        for i in candidates.tolist():
+            exact = _compare_counts(np.concatenate(ours[i]), table["counts"][found[i]].ravel())
             if exact is not None:
                 source = self._sources[found[i]]
                 with source.open() as container:
                     barcodes = _barcodes(source, container, table["size"][found[i]])
-                matches.append(_Match(source, reader.rows_of(barcodes), exact))
+                matches.append(_Overlap(source, current.rows_of(barcodes), exact))
         return matches
 
 
 def _are_close(ours: np.ndarray, theirs: np.ndarray, share: float) -> np.ndarray:
-    """For each line, whether this share of our counts is not zero, and on one side of theirs.
+    """For each line, whether `share` of `ours` is not zero, and all >= or all <= `theirs`.
 
     Removing ambient RNA, or counting introns, moves nearly every count in the same direction.
     """
@@ -260,7 +267,7 @@ def _are_close(ours: np.ndarray, theirs: np.ndarray, share: float) -> np.ndarray
     return np.minimum(one_side, nonzero) >= share * known.sum(axis=-1)
 
 
-def _verdict(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
+def _compare_counts(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
     """True if the counts are equal, False if they are close, and None if they differ."""
     known, equal = np.count_nonzero(~np.isnan(ours + theirs)), np.count_nonzero(ours == theirs)
     if 2 * known < np.count_nonzero(~np.isnan(theirs)):
@@ -272,45 +279,46 @@ def _verdict(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
     return None
 
 
-def _is_redundant(reader: _Reader, matches: list[_Match]) -> bool:
+def _is_redundant(current: _OpenInput, matches: list[_Overlap]) -> bool:
     """Whether this is the raw matrix of the matching inputs, or a copy of one in another format."""
     inside = [match for match in matches if match.rows.min() >= 0]
     if not inside:
         return False
-    is_shared = np.zeros(reader.size, bool)
+    is_shared = np.zeros(current.size, bool)
     for match in inside:
         is_shared[match.rows] = True
-    usual = np.median(reader.depths[is_shared])
-    if np.median(reader.depths) < usual / 10:
+    shared_depth = np.median(current.depths[is_shared])
+    # A raw matrix is mostly empty droplets.
+    if np.median(current.depths) < shared_depth / 10:
         return True
     # With fewer empty droplets than that, it may be an atlas beside a subset of it, or a merge of
     # several runs. Only an aligner's output with few further cells is safe to leave out.
-    further_cells = np.count_nonzero(reader.depths[~is_shared] > usual / 2)
-    formats = {reader.source.format, *(match.source.format for match in inside)}
+    further_cells = np.count_nonzero(current.depths[~is_shared] > shared_depth / 2)
+    formats = {current.source.format, *(match.source.format for match in inside)}
     return (
         formats.issubset(_FROM_ALIGNERS)
         and any(match.exact for match in inside)
-        and 3 * int(further_cells) <= reader.size
+        and 3 * int(further_cells) <= current.size
     )
 
 
-def _ambiguity(reader: _Reader, matches: list[_Match]) -> InputError | None:
+def _subset_error(current: _OpenInput, matches: list[_Overlap]) -> str | None:
     """The error for an input that holds all of a smaller one, and further cells."""
     for match in matches:
-        if match.exact and match.rows.min() >= 0 and len(match.rows) < reader.size:
+        if match.exact and match.rows.min() >= 0 and len(match.rows) < current.size:
             # CELLxGENE publishes subsets, and marks the copies so that --where can drop them.
-            if "is_primary_data" in reader.container.obs(reader.source.matrix):
+            if "is_primary_data" in current.container.obs(current.source.matrix):
                 return None
-            return InputError(
-                f"{reader.source.path} holds all {len(match.rows):,} cells of {match.source.path}, "
-                f"with the same counts, and {reader.size - len(match.rows):,} more. Converting "
-                "both would store the same cells twice. Name only the inputs that you want, or a "
-                "pattern that matches them."
+            return (
+                f"{current.source.path} holds all {counted(len(match.rows), 'cell')} of "
+                f"{match.source.path}, with the same counts, and "
+                f"{current.size - len(match.rows):,} more. Converting both would store the same "
+                "cells twice. Name only the inputs that you want, or a pattern that matches them."
             )
     return None
 
 
-def _leaving_out(left_out: Mapping[CellFile, CellFile]) -> str:
+def _left_out_message(left_out: Mapping[CellFile, CellFile]) -> str:
     source, kept = next(iter(left_out.items()))
     message = (
         f"Leaving out {source.name}: it is the raw (unfiltered) matrix of {kept.name} or a copy "
@@ -321,27 +329,23 @@ def _leaving_out(left_out: Mapping[CellFile, CellFile]) -> str:
     return f"{message} To convert such a matrix, give it without its counterpart."
 
 
-def _refuse_namesakes(
-    sources: Sequence[CellFile],
-    folders: Mapping[str, Path],
-    refuse: Callable[[InputError], None],
+def _refuse_similar_names(
+    sources: Mapping[CellFile, Path | None], refuse: Callable[[str], None]
 ) -> None:
-    """In a searched folder, `a.h5ad` beside `a.zarr` is suspect even if the counts do not tell."""
+    """Refuse `a.h5ad` beside `a.zarr`, or `raw_` beside `filtered_`, in a searched folder."""
     first: dict[tuple[object, ...], Path] = {}
-    for source in sources:
-        if (folder := folders.get(source.path)) is None:
+    for source, folder in sources.items():
+        if folder is None:
             continue
         path = Path(source.path)
-        *parents, name = name_parts(path, source.format) or ("",)
+        *parents, name = CELL_FORMATS[source.format].reader.name_parts(path) or ("",)
         name = re.sub(r"(\.h5|\.h5ad|\.zarr|\.zarr\.zip)(\.gz)?$", "", name)
         parts = (re.sub(r"(raw|filtered)_(?=\w+_bc_matri)", "", p) for p in (*parents, name))
         if (other := first.setdefault((folder, *parts), path)) != path:
             refuse(
-                InputError(
-                    f"{folder} holds {other.relative_to(folder)} and {path.relative_to(folder)}, "
-                    "which look like the same cells twice. Name the inputs themselves, or a "
-                    "pattern that matches them."
-                )
+                f"{folder} holds {other.relative_to(folder)} and {path.relative_to(folder)}, "
+                "which look like the same cells twice. Name the inputs themselves, or a "
+                "pattern that matches them."
             )
 
 

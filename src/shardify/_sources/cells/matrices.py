@@ -1,20 +1,29 @@
-"""Matrices of cells by genes, however they are stored."""
+"""Matrices of cells by genes: CSR, CSC and dense.
+
+A `RowMatrix` can be read a few cells at a time. A `ScatteredMatrix` has each cell's values all over
+its storage, so it goes through `transpose.py` first.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from shardify._core.units import counted
 from shardify._native.kernels import kernel
 from shardify._schema.columns import SparseRows
-from shardify._sources.cells.arrays import BLOCK_BYTES, Array, Buffer, Sliced, native
-from shardify._sources.cells.faults import Unusable
+from shardify._sources.cells.arrays import BLOCK_BYTES, Array, Buffer, dense_blocks, for_kernel
+from shardify._sources.read_errors import Unusable
 
 MAX_AXIS = 2**31 - 1
-SAMPLE_SPOTS = 16
-SPOT_VALUES = 8192
+SAMPLE_SLICES = 16
+SLICE_VALUES = 8192
 _BLOCK_ROWS = 1 << 16
+_SCAN_ROWS, _SCAN_VALUES, _SCAN_MEMORY = 1024, 1 << 20, 64 << 20
+"""The sizes of the reads that only check a matrix, before or after it is converted."""
+
+ValueTest = Callable[[np.ndarray], np.ndarray]
 
 
 class Entries(NamedTuple):
@@ -30,7 +39,7 @@ class Matrix(ABC):
 
     Attributes:
         name: What messages call it, such as `raw.X`.
-        dtype: Of the values that it gives, which are exactly those stored.
+        dtype: The type of the values that it yields. It holds the stored values exactly.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -38,10 +47,7 @@ class Matrix(ABC):
             raise Unusable(
                 f"has shape {shape} for {name}. A matrix has two axes of at most {MAX_AXIS:,}."
             )
-        if dtype.kind not in "biuf" or dtype.itemsize > 8:
-            raise Unusable(f"holds {dtype} in {name}. Save it as integers or floats.")
-        self.name, self.shape = name, shape
-        self.dtype = np.dtype({"bool": "uint8", "float16": "float32"}.get(dtype.name, dtype.name))
+        self.name, self.shape, self.dtype = name, shape, value_dtype(name, dtype)
 
     @abstractmethod
     def nonzeros(self) -> int:
@@ -51,29 +57,76 @@ class Matrix(ABC):
     def sample(self) -> np.ndarray:
         """Some values, from all over the matrix where that is cheap."""
 
+    @abstractmethod
+    def all_entries(self, size: int = 1 << 18) -> Iterator[Entries]:
+        """Every stored value, in blocks. A `ScatteredMatrix` makes them `size` values long."""
+
+    @abstractmethod
+    def any_in_rows(self, rows: np.ndarray, test: ValueTest) -> np.ndarray:
+        """For each of the sorted `rows`, whether one of its stored values passes the test."""
+
+    def genes_per_cell(self) -> np.ndarray:
+        """How many values each cell has stored. Unless the matrix is CSR, this reads all of it."""
+        genes = np.zeros(self.shape[0], np.int64)
+        for entries in self.all_entries():
+            np.add.at(genes, entries.rows, 1)
+        return genes
+
     def check(self) -> None:  # noqa: B027
-        """Refuse whatever can be seen to be wrong without reading the values."""
+        """Raise for any damage that can be found without reading the values."""
 
 
-class ByRow(Matrix):
+class RowMatrix(Matrix):
     """A matrix that can be read a few cells at a time."""
 
     @abstractmethod
-    def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]: ...
+    def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]:
+        """Cells `start` to `stop`, in blocks. Each block may overwrite the one before."""
+
+    def all_entries(self, size: int = 0) -> Iterator[Entries]:
+        first = 0
+        for indptr, indices, values, _ in self.rows(0, self.shape[0], _SCAN_MEMORY):
+            lengths = np.diff(indptr)
+            yield Entries(first + np.arange(len(lengths)).repeat(lengths), indices, values)
+            first += len(lengths)
+
+    def any_in_rows(self, rows: np.ndarray, test: ValueTest) -> np.ndarray:
+        found = np.zeros(self.shape[0], bool)
+        # Rows that are near each other are read as one range.
+        for near in np.split(rows, np.flatnonzero(np.diff(rows // _SCAN_ROWS)) + 1):
+            start, stop = (int(near[0]), int(near[-1]) + 1) if len(near) else (0, 0)
+            for indptr, _, values, _ in self.rows(start, stop, _SCAN_MEMORY):
+                stored = np.flatnonzero(np.diff(indptr))
+                found[start + stored] = np.logical_or.reduceat(test(values), indptr[stored])
+                start += len(indptr) - 1
+        return found[rows]
 
 
-class Scattered(Matrix):
-    """A matrix whose cells must be gathered from all over it."""
+class ScatteredMatrix(Matrix):
+    """A matrix that is not stored cell by cell."""
 
     sequential = False
-    """Whether `entries` has to start at the first."""
+    """Whether `entries` can start only at the first value."""
 
     @abstractmethod
     def entries(self, start: int, stop: int, size: int) -> Iterator[Entries]:
         """Stored values `start` to `stop`, `size` at a time, checked to lie within the shape."""
 
+    def all_entries(self, size: int = 1 << 18) -> Iterator[Entries]:
+        return self.entries(0, self.nonzeros(), size)
 
-class _Compressed(Matrix):
+    def any_in_rows(self, rows: np.ndarray, test: ValueTest) -> np.ndarray:
+        found = np.zeros(self.shape[0], bool)
+        for entries in self.all_entries(_SCAN_VALUES):
+            found[entries.rows[test(entries.values)]] = True
+            if found[rows].all():
+                break
+        return found[rows]
+
+
+class _CompressedMatrix(Matrix):
+    """What CSR and CSC share. `indptr` runs along `axis`."""
+
     axis: int
 
     def __init__(
@@ -91,15 +144,15 @@ class _Compressed(Matrix):
         return self.data.shape[0]
 
     def sample(self) -> np.ndarray:
-        spans = _spots(self.nonzeros(), SPOT_VALUES)
+        spans = _sample_slices(self.nonzeros(), SLICE_VALUES)
         return np.concatenate([self.data.read(s.start, s.stop).copy() for s in spans])
 
     def check(self) -> None:
         for start in range(0, self.shape[self.axis], 1 << 20):
-            self._offsets(start, min(self.shape[self.axis], start + (1 << 20)))
+            self.offsets(start, min(self.shape[self.axis], start + (1 << 20)))
 
-    def _offsets(self, start: int, stop: int) -> np.ndarray:
-        """`indptr[start:stop + 1]` as int64, fit to be used without further checks."""
+    def offsets(self, start: int, stop: int) -> np.ndarray:
+        """`indptr[start:stop + 1]` as int64, checked to rise and to stay within the data."""
         offsets = self._integers(self.indptr.read(start, stop + 1)).astype(np.int64)
         stored, dtype = self.nonzeros(), self.indptr.dtype
         if dtype.kind in "iu" and (
@@ -116,8 +169,8 @@ class _Compressed(Matrix):
             or (stop == self.shape[self.axis] and offsets[-1] != stored)
         ):
             raise Unusable(
-                f"is damaged: the indptr of {self.name} does not rise from 0 to its {stored:,} "
-                "stored values. Copy or write it again."
+                f"is damaged: the indptr of {self.name} does not rise from 0 to its "
+                f"{counted(stored, 'stored value')}. Copy or write it again."
             )
         return offsets
 
@@ -125,52 +178,51 @@ class _Compressed(Matrix):
         """As int32 or int64. R has no 64-bit integers, and writes doubles in their place."""
         if array.dtype.kind not in "iu" and not ((abs(array) < 2**53) & (array % 1 == 0)).all():
             raise Unusable(f"is damaged: {self.name} has indices that are not whole numbers.")
-        return native(array, np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
+        return for_kernel(array, np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
 
 
-class Csr(_Compressed, ByRow):
+class Csr(_CompressedMatrix, RowMatrix):
     axis = 0
 
-    def unstored_rows(self) -> np.ndarray:
-        """The rows that store no value, found from `indptr` alone."""
-        return np.flatnonzero(np.diff(self._offsets(0, self.shape[0])) == 0)
+    def genes_per_cell(self) -> np.ndarray:
+        return np.diff(self.indptr.read(0, self.shape[0] + 1).astype(np.int64))
 
     def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]:
-        most = min(BLOCK_BYTES, memory // 4) // (self.indices.dtype.itemsize + self.dtype.itemsize)
+        limit = min(BLOCK_BYTES, memory // 4) // (self.indices.dtype.itemsize + self.dtype.itemsize)
         for first in range(start, stop, _BLOCK_ROWS):
-            offsets = self._offsets(first, min(stop, first + _BLOCK_ROWS))
-            for a, b in spans_within(offsets, most):
+            offsets = self.offsets(first, min(stop, first + _BLOCK_ROWS))
+            for a, b in spans_within(offsets, limit):
                 low, high = int(offsets[a]), int(offsets[b])
                 yield SparseRows(
                     offsets[a : b + 1] - low,
                     self._integers(self.indices.read(low, high)),
-                    native(self.data.read(low, high), self.dtype),
+                    for_kernel(self.data.read(low, high), self.dtype),
                     self.shape[1],
                 )
 
 
-class Csc(_Compressed, Scattered):
+class Csc(_CompressedMatrix, ScatteredMatrix):
     axis = 1
 
     def entries(self, start: int, stop: int, size: int) -> Iterator[Entries]:
-        offsets = self._offsets(0, self.shape[1])
+        offsets = self.offsets(0, self.shape[1])
         for low in range(start, stop, size):
             high = min(stop, low + size)
             rows = self._integers(self.indices.read(low, high))
             if rows.min() < 0 or rows.max() >= self.shape[0]:
                 raise Unusable(
-                    f"is damaged: {self.name} has row indices outside its {self.shape[0]:,} "
-                    "cells. Copy or write it again."
+                    f"is damaged: {self.name} has row indices outside its "
+                    f"{counted(self.shape[0], 'cell')}. Copy or write it again."
                 )
             lengths = np.diff(offsets.clip(low, high))
             yield Entries(
-                native(rows, np.int32),
+                for_kernel(rows, np.int32),
                 np.repeat(np.arange(self.shape[1], dtype=np.int32), lengths),
-                native(self.data.read(low, high), self.dtype),
+                for_kernel(self.data.read(low, high), self.dtype),
             )
 
 
-class DenseMatrix(ByRow):
+class DenseMatrix(RowMatrix):
     def __init__(self, name: str, array: Array) -> None:
         super().__init__(name, array.shape, array.dtype)
         self.array = array
@@ -180,8 +232,8 @@ class DenseMatrix(ByRow):
         return self.shape[0] * self.shape[1] * int(np.count_nonzero(sample)) // max(len(sample), 1)
 
     def sample(self) -> np.ndarray:
-        # Tiles on the diagonal: a whole row can lie in hundreds of chunks.
-        rows, columns = _spots(self.shape[0], 16), _spots(self.shape[1], 512)
+        # Small tiles along the diagonal, since one whole row can span hundreds of chunks.
+        rows, columns = _sample_slices(self.shape[0], 16), _sample_slices(self.shape[1], 512)
         tiles = [
             self.array.stored[rows[i % len(rows)], columns[i % len(columns)]]
             for i in range(max(len(rows), len(columns)))
@@ -193,48 +245,48 @@ class DenseMatrix(ByRow):
         for block in dense_blocks(self.array, start, stop, memory):
             indptr = np.zeros(len(block) + 1, np.int64)
             out = indices.take(block.size), values.take(block.size)
-            count = compress(native(block, self.dtype), indptr, *out)
+            count = dense_to_csr(for_kernel(block, self.dtype), indptr, *out)
             yield SparseRows(indptr, out[0][:count], out[1][:count], self.shape[1])
 
 
-def in_memory(name: str, shape: tuple[int, ...], indptr: np.ndarray, entries: Entries) -> Csr:
-    """Entries that are sorted by row, as a matrix."""
-    return Csr(name, shape, Sliced(indptr), Sliced(entries.columns), Sliced(entries.values))
+SPARSE_CLASSES: dict[str, type[Csr] | type[Csc]] = {"csr": Csr, "csc": Csc}
 
 
-def dense_blocks(array: Array, start: int, stop: int, memory: int) -> Iterator[np.ndarray]:
-    """Small blocks of rows, read a whole band of chunks at a time if memory allows."""
-    row_bytes = max(1, int(np.prod(array.shape[1:])) * array.dtype.itemsize)
-    block = max(1, min(BLOCK_BYTES, memory // 16) // row_bytes)
-    band = min(block + -block % array.step, max(1, memory // 3 // row_bytes))
-    while start < stop:
-        end = min(stop, start + band - start % band)
-        rows = array.read(start, end)
-        for first in range(0, len(rows), block):
-            yield rows[first : first + block]
-        start = end
+def value_dtype(name: str, stored: np.dtype) -> np.dtype:
+    """The type in which a matrix's values are encoded. bool and float16 are widened."""
+    if stored.kind not in "biuf" or stored.itemsize > 8:
+        raise Unusable(f"holds {stored} in {name}. Save it as integers or floats.")
+    return np.dtype({"bool": "uint8", "float16": "float32"}.get(stored.name, stored.name))
 
 
-def spans_within(offsets: np.ndarray, most: int) -> Iterator[tuple[int, int]]:
-    """Cut items into consecutive spans that cover at most `most`, or else a single item."""
+def spans_within(offsets: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
+    """Cut items into consecutive ranges of at most `limit` values, or of a single item.
+
+    Item `i` has the values from `offsets[i]` to `offsets[i + 1]`.
+    """
     start = 0
     while start < len(offsets) - 1:
-        stop = max(start + 1, int(offsets.searchsorted(offsets[start] + most, "right")) - 1)
+        stop = max(start + 1, int(offsets.searchsorted(offsets[start] + limit, "right")) - 1)
         yield start, stop
         start = stop
 
 
-def _spots(length: int, size: int) -> list[slice]:
+def _sample_slices(length: int, size: int) -> list[slice]:
     """Evenly spaced slices that include both ends, or all of a short axis."""
-    if length <= SAMPLE_SPOTS * size:
+    if length <= SAMPLE_SLICES * size:
         return [slice(0, length)]
-    starts = (i * (length - size) // (SAMPLE_SPOTS - 1) for i in range(SAMPLE_SPOTS))
+    starts = (i * (length - size) // (SAMPLE_SLICES - 1) for i in range(SAMPLE_SLICES))
     return [slice(start, start + size) for start in starts]
 
 
 @kernel
-def compress(block: np.ndarray, indptr: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
-    """Keep all that is not zero, NaN included. Always writing, then advancing, needs no branch."""
+def dense_to_csr(
+    block: np.ndarray, indptr: np.ndarray, indices: np.ndarray, values: np.ndarray
+) -> int:
+    """Write the values that are not zero, NaN included, as CSR, and return their number.
+
+    Every value is written, and a zero is overwritten by the next. That needs no branch.
+    """
     count = np.uint64(0)
     for row in range(block.shape[0]):
         for column in range(block.shape[1]):

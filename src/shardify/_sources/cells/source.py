@@ -1,9 +1,13 @@
-"""The one source of cells, whatever holds them."""
+"""The `Source` for every format of cells.
+
+It holds only the decisions that `survey.py` made about an input, such as which matrix to take.
+Everything else is read when it is asked for, through the format's `Container`.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,38 +16,33 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import warn
+from shardify._core.units import counted
 from shardify._schema.columns import SparseRows
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Block, Genes, Source, Workspace
-from shardify._sources.cells.arrays import native
-from shardify._sources.cells.containers import (
-    LAYER,
-    RAW,
-    Container,
-    X,
-    open_h5ad,
-)
-from shardify._sources.cells.empty_cells import find_gap
-from shardify._sources.cells.faults import Unusable, reading
+from shardify._sources.cells.arrays import dense_blocks, for_kernel
+from shardify._sources.cells.containers import LAYER, RAW, Container, X
+from shardify._sources.cells.formats.anndata_object import AnnDataObject, LiveAnnData
 from shardify._sources.cells.gene_names import gene_ids, gene_symbols, id_column
-from shardify._sources.cells.matrices import ByRow, Matrix, Scattered, dense_blocks
-from shardify._sources.cells.objects import Live, open_live
-from shardify._sources.cells.tenx import MarketFolder, open_10x, open_mtx
+from shardify._sources.cells.matrices import Matrix, RowMatrix, ScatteredMatrix
+from shardify._sources.cells.matrix_choice import find_lost_cells
 from shardify._sources.cells.transpose import Transposer, write_piece
-from shardify._sources.cells.zarr_stores import open_zarr
-
-OPENERS = {"h5ad": open_h5ad, "zarr": open_zarr, "10x": open_10x, "mtx": open_mtx}
+from shardify._sources.read_errors import Unusable, reading
+from shardify._sources.registry import CELL_FORMATS
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellSource(Source):
-    """What was decided about an input. All else is read from it when it is asked for.
+    """An input of cells. A subclass says how to open it.
 
     Attributes:
-        matrix: The key of the matrix that is the field `x`.
-        values: `counts` or `other`.
-        gene_ids: The var column that the user named, if any.
-        columns: The names of the columns of each obsm table that has them.
+        title: The source's name.
+        matrix: The key of the matrix that becomes the field `x`.
+        values: Whether that matrix holds `counts` or `other` values.
+        gene_ids: The var column that `--gene-ids` names.
+        layers, obsm: The entries to store as further fields.
+        columns: The column names of each obsm table that has them.
+        unstored_layers, unstored_obsm: The input's other entries, which the summary lists.
         warned_of_gap: The user has been told that the matrix lacks the values of some cells.
     """
 
@@ -59,8 +58,14 @@ class CellSource(Source):
     warned_of_gap: bool = False
 
     @abstractmethod
-    def open(self) -> AbstractContextManager[Container]:
-        """Any failure inside it becomes an error that names the input."""
+    def container(self, stack: ExitStack) -> Container:
+        """Open the input. `stack` closes it."""
+
+    @contextmanager
+    def open(self) -> Iterator[Container]:
+        """Any failure inside the block becomes an error that names the input."""
+        with reading(getattr(self, "path", self.title)), ExitStack() as stack:
+            yield self.container(stack)
 
     @property
     def name(self) -> str:
@@ -70,7 +75,7 @@ class CellSource(Source):
         with self.open() as container:
             sparse = [
                 Field(name, "sparse", matrix.dtype.name, on_request=name != MATRIX)
-                for name, matrix in self.sparse(container).items()
+                for name, matrix in self.sparse_matrices(container).items()
             ]
             arrays = {key: container.obsm(key) for key in self.obsm}
         names = {key: tuple(columns) for key, columns in self.columns.items()}
@@ -84,7 +89,8 @@ class CellSource(Source):
             obs, cells = container.obs(self.matrix), container.matrix(self.matrix).shape[0]
             if len(obs) != cells:
                 raise Unusable(
-                    f"names {len(obs):,} cells, but {self.matrix} has {cells:,}. Write it again."
+                    f"names {counted(len(obs), 'cell')}, but {self.matrix} has {cells:,}. "
+                    "Write it again."
                 )
         return obs
 
@@ -93,35 +99,35 @@ class CellSource(Source):
             var = container.var(self.matrix)
             ids = gene_ids(var, column := id_column(var, self.gene_ids))
             columns = {}
-            if self.layers and self.matrix == RAW:
-                own = container.var(X)
+            if self.layers and self.matrix == RAW:  # Layers have the genes of X, not of raw.X.
+                x_var = container.var(X)
                 asked = column if column == self.gene_ids else None
-                own_ids = gene_ids(own, id_column(own, asked))
-                if not np.array_equal(own_ids, ids):
-                    columns = dict.fromkeys(self.layers, own_ids)
+                x_ids = gene_ids(x_var, id_column(x_var, asked))
+                if not np.array_equal(x_ids, ids):
+                    columns = dict.fromkeys(self.layers, x_ids)
             symbols, organism = gene_symbols(var, ids), container.organism()
         return Genes(var, ids, symbols, organism, self.values, self.matrix, columns)
 
     def nbytes(self) -> int:
         with self.open() as container:
             arrays = [container.obsm(key) for key in self.obsm]
-            sparse = sum(8 * matrix.nonzeros() for matrix in self.sparse(container).values())
+            sparse = sum(8 * m.nonzeros() for m in self.sparse_matrices(container).values())
         return sparse + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
-        share = self._share(workspace)
+        memory = self._memory_per_field(workspace)
         with self.open() as container:
             transposers = self._transposers(container, workspace)
             streams: dict[str, Iterator[Any]] = {
-                name: matrix.rows(start, stop, share)
-                if isinstance(matrix, ByRow)
+                name: matrix.rows(start, stop, memory)
+                if isinstance(matrix, RowMatrix)
                 else transposers[name].rows(start, stop)
-                for name, matrix in self.sparse(container).items()
+                for name, matrix in self.sparse_matrices(container).items()
             }
             for key in self.obsm:
-                blocks = dense_blocks(container.obsm(key), start, stop, share)
-                streams[key] = (native(block, block.dtype.name) for block in blocks)
-            yield from _in_step(streams, stop - start)
+                blocks = dense_blocks(container.obsm(key), start, stop, memory)
+                streams[key] = (for_kernel(block, block.dtype.name) for block in blocks)
+            yield from _aligned_blocks(streams, stop - start)
 
     def preparations(self, memory: int) -> int:
         with self.open() as container:
@@ -129,34 +135,36 @@ class CellSource(Source):
             return sum(transposer.tasks for transposer in transposers.values())
 
     def prepare(self, task: int, workspace: Workspace) -> None:
-        # Written outside `open`, so that a full disk is not blamed on the input.
+        # Pieces are written outside `open`, so that a full disk is not blamed on the input.
         for path, arrays in self._pieces(task, workspace):
             write_piece(path, arrays)
 
     def report_empty_cells(self, rows: np.ndarray) -> None:
-        """Warn if some of these rows, in which reading found no gene, have values elsewhere."""
+        """Warn if some of these rows, which were read as empty, have values in another matrix."""
         if not self.warned_of_gap:
             with self.open() as container:
-                gap = find_gap(container, self.matrix, rows)
-            if gap:
-                warn(gap.warning(self.name))
+                lost = find_lost_cells(container, self.matrix, rows)
+            if lost:
+                warn(lost.warning(self.name))
 
-    def sparse(self, container: Container) -> dict[str, Matrix]:
-        """The matrix behind each sparse field."""
+    def sparse_matrices(self, container: Container) -> dict[str, Matrix]:
+        """The matrix of each sparse field, by the field's name."""
         keys = {MATRIX: self.matrix} | {name: LAYER + name for name in self.layers}
         return {name: container.matrix(key) for name, key in keys.items()}
 
-    def _share(self, workspace: Workspace) -> int:
+    def _memory_per_field(self, workspace: Workspace) -> int:
         return workspace.memory // (1 + len(self.layers) + len(self.obsm))
 
     def _transposers(self, container: Container, workspace: Workspace) -> dict[str, Transposer]:
+        memory = self._memory_per_field(workspace)
         return {
-            name: Transposer(matrix, self._share(workspace), workspace.scratch / f"field{number}")
-            for number, (name, matrix) in enumerate(self.sparse(container).items())
-            if isinstance(matrix, Scattered)
+            name: Transposer(matrix, memory, workspace.scratch / f"field{number}")
+            for number, (name, matrix) in enumerate(self.sparse_matrices(container).items())
+            if isinstance(matrix, ScatteredMatrix)
         }
 
     def _pieces(self, task: int, workspace: Workspace) -> Iterator[tuple[Path, list[np.ndarray]]]:
+        """The source's tasks are those of its first transposer, then of its second, and so on."""
         with self.open() as container:
             for transposer in self._transposers(container, workspace).values():
                 if 0 <= task < transposer.tasks:
@@ -166,55 +174,52 @@ class CellSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class CellFile(CellSource):
+    """A file or a store. `format` is the name of its `CellFormat` in the registry."""
+
     path: str
     format: str
 
-    @contextmanager
-    def open(self) -> Iterator[Container]:
-        with reading(self.path), OPENERS[self.format](Path(self.path)) as container:
-            yield container
+    def container(self, stack: ExitStack) -> Container:
+        return CELL_FORMATS[self.format].reader(Path(self.path), stack)
 
     def files(self) -> Sequence[Path]:
-        path = Path(self.path)
-        if self.format == "mtx":
-            with reading(self.path):
-                return MarketFolder(path).files
-        if not path.is_dir():
-            return [path]
-        used = ["obs", "var", *(f"obsm/{key}" for key in self.obsm)]
-        used += ["raw", "raw.X", "raw.var"] if self.matrix == RAW else [self.matrix]
-        used += [LAYER + name for name in self.layers]
-        return sorted(
-            {file for name in used for file in (path / name).rglob("*") if file.is_file()}
-        )
+        with reading(self.path):
+            return CELL_FORMATS[self.format].reader.files(Path(self.path), self._keys_in_use())
+
+    def linked_files(self) -> list[str]:
+        """The other files to which links inside the input lead."""
+        path, reader = Path(self.path), CELL_FORMATS[self.format].reader
+        return reader.linked_files(path, self._keys_in_use()) if path.exists() else []
+
+    def _keys_in_use(self) -> list[str]:
+        layers, obsm = (LAYER + name for name in self.layers), (f"obsm/{k}" for k in self.obsm)
+        return ["obs", "var", self.matrix, *layers, *obsm]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CellObject(CellSource):
-    """An AnnData object. Even if backed, it may have been edited, so no file vouches for it."""
+    """An AnnData object. It has no `files()`, since even a backed one may have been edited."""
 
-    live: Live
+    live: LiveAnnData
 
-    @contextmanager
-    def open(self) -> Iterator[Container]:
-        with reading(self.title), open_live(self.live) as container:
-            yield container
+    def container(self, stack: ExitStack) -> Container:
+        return AnnDataObject(self.live, stack)
 
 
-def _in_step(streams: dict[str, Iterator[Any]], samples: int) -> Iterator[Block]:
-    """Blocks of all fields, cut wherever any field's own block ends.
+def _aligned_blocks(streams: dict[str, Iterator[Any]], samples: int) -> Iterator[Block]:
+    """Join the fields' streams into blocks. A block ends wherever any stream's own block does.
 
-    A stream moves on only once its block is used up, so it is free to reuse its memory.
+    A stream is advanced only once its block is used up, so it may reuse that block's memory.
     """
-    held: dict[str, Any] = {}
-    done = dict.fromkeys(streams, 0)
+    current: dict[str, Any] = {}
+    used = dict.fromkeys(streams, 0)
     while samples > 0:
         for name, stream in streams.items():
-            if name not in held or done[name] == _length(held[name]):
-                held[name], done[name] = next(stream), 0
-        count = min(_length(held[name]) - done[name] for name in streams)
-        yield {name: _cut(held[name], done[name], done[name] + count) for name in streams}
-        done = {name: done[name] + count for name in streams}
+            if name not in current or used[name] == _length(current[name]):
+                current[name], used[name] = next(stream), 0
+        count = min(_length(current[name]) - used[name] for name in streams)
+        yield {name: _slice(current[name], used[name], used[name] + count) for name in streams}
+        used = {name: used[name] + count for name in streams}
         samples -= count
 
 
@@ -222,7 +227,7 @@ def _length(column: SparseRows | np.ndarray) -> int:
     return len(column.indptr) - 1 if isinstance(column, SparseRows) else len(column)
 
 
-def _cut(column: SparseRows | np.ndarray, start: int, stop: int) -> SparseRows | np.ndarray:
+def _slice(column: SparseRows | np.ndarray, start: int, stop: int) -> SparseRows | np.ndarray:
     if not isinstance(column, SparseRows):
         return column[start:stop]
     indptr = column.indptr[start : stop + 1]

@@ -1,28 +1,32 @@
-"""Look inside an input of cells, decide what to take from it, and say so once for all inputs."""
+"""The first look inside an input of cells: decide what to take from it, and check that it is there.
+
+Notes and warnings are collected as templates in which `{}` stands for the input's name, so that
+`announce` can give each message once for all the inputs that it applies to.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note, suggest, warn
+from shardify._core.units import counted
 from shardify._schema.fields import MATRIX
-from shardify._sources.cells.containers import LAYER, RAW, Container, column_names, counts_name
-from shardify._sources.cells.empty_cells import Gap
-from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.gene_names import blank_ids, gene_ids, id_column, is_only_numbered
-from shardify._sources.cells.matrix_choice import Candidate, choose_matrix
+from shardify._sources.cells import gene_names
+from shardify._sources.cells.containers import LAYER, RAW, Container, counts_name
+from shardify._sources.cells.matrix_choice import Candidate, LostCells, choose_matrix
 from shardify._sources.cells.source import CellObject, CellSource
 from shardify._sources.options import ReadOptions
+from shardify._sources.read_errors import Unusable
 
 
-@dataclass(frozen=True)
+@dataclass
 class Survey:
-    """A source, with sentences about it in which `{}` stands for the inputs that they apply to."""
+    """A source with its decisions filled in, and the templates of the messages about it."""
 
     source: CellSource
-    notes: list[str]
-    warnings: list[str]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def check_field_names(options: ReadOptions) -> None:
@@ -35,123 +39,98 @@ def check_field_names(options: ReadOptions) -> None:
             )
 
 
-def survey(blank: CellSource, options: ReadOptions, *, thorough: bool) -> Survey:
-    """Fill in a source's decisions. If `thorough`, read obs too, to find its faults now."""
-    with blank.open() as container:
-        in_memory = isinstance(blank, CellObject)
+def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Survey:
+    """Survey a newly opened source. With `read_obs`, errors in obs are found now too."""
+    with source.open() as container:
+        in_memory = isinstance(source, CellObject)
         chosen, passed_over = choose_matrix(container, options.counts, in_memory=in_memory)
-        key, stored = chosen.key, {chosen.key, *(LAYER + name for name in options.layer)}
+        stored = [chosen.key, *(LAYER + name for name in options.layer)]
         source = replace(
-            blank,
-            matrix=key,
+            source,
+            matrix=chosen.key,
             values="counts" if chosen.counts else "other",
             gene_ids=options.gene_ids,
             layers=options.layer,
             obsm=options.obsm,
             unstored_layers=tuple(n for n in _layers(container) if LAYER + n not in stored),
             unstored_obsm=tuple(k for k in container.obsm_keys() if k not in options.obsm),
-            warned_of_gap=chosen.gap is not None,
+            warned_of_gap=chosen.lost is not None,
         )
+        result = Survey(source)
         _check_fields(source, container)
-        warnings: list[str] = []
-        source = replace(source, columns=_table_columns(source, container, warnings))
-        found = Survey(source, [], warnings)
-        _explain_choice(found, container, chosen, passed_over, asked=bool(options.counts))
-        _check_genes(found, container)
-        if any(map(container.lacks_chunks, [key, *(LAYER + name for name in source.layers)])):
-            found.warnings.append(
+        result.source = replace(source, columns=_obsm_column_names(result, container))
+        _explain_choice(result, container, chosen, passed_over, asked=bool(options.counts))
+        _check_genes(result, container)
+        if any(map(container.lacks_chunks, stored)):
+            result.warnings.append(
                 "Some chunk files of the matrix in {} are missing, and read as zeros. "
                 "Unless it holds large blocks of zeros, the copy is incomplete: copy it again."
             )
         if partial := [name for name in source.obsm if container.lacks_chunks(f"obsm/{name}")]:
-            found.warnings.append(
+            result.warnings.append(
                 f"In {{}}, some chunk files of obsm {listing(partial)} are missing, and read as "
                 "zeros. Unless it holds large blocks of zeros, copy the input again."
             )
     if source.layers and source.matrix == RAW:
-        _check_layer_genes(found)
-    if thorough:
+        _check_layer_genes(result)
+    if read_obs:
         source.obs()
-    return found
+    return result
 
 
 def announce(surveys: Sequence[Survey]) -> None:
-    for say, sentences in ((note, "notes"), (warn, "warnings")):
+    """Give each note and warning once, naming the inputs that it applies to."""
+    for report, kind in ((note, "notes"), (warn, "warnings")):
         inputs: dict[str, list[str]] = {}
-        for found in surveys:
-            for sentence in getattr(found, sentences):
-                inputs.setdefault(sentence, []).append(found.source.name)
-        for sentence, names in inputs.items():
+        for result in surveys:
+            for template in getattr(result, kind):
+                inputs.setdefault(template, []).append(result.source.name)
+        for template, names in inputs.items():
             if len(names) == 1:
                 subject = names[0]
             elif len(names) == len(surveys):
                 subject = f"all {len(names):,} inputs"
             else:
                 subject = f"{len(names):,} inputs ({listing(names, 3)})"
-            say(sentence.replace("{}", subject, 1))
+            report(template.replace("{}", subject, 1))
 
 
 def _explain_choice(
-    found: Survey, container: Container, chosen: Candidate, passed_over: list[Gap], *, asked: bool
+    result: Survey, container: Container, chosen: Candidate, skipped: list[LostCells], asked: bool
 ) -> None:
     key = chosen.key
     if chosen.counts or asked:
         what = "counts" if chosen.counts else "values that are not counts"
-        found.notes.append(f"Taking {what} from {key} of {{}}.")
+        result.notes.append(f"Taking {what} from {key} of {{}}.")
     else:
         others = [counts_name(other) for other in container.matrices() if other != key]
-        found.warnings.append(
+        result.warnings.append(
             f"Found no counts (whole numbers, none negative) in {{}}. Taking {key} with its "
             "values as they are."
             + (f" --counts can name another matrix: {listing(others)}." if others else "")
         )
-    for gap in passed_over:
-        found.warnings.append(
-            f"In {{}}, {gap.describe()}, so {key} is taken instead. "
-            f"--counts {counts_name(gap.key)} would keep those cells empty."
+    for lost in skipped:
+        result.warnings.append(
+            f"In {{}}, {lost.describe()}, so {key} is taken instead. "
+            f"--counts {counts_name(lost.key)} would keep those cells empty."
         )
-    if chosen.gap:
-        found.warnings.append(chosen.gap.warning("{}"))
+    if chosen.lost:
+        result.warnings.append(chosen.lost.warning("{}"))
     elif chosen.blank and container.matrix(key).shape[0]:
-        found.warnings.append(f"In {{}}, {key} has no values, so every cell is empty.")
+        result.warnings.append(f"In {{}}, {key} has no values, so every cell is empty.")
 
 
 def _layers(container: Container) -> list[str]:
     return [key.removeprefix(LAYER) for key in container.matrices() if key.startswith(LAYER)]
 
 
-def _table_columns(
-    source: CellSource, container: Container, warnings: list[str]
-) -> dict[str, tuple[str, ...]]:
-    """The names by which the columns of each obsm table can be matched."""
-    columns = {}
-    for key in source.obsm:
-        table = container.obsm_entry(key)
-        if not isinstance(table, pd.DataFrame):
-            continue
-        cells = container.cell_names(source.matrix)
-        if not table.index.equals(cells) and table.index.isin(cells).all():
-            raise Unusable(
-                f"lists the cells of obsm entry {key!r} in another order than obs. Write it again."
-            )
-        names = column_names(table)
-        if names and len(set(names)) < len(names):
-            warnings.append(
-                f"In {{}}, some columns of obsm entry {key!r} share a name. The names are not "
-                "kept, and the columns are matched by position. Rename them to change that."
-            )
-        elif names:
-            columns[key] = names
-    return columns
-
-
 def _check_fields(source: CellSource, container: Container) -> None:
-    layers = _layers(container)
+    """Check that the layers and obsm entries exist, and that all have a row for each cell."""
     for name in source.layers:
-        if name not in layers:
+        if name not in (layers := _layers(container)):
             raise Unusable(f"has no layer {name!r}. {suggest(name, layers)}")
     shapes: dict[str, tuple[int, ...]] = {}
-    for matrix in source.sparse(container).values():
+    for matrix in source.sparse_matrices(container).values():
         matrix.check()
         shapes[matrix.name] = matrix.shape
     for key in source.obsm:
@@ -165,55 +144,66 @@ def _check_fields(source: CellSource, container: Container) -> None:
     for name, shape in shapes.items():
         if shape[:1] != (cells,):
             raise Unusable(
-                f"has {cells:,} cells in {source.matrix}, but {name} has shape {shape}. "
+                f"has {counted(cells, 'cell')} in {source.matrix}, but {name} has shape {shape}. "
                 "Write it again."
             )
 
 
-def _check_layer_genes(found: Survey) -> None:
-    """Layers are stored over the genes of raw.X, though they have those of X."""
-    genes = found.source.genes()
-    for name, own in genes.columns.items():
-        ids, layer_ids = pd.Index(genes.ids), pd.Index(own)
-        if len(lost := layer_ids[~layer_ids.isin(ids)]):
-            found.warnings.append(
-                f"In {{}}, layer {name!r} loses the genes that raw.X lacks: {listing(lost, 3)}. "
-                "Give raw.var the same ids as var, or take X with --counts X."
+def _obsm_column_names(result: Survey, container: Container) -> dict[str, tuple[str, ...]]:
+    """The column names of each obsm table, if they can be used to match it between inputs."""
+    columns = {}
+    for key in result.source.obsm:
+        table = container.obsm_entry(key)
+        if not isinstance(table, pd.DataFrame):
+            continue
+        cells = container.cell_names(result.source.matrix)
+        if not table.index.equals(cells) and table.index.isin(cells).all():
+            raise Unusable(
+                f"lists the cells of obsm entry {key!r} in another order than obs. Write it again."
             )
-        if absent := int((~ids.isin(layer_ids)).sum()):
-            found.notes.append(
-                f"In {{}}, layer {name!r} lacks {absent:,} of the genes of raw.X, and is stored "
-                "with zeros for them."
+        names = tuple(map(str, table.columns))
+        if len(set(names)) < len(names):
+            result.warnings.append(
+                f"In {{}}, some columns of obsm entry {key!r} share a name. The names are not "
+                "kept, and the columns are matched by position. Rename them to change that."
             )
+        elif not table.columns.equals(pd.RangeIndex(len(names))):  # Not just pandas' default.
+            columns[key] = names
+    return columns
 
 
-def _check_genes(found: Survey, container: Container) -> None:
-    source = found.source
-    for field, matrix in source.sparse(container).items():
+def _check_genes(result: Survey, container: Container) -> None:
+    """Check that each matrix has a var row and an id for each of its columns."""
+    asked = result.source.gene_ids
+    for name, matrix in result.source.sparse_matrices(container).items():
         var = container.var(matrix.name)
         if not matrix.shape[1]:
             raise Unusable(f"has no genes in {matrix.name}. There is nothing to convert.")
         if len(var) != matrix.shape[1]:
-            turned = " The matrix looks transposed." if len(var) == matrix.shape[0] else ""
+            hint = " The matrix looks transposed." if len(var) == matrix.shape[0] else ""
             raise Unusable(
-                f"names {len(var):,} genes, but {matrix.name} has {matrix.shape[1]:,}.{turned} "
-                "Write it again."
+                f"names {counted(len(var), 'gene')}, but {matrix.name} has {matrix.shape[1]:,}."
+                f"{hint} Write it again."
             )
-        column = id_column(var, source.gene_ids)
-        gene_ids(var, column)
-        if field != MATRIX:
-            continue
-        if column is not None and source.gene_ids is None:
-            found.notes.append(
-                f"The var index of {{}} is only numbers, so gene ids come from {column!r}."
+        gene_names.gene_ids(var, gene_names.id_column(var, asked))
+        if name == MATRIX:
+            notes, warnings = gene_names.messages(var, asked)
+            result.notes += notes
+            result.warnings += warnings
+
+
+def _check_layer_genes(result: Survey) -> None:
+    """Layers have the genes of X, but are stored over those of raw.X. Report any difference."""
+    genes = result.source.genes()
+    for name, own in genes.columns.items():
+        ids, layer_ids = pd.Index(genes.ids), pd.Index(own)
+        if len(lost := layer_ids[~layer_ids.isin(ids)]):
+            result.warnings.append(
+                f"In {{}}, layer {name!r} loses the genes that raw.X lacks: {listing(lost, 3)}. "
+                "Give raw.var the same ids as var, or take X with --counts X."
             )
-        if blank_ids(var, column):
-            found.warnings.append(
-                f"In {{}}, var column {column!r} is blank for some genes. They are named by "
-                "the var index."
-            )
-        if column is None and is_only_numbered(var):
-            found.warnings.append(
-                "The genes of {} are only numbered, so they match other files by position. "
-                "--gene-ids can name a var column."
+        if absent := int((~ids.isin(layer_ids)).sum()):
+            result.notes.append(
+                f"In {{}}, layer {name!r} lacks {absent:,} of the genes of raw.X, and is stored "
+                "with zeros for them."
             )

@@ -9,13 +9,13 @@ from aligner_outputs import gzipped
 from cell_inputs import source_of, written
 
 from shardify import InputError, ShardifyWarning
-from shardify._sources.cells import hdf5_guard as rehearsal
 from shardify._sources.discover import discover
+from shardify._sources.hdf5 import guard
 from shardify._sources.options import ReadOptions
 
 
 def test_damage_that_hangs_or_crashes_hdf5_is_an_error_even_with_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(rehearsal, "SECONDS", 0.3)
+    monkeypatch.setattr(guard, "CPU_SECONDS", 0.3)
     path = written(tmp_path / "whole.h5ad")
     content = path.read_bytes()
     heap = content.index(b"GCOL")
@@ -39,7 +39,7 @@ def test_a_read_that_never_returns_is_given_up(tmp_path, monkeypatch):
     with h5py.File(path := written(tmp_path / "a.h5ad"), "a") as file:
         file["obs/elsewhere"] = h5py.ExternalLink(str(tmp_path / "pipe"), "/")
     with monkeypatch.context() as patch:
-        patch.setattr(rehearsal, "STALL_SECONDS", 0.5)
+        patch.setattr(guard, "STALL_SECONDS", 0.5)
         with pytest.raises(InputError, match=r"a\.h5ad made no progress"):
             source_of(path)
     assert source_of(written(tmp_path / "b.h5ad")).name == "b.h5ad"
@@ -48,16 +48,16 @@ def test_a_read_that_never_returns_is_given_up(tmp_path, monkeypatch):
 def test_one_process_checks_many_files_and_is_replaced_if_it_ends(tmp_path):
     path = written(tmp_path / "a.h5ad")
     source_of(path)
-    first = rehearsal._probe._process
+    first = guard._running._process
     source_of(path)
-    assert rehearsal._probe._process is first
+    assert guard._running._process is first
     first.send_signal(signal.SIGKILL)
     assert source_of(path).name == "a.h5ad"
 
 
 def test_a_guard_that_cannot_start_says_so(tmp_path, monkeypatch):
     path = written(tmp_path / "a.h5ad")
-    rehearsal._probe.stop()
+    guard._running.stop()
     monkeypatch.setattr(sys, "executable", str(tmp_path / "none"))
     with pytest.warns(ShardifyWarning, match="checks HDF5 files cannot run"):
         assert len(discover([path], ReadOptions()).sources) == 1

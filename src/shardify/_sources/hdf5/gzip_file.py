@@ -1,9 +1,10 @@
 """Random access to a gzipped file, so that HDF5 can read it without an unpacked copy.
 
-One pass over the file saves the decompressor's state at intervals. A read then starts from the
-nearest saved state. Nothing is written, so any process on any machine can do the same.
+The unpacked bytes are divided into pages of 1 MiB. One pass over the file builds an index, which
+holds the decompressor's state at the start of some pages. A read starts from the nearest saved
+state. Nothing is written to disk, so any process on any machine can do the same.
 
-The HDF5 probe imports this module, so it uses only the standard library.
+`probe.py` imports this module, so it uses only the standard library.
 """
 
 import io
@@ -15,27 +16,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _PAGE = 1 << 20
-_READ = 1 << 14
+_READ_BYTES = 1 << 14
 _GZIP = 16 + zlib.MAX_WBITS
 _KEPT_PAGES = 8
 _STATES_PER_FILE = 512
 _KEPT_STATES = 2048
-"""For all files together. A state takes about 50 kB."""
+"""The most states in the cached indexes of all files together. A state takes about 50 kB."""
 
 
-class _State(NamedTuple):
+class _PageStart(NamedTuple):
     """Where a page starts: the offset in the gzipped file, and the decompressor at that point."""
 
     offset: int
     inflater: Any
 
 
-class _Index(NamedTuple):
+class _GzipIndex(NamedTuple):
+    """The unpacked size of a file, and the saved states by page number."""
+
     size: int
-    states: dict[int, _State]
+    states: dict[int, _PageStart]
 
 
-_indexes: dict[tuple[Any, ...], _Index] = {}
+_indexes: dict[tuple[Any, ...], _GzipIndex] = {}
 _indexes_lock = threading.Lock()
 
 
@@ -51,7 +54,7 @@ class SeekableGzip(io.RawIOBase):
         self, path: str | os.PathLike[str], progress: Callable[[], None] = lambda: None
     ) -> None:
         self._file, self._progress, self._position = io.FileIO(path), progress, 0
-        self._pages: dict[int, tuple[bytes, _State]] = {}
+        self._pages: dict[int, tuple[bytes, _PageStart]] = {}
         try:
             self._index = self._shared_index()
         except BaseException:
@@ -85,7 +88,7 @@ class SeekableGzip(io.RawIOBase):
         return done
 
     def _page(self, number: int) -> bytes:
-        """Recent pages are kept with the state that follows them, so reading on is cheap."""
+        """One page. Recent pages are cached with the state that follows, for sequential reads."""
         if (entry := self._pages.pop(number, None)) is None:
             states = self._index.states | {n + 1: after for n, (_, after) in self._pages.items()}
             start = max(n for n in states if n <= number)
@@ -97,11 +100,11 @@ class SeekableGzip(io.RawIOBase):
             del self._pages[next(iter(self._pages))]
         return entry[0]
 
-    def _inflate(self, state: _State) -> tuple[bytes, _State]:
-        """The page that starts at this state, and the state after it. Only the last is short."""
+    def _inflate(self, state: _PageStart) -> tuple[bytes, _PageStart]:
+        """The page that starts at `state`, and the next state. Only the last page is short."""
         offset, inflater, page = state.offset, state.inflater.copy(), bytearray()
         while len(page) < _PAGE:
-            data = os.pread(self._file.fileno(), _READ, offset)
+            data = os.pread(self._file.fileno(), _READ_BYTES, offset)
             if inflater.eof:
                 if not data.strip(b"\0"):
                     break
@@ -113,9 +116,10 @@ class SeekableGzip(io.RawIOBase):
                 inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             )
         self._progress()
-        return bytes(page), _State(offset, inflater)
+        return bytes(page), _PageStart(offset, inflater)
 
-    def _shared_index(self) -> _Index:
+    def _shared_index(self) -> _GzipIndex:
+        """The file's index, from a least-recently-used cache that all threads share."""
         stat = os.fstat(self._file.fileno())
         key = (str(self._file.name), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with _indexes_lock:
@@ -125,10 +129,10 @@ class SeekableGzip(io.RawIOBase):
                 del _indexes[next(iter(_indexes))]
             return index
 
-    def _build_index(self) -> _Index:
-        """This pass also checks the file's CRC."""
-        state = _State(0, zlib.decompressobj(_GZIP))
-        states: dict[int, _State] = {}
+    def _build_index(self) -> _GzipIndex:
+        """Read the whole file, which also checks its CRC. Too many states are thinned by half."""
+        state = _PageStart(0, zlib.decompressobj(_GZIP))
+        states: dict[int, _PageStart] = {}
         number, interval = 0, 2
         while True:
             if number % interval == 0:
@@ -138,5 +142,5 @@ class SeekableGzip(io.RawIOBase):
                 states = {n: kept for n, kept in states.items() if n % interval == 0}
             page, state = self._inflate(state)
             if len(page) < _PAGE:
-                return _Index(number * _PAGE + len(page), states)
+                return _GzipIndex(number * _PAGE + len(page), states)
             number += 1

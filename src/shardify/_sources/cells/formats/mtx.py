@@ -1,121 +1,77 @@
-"""Cell Ranger's outputs: `.h5` files, and folders of Matrix Market text."""
+"""Cell Ranger's Matrix MtxMatrix layout: `matrix.mtx`, `barcodes.tsv` and `features.tsv`.
 
-import io
+All three files may be gzipped, and may share a prefix, as on GEO.
+"""
+
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-import h5py
 import numpy as np
 import pandas as pd
 from isal import igzip
 
-from shardify._sources.cells.containers import Container, X
-from shardify._sources.cells.elements import is_group, read_values, text_index
-from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.gzip_file import is_gzipped
-from shardify._sources.cells.hdf5 import hdf5_array, open_hdf5
+from shardify._core.units import counted
+from shardify._sources.cells.containers import FileContainer, X, text_index
 from shardify._sources.cells.matrices import (
-    SAMPLE_SPOTS,
-    SPOT_VALUES,
-    Csr,
+    SAMPLE_SLICES,
+    SLICE_VALUES,
     Entries,
     Matrix,
-    Scattered,
+    ScatteredMatrix,
 )
-
-_COLUMNS = {"name": "gene_symbols", "feature_type": "feature_types"}
-"""Named as scanpy names them."""
+from shardify._sources.hdf5.gzip_file import is_gzipped
+from shardify._sources.read_errors import Unusable
 
 _LINES = 1 << 17
 
 _PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
 _EXACT = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
-"""Earlier releases round the last digit unless they are told not to."""
+"""Earlier releases of pandas round the last digit unless they are told not to."""
 
 
-def matrix_groups(root: h5py.File) -> list[str]:
-    """`matrix` since Cell Ranger 3. Before that, a group for each genome."""
-    return [
-        name
-        for name in sorted(root)
-        if is_group(root[name]) and "barcodes" in root[name] and "indptr" in root[name]
-    ]
+class MtxFiles(FileContainer):
+    """An .mtx file, with the lists of barcodes and of features beside it."""
 
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self._path = path
+        self._barcodes, self._features = _required_lists(path)
 
-class TenxFile(Container):
-    def __init__(self, root: h5py.File, handle: io.FileIO) -> None:
-        names = matrix_groups(root)
-        if not names:
-            raise Unusable("holds no Cell Ranger matrix. Name its format with --from.")
-        self._groups = {name if len(names) > 1 else X: root[name] for name in names}
-        self._handle = handle
+    @staticmethod
+    def side_files(path: Path) -> list[Path]:
+        return _beside(path, "barcodes") + _beside(path, "features", "genes")
 
-    def matrices(self) -> list[str]:
-        return list(self._groups)
+    @staticmethod
+    def is_stray(path: Path) -> bool:
+        """With neither list, the file is in some other layout, such as Velocyto's."""
+        return not MtxFiles.side_files(path)
 
-    def matrix(self, key: str) -> Matrix:
-        # Genes by cells in CSC is cells by genes in CSR.
-        group = self._groups[key]
-        parts = (hdf5_array(group[part], self._handle) for part in ("indptr", "indices", "data"))
-        return Csr(key, tuple(map(int, read_values(group["shape"])[::-1])), *parts)
+    @staticmethod
+    def name_parts(path: Path) -> tuple[str, ...]:
+        """A plain `matrix.mtx` goes by its folder's name."""
+        return path.parts[1:-1] if path.name.startswith("matrix.") else path.parts[1:]
 
-    def obs(self, key: str) -> pd.DataFrame:
-        return pd.DataFrame(index=text_index(read_values(self._groups[key]["barcodes"]), None))
-
-    def var(self, key: str) -> pd.DataFrame:
-        group = self._groups[key]
-        if "features" in group:
-            features = group["features"]
-            ids, nodes = features["id"], {name: features[name] for name in features}
-        else:
-            ids, nodes = group["genes"], {"name": group["gene_names"]}
-        columns = {
-            _COLUMNS.get(name, name): read_values(node)
-            for name, node in nodes.items()
-            if name not in ("id", "_all_tag_keys") and not is_group(node)
-        }
-        return pd.DataFrame(columns, index=text_index(read_values(ids), None))
-
-
-class MarketFolder(Container):
-    """`matrix.mtx` and the two lists beside it. All three may be gzipped and share a prefix."""
-
-    def __init__(self, path: Path) -> None:
-        self._barcodes, self._features = list_names(path)
-        for stem, found in (("barcodes", self._barcodes), ("features", self._features)):
-            if not found:
-                prefix = _prefix(path)
-                name = f"{prefix}{'.' if prefix[-1:].isalnum() else ''}{stem}.tsv"
-                raise Unusable(
-                    f"needs {name} or {name}.gz beside it. shardify reads Cell Ranger's layout: "
-                    "matrix.mtx (genes by cells), barcodes.tsv and features.tsv, with one prefix "
-                    "or none. Rename or link the files, or save the cells as .h5ad."
-                )
-        self.files = [path, self._barcodes[0], self._features[0]]
-
-    def matrices(self) -> list[str]:
-        return [X]
+    @staticmethod
+    def files(path: Path, keys: Sequence[str]) -> list[Path]:
+        return [path, *(copies[0] for copies in _required_lists(path))]
 
     def matrix(self, key: str) -> Matrix:
-        return Market(self.files[0])
+        return MtxMatrix(self._path)
 
     def obs(self, key: str) -> pd.DataFrame:
-        return pd.DataFrame(
-            index=text_index([row[0] for row in _agreed_rows(self._barcodes)], None)
-        )
+        return pd.DataFrame(index=text_index([row[0] for row in _agreed_rows(self._barcodes)]))
 
     def var(self, key: str) -> pd.DataFrame:
         table = pd.DataFrame(_agreed_rows(self._features))
-        ids = text_index(table.pop(0), None)
-        names = dict(enumerate(_COLUMNS.values(), 1))
+        ids = text_index(table.pop(0))
+        names = {1: "gene_symbols", 2: "feature_types"}  # As scanpy names them.
         return table.rename(columns=lambda i: names.get(i, f"column_{i + 1}")).set_axis(ids)
 
 
-class Market(Scattered):
-    """Genes by cells, as lines of text in any order."""
+class MtxMatrix(ScatteredMatrix):
+    """The text of an .mtx file: a line `gene cell value` for each entry, in any order."""
 
     sequential = True
 
@@ -129,7 +85,7 @@ class Market(Scattered):
         return self._stored
 
     def sample(self) -> np.ndarray:
-        size = min(self._stored, SAMPLE_SPOTS * SPOT_VALUES)
+        size = min(self._stored, SAMPLE_SLICES * SLICE_VALUES)
         return np.concatenate([np.empty(0), *(e.values for e in self.entries(0, size, _LINES))])
 
     def entries(self, start: int, stop: int, size: int) -> Iterator[Entries]:
@@ -166,17 +122,17 @@ class Market(Scattered):
                 raise self._miscounted("fewer")
             if table.shape[1] != 3:
                 raise Unusable(
-                    f"has {table.shape[1]} numbers on a line, and shardify reads three: gene, cell "
-                    "and value. Save one matrix in each file."
+                    f"has {counted(table.shape[1], 'number')} on a line, and shardify reads three: "
+                    "gene, cell and value. Save one matrix in each file."
                 )
             genes, cells, values = (table[column].to_numpy() for column in table)
             if values.dtype != self.dtype:  # pandas turns to uint64 rather than fail.
                 raise Unusable("has values above 2^63 - 1. Check how it was written.")
-            for places, length in zip((cells, genes), self.shape, strict=True):
-                if places.min() < 1 or places.max() > length:
+            for numbers, length in zip((cells, genes), self.shape, strict=True):
+                if numbers.min() < 1 or numbers.max() > length:
                     raise Unusable(
-                        f"is damaged: it has entries outside its {self.shape[1]:,} genes and "
-                        f"{self.shape[0]:,} cells. Copy or write it again."
+                        f"is damaged: it has entries outside its {counted(self.shape[1], 'gene')} "
+                        f"and {counted(self.shape[0], 'cell')}. Copy or write it again."
                     )
             span = slice(done, done + len(table))
             out.rows[span], out.columns[span], out.values[span] = cells - 1, genes - 1, values
@@ -190,17 +146,6 @@ class Market(Scattered):
         )
 
 
-@contextmanager
-def open_10x(path: Path) -> Iterator[Container]:
-    with open_hdf5(path) as root, io.FileIO(str(path)) as handle:
-        yield TenxFile(root, handle)
-
-
-@contextmanager
-def open_mtx(path: Path) -> Iterator[Container]:
-    yield MarketFolder(path)
-
-
 def _next_lines(lines: pd.io.parsers.TextFileReader, count: int) -> pd.DataFrame | None:
     try:
         table = lines.get_chunk(count)
@@ -210,11 +155,12 @@ def _next_lines(lines: pd.io.parsers.TextFileReader, count: int) -> pd.DataFrame
 
 
 def _open(path: Path) -> IO[bytes]:
-    """By its content, since browsers unzip a download and keep its name."""
+    """Open a file, gzipped or not. Its name may be wrong: browsers unzip and keep `.gz`."""
     return igzip.open(path, "rb") if is_gzipped(path) else path.open("rb")
 
 
 def _header(file: IO[bytes]) -> tuple[str, list[int]]:
+    """Read the header. Return the values' type, and the numbers of genes, cells and entries."""
     banner = file.readline(1024).decode("utf-8-sig", "replace").lower().split()
     if (
         banner[:3] != ["%%matrixmarket", "matrix", "coordinate"]
@@ -231,9 +177,19 @@ def _header(file: IO[bytes]) -> tuple[str, list[int]]:
     return banner[3], [int(size) for size in sizes]
 
 
-def list_names(path: Path) -> tuple[list[Path], list[Path]]:
-    """The lists of barcodes and the lists of features that belong to an .mtx file."""
-    return _beside(path, "barcodes"), _beside(path, "features", "genes")
+def _required_lists(path: Path) -> tuple[list[Path], list[Path]]:
+    """Every copy of an .mtx file's list of barcodes, and of its list of features."""
+    lists = _beside(path, "barcodes"), _beside(path, "features", "genes")
+    for stem, copies in zip(("barcodes", "features"), lists, strict=True):
+        if not copies:
+            prefix = _prefix(path)
+            name = f"{prefix}{'.' if prefix[-1:].isalnum() else ''}{stem}.tsv"
+            raise Unusable(
+                f"needs {name} or {name}.gz beside it. shardify reads Cell Ranger's layout: "
+                "matrix.mtx (genes by cells), barcodes.tsv and features.tsv, with one prefix "
+                "or none. Rename or link the files, or save the cells as .h5ad."
+            )
+    return lists
 
 
 def _prefix(path: Path) -> str:
@@ -241,6 +197,7 @@ def _prefix(path: Path) -> str:
 
 
 def _beside(path: Path, *stems: str) -> list[Path]:
+    """The files `PREFIX + stem + .tsv`, gzipped or not, that have the .mtx file's prefix."""
     prefix = _prefix(path)
     for start in dict.fromkeys((prefix, f"{prefix}_", f"{prefix}.")):
         names = (f"{start}{stem}.tsv{end}" for stem in stems for end in (".gz", ""))
@@ -250,7 +207,7 @@ def _beside(path: Path, *stems: str) -> list[Path]:
 
 
 def _agreed_rows(paths: list[Path]) -> list[list[str]]:
-    """The first list. Any others, such as an unpacked copy, must have the same names."""
+    """The rows of the first file. Other copies of the list must have the same first column."""
     rows = _rows(paths[0])
     for other in paths[1:]:
         if [row[0] for row in _rows(other)] != [row[0] for row in rows]:
@@ -262,7 +219,7 @@ def _agreed_rows(paths: list[Path]) -> list[list[str]]:
 
 
 def _rows(path: Path) -> list[list[str]]:
-    from shardify._tables.user_tables import read_lines
+    from shardify._tables.text import read_lines
 
     lines = (line for line in read_lines(path) if line.strip())
     return [[cell.strip().strip('"') for cell in line.split("\t")] for line in lines]

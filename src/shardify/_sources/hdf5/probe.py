@@ -1,7 +1,7 @@
-"""The program that `rehearsal.py` runs to read HDF5 files before the converter does.
+"""The probe: a program that reads an HDF5 file's text and attributes before the conversion does.
 
-A request is a line of JSON on standard input. The answer is a `PROGRESS` byte for each step, and
-then `DONE`. This module imports little, so that it starts quickly.
+`guard.py` runs it, and says why. A request is a line of JSON on standard input. The answer is a
+`PROGRESS` byte for each step, and then `DONE`. This module imports little, to start quickly.
 """
 
 import json
@@ -16,9 +16,12 @@ from typing import NamedTuple
 
 import h5py
 
-from shardify._sources.cells.gzip_file import SeekableGzip, is_gzipped
+from shardify._sources.hdf5.gzip_file import SeekableGzip, is_gzipped
 
 PROGRESS, DONE = b".", b"\n"
+
+ORGANISM_KEYS = ("organism_ontology_term_id", "organism")
+"""The entries of `uns` in which an AnnData file may state its organism."""
 
 _IDLE_SECONDS = 30
 _TEXTS_PER_STEP = 1 << 14
@@ -26,15 +29,16 @@ _SECONDS_PER_TEXT = 2e-5
 
 
 class ProbeRequest(NamedTuple):
-    """Attributes:
-    obsm, uns: The entries of these groups that the converter will read.
-    depth: How many levels of groups to read.
-    seconds: The processor time that one step may take.
+    """One file to read.
+
+    Attributes:
+        obsm: The entries of that group which the conversion will read.
+        depth: How many levels of groups to read.
+        seconds: The processor time that one step may take.
     """
 
     path: str
     obsm: list[str]
-    uns: list[str]
     depth: int
     seconds: float
 
@@ -48,7 +52,7 @@ def main() -> None:
         import hdf5plugin  # noqa: F401
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
         request = ProbeRequest(*json.loads(line))
-        # Ordinary errors are left for the converter to meet and report.
+        # Ordinary errors are left for the conversion to report.
         with suppress(Exception):
             _read_file(request)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -56,7 +60,7 @@ def main() -> None:
 
 
 def _step(seconds: float) -> None:
-    """The timer's signal ends this process even while HDF5 is in a loop."""
+    """Report progress and restart the timer, whose signal ends this process even inside HDF5."""
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     os.write(1, PROGRESS)
 
@@ -105,13 +109,14 @@ def _read_texts(dataset: h5py.Dataset, seconds: float) -> None:
 
 
 def _needed(path: tuple[str, ...], request: ProbeRequest) -> bool:
+    """Whether the conversion may read the node at this path."""
     match path:
         case ("obsp" | "varp" | "varm",) | ("raw", "varm"):
             return False
         case ("obsm", key):
             return key in request.obsm
         case ("uns", key):
-            return key in request.uns or key.endswith("_categories")
+            return key in ORGANISM_KEYS or key.endswith("_categories")
     return True
 
 

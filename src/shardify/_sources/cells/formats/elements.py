@@ -1,4 +1,4 @@
-"""AnnData's encodings of tables and text, old and new, in HDF5 or zarr.
+"""Reading AnnData's encodings of tables and text, old and new, from HDF5 or zarr.
 
 anndata can read these too, but importing it takes longer than converting a small atlas.
 """
@@ -9,8 +9,10 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from shardify._sources.cells.faults import Unusable
-from shardify._sources.cells.hdf5 import load_filters
+from shardify._core.units import counted
+from shardify._sources.cells.containers import decoded, text_index
+from shardify._sources.hdf5.files import load_filters
+from shardify._sources.read_errors import Unusable
 
 Node = Any
 """A group or an array, of h5py or zarr."""
@@ -21,7 +23,7 @@ def is_group(node: Node) -> bool:
 
 
 def child(node: Node | None, *names: str) -> Node | None:
-    """The element at this path, if there is one. Unlike `get`, it does not hide damage."""
+    """The node at this path, or None. Unlike h5py's `get`, it raises if the node is damaged."""
     for name in names:
         if node is None or not is_group(node) or name not in node:
             return None
@@ -29,56 +31,49 @@ def child(node: Node | None, *names: str) -> Node | None:
     return None if node is None or attribute(node, "encoding-type") == "null" else node
 
 
-def attributes(node: Node, name: str) -> list[Any]:
-    """An attribute's items. R writes a scalar as a list of one, and the other way round."""
+def attribute_list(node: Node, name: str) -> list[Any]:
+    """An attribute as a list. R may write a scalar as a list of one, or the other way round."""
     if name not in node.attrs or isinstance(value := node.attrs[name], h5py.Empty):
         return []
-    return [_text(item) for item in np.ravel(value).tolist()]
+    return [decoded(item) for item in np.ravel(value).tolist()]
 
 
 def attribute(node: Node, name: str) -> Any:
-    return next(iter(attributes(node, name)), None)
+    return next(iter(attribute_list(node, name)), None)
 
 
 def read_values(node: Node) -> np.ndarray:
     """A whole array, with its text as `str` objects."""
     if isinstance(node, h5py.Dataset):
         load_filters(node)
-    return _decoded(np.atleast_1d(node[...]))
+    return _for_pandas(np.atleast_1d(node[...]))
 
 
-def read_frame(node: Node, uns: Node | None = None) -> pd.DataFrame:
-    """A table such as obs. Before anndata 0.7, its categories were kept in `uns`."""
+def read_frame(node: Node, root: Node | None = None) -> pd.DataFrame:
+    """A table such as obs. Before anndata 0.7, its categories were in the `uns` of `root`."""
     if is_group(node):
         index = attribute(node, "_index") or "_index"
-        names = dict.fromkeys([index, *attributes(node, "column-order")])
+        names = dict.fromkeys([index, *attribute_list(node, "column-order")])
         columns = {name: _column(node, name) for name in names}
         labels = columns[index]
-        if index not in attributes(node, "column-order"):
+        if index not in attribute_list(node, "column-order"):
             del columns[index]
     else:
         records = read_values(node)
         index, *others = records.dtype.names or ()
-        labels = _decoded(records[index])
-        columns = {name: _old_column(records[name], name, uns) for name in others}
+        labels = _for_pandas(records[index])
+        columns = {name: _old_column(records[name], name, root) for name in others}
     for name, column in columns.items():
         if column.shape != labels.shape:
             raise Unusable(
                 f"is damaged: column {name!r} of {node.name.lstrip('/')} has shape "
-                f"{column.shape}, but the index has {len(labels):,} rows. Write it again."
+                f"{column.shape}, but the index has {counted(len(labels), 'row')}. Write it again."
             )
     return pd.DataFrame(columns, index=text_index(labels, None if index == "_index" else index))
 
 
-def text_index(labels: Any, name: str | None) -> pd.Index:
-    """Names as text, whatever their type. A missing one is empty."""
-    if pd.api.types.infer_dtype(array := np.asarray(labels), skipna=False) != "string":
-        items = pd.Series(labels).astype(object)
-        array = items.where(items.notna(), "").map(lambda item: str(_text(item))).to_numpy()
-    return pd.Index(array, dtype=object, name=name)
-
-
 def _column(frame: Node, name: str) -> Any:
+    """One column of a table: plain, categorical (in either of two encodings) or nullable."""
     node = frame[name]
     if not is_group(node):
         if "categories" not in node.attrs:
@@ -99,14 +94,14 @@ def _column(frame: Node, name: str) -> Any:
     return values
 
 
-def _old_column(values: np.ndarray, name: str, uns: Node | None) -> Any:
-    stored = child(uns, f"{name}_categories")
+def _old_column(values: np.ndarray, name: str, root: Node | None) -> Any:
+    stored = child(root, "uns", f"{name}_categories")
     if stored is not None and values.dtype.kind in "iu":
         categories = read_values(stored)
         # obs and var shared one entry for columns of the same name, so it may be the other's.
         if (values < len(categories)).all():
             return _categorical(values, categories, stored)
-    return _decoded(values)
+    return _for_pandas(values)
 
 
 def _categorical(codes: np.ndarray, categories: Any, holder: Node) -> pd.Categorical:
@@ -116,15 +111,12 @@ def _categorical(codes: np.ndarray, categories: Any, holder: Node) -> pd.Categor
     return pd.Categorical.from_codes(codes, pd.Index(categories), ordered=ordered)
 
 
-def _decoded(array: np.ndarray) -> np.ndarray:
+def _for_pandas(array: np.ndarray) -> np.ndarray:
+    """The array with text as `str` objects, and numbers in the machine's byte order."""
     if array.dtype.kind in "UT":
         return array.astype(object)
     if array.dtype.kind in "SO":
         texts = [item.decode() if type(item) is bytes else item for item in array.ravel().tolist()]
         return np.array(texts, dtype=object).reshape(array.shape)
-    # Pandas cannot use the other byte order, and h5py's notes on a dtype are of no use to it.
+    # Naming the dtype also drops the metadata that h5py attaches to it.
     return array if array.dtype.names else array.astype(array.dtype.name, copy=False)
-
-
-def _text(item: Any) -> Any:
-    return item.decode() if isinstance(item, bytes) else item

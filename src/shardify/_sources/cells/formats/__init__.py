@@ -1,0 +1,1 @@
+"""One `Container` for each format of cells. `_sources/registry.py` lists the formats."""

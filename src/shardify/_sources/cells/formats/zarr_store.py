@@ -1,0 +1,64 @@
+"""AnnData in zarr 2 or 3, as a folder or a zip file."""
+
+import math
+import zipfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from shardify._core.errors import require
+from shardify._sources.cells.arrays import SlicedArray
+from shardify._sources.cells.containers import RAW
+from shardify._sources.cells.formats.elements import is_group
+from shardify._sources.cells.formats.h5ad import StoredAnnData
+
+
+class ZarrStore(StoredAnnData):
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        zarr = require("zarr", "zarr", f"Reading {path}")
+        if path.is_dir():
+            store, inside = zarr.storage.LocalStore(path, read_only=True), ""
+        else:
+            store, inside = zarr.storage.ZipStore(path, mode="r"), _root_in_zip(path) or ""
+        root = zarr.open_group(store, path=inside, mode="r", use_consolidated=False)
+        stack.callback(store.close)
+        super().__init__(root, SlicedArray)
+
+    @staticmethod
+    def recognises(file: Path) -> bool:
+        return file.suffix.lower() == ".zip" and _root_in_zip(file) is not None
+
+    @staticmethod
+    def files(path: Path, keys: Sequence[str]) -> list[Path]:
+        if not path.is_dir():
+            return [path]
+        folders = [*keys, "raw", "raw.var"] if RAW in keys else keys
+        return sorted({f for name in folders for f in (path / name).rglob("*") if f.is_file()})
+
+    def lacks_chunks(self, key: str) -> bool:
+        # zarr does not write chunks of zeros. Those are rare in a matrix, but usual in a table.
+        node = self._node(key)
+        if node is None or "column-order" in node.attrs:
+            return False
+        return any(
+            map(_lacks_chunks, [node["indices"], node["data"]] if is_group(node) else [node])
+        )
+
+
+def _root_in_zip(path: Path) -> str | None:
+    """The folder of a zip file's outermost zarr group, or None if the file has no such group."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name.rpartition("/") for name in archive.namelist()]
+    groups = [folder for folder, _, name in names if name in (".zgroup", "zarr.json")]
+    return min(groups, key=len, default=None)
+
+
+def _lacks_chunks(array: Any) -> bool:
+    # zarr's own count of chunks differs by release on sharded arrays, and is quadratic in some.
+    from zarr.core.sync import collect_aiterator
+
+    keys = collect_aiterator(array.store.list_prefix(f"{array.path}/"))
+    steps = array.shards or array.chunks
+    expected = math.prod(-(-size // step) for size, step in zip(array.shape, steps, strict=True))
+    return sum(key[-1].isdigit() for key in keys) < expected

@@ -1,0 +1,176 @@
+"""Finding the inputs at or under a path, and the format of each, by asking the registry.
+
+Formats of cells come first: every such file or store in a folder is an input of its own. A path
+that holds no cells is offered, as a whole, to each of the other formats in turn.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardify._core.errors import InputError, note, warn
+from shardify._sources import folders, unread_files
+from shardify._sources.hdf5.files import open_hdf5
+from shardify._sources.hdf5.guard import probe_file
+from shardify._sources.read_errors import reading
+from shardify._sources.registry import CELL_FORMATS, FORMATS, MODULE_FORMATS, CellFormat, Format
+from shardify._sources.unread_files import relative
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class FoundInput(NamedTuple):
+    """A path or an object. For a file of cells, `folder` is the folder whose search found it."""
+
+    value: Any
+    format: Format
+    folder: Path | None = None
+
+
+def find_inputs(path: Path, forced: str | None) -> list[FoundInput]:
+    """The inputs at or under `path`, sorted: at least one. `forced` is the value of `--from`."""
+    if forced and forced not in CELL_FORMATS:
+        return [FoundInput(path, FORMATS[forced])]
+    unreadable: dict[Path, InputError] = {}
+    if path.is_dir() and not _by_name(path):
+        if found := _search_folder(path, forced, unreadable):
+            return [FoundInput(file, entry, path) for file, entry in found.items()]
+    elif entry := CELL_FORMATS[forced] if forced else _by_name(path) or _by_content(path):
+        return [FoundInput(path, entry)]
+    if forced:
+        raise InputError(f"{path} holds no {forced} input. Check --from.")
+
+    other = next((entry for entry in MODULE_FORMATS if entry.reader.recognises(path)), None)
+    files = list(islice(folders.walk(path), 1000)) if path.is_dir() else [path]
+    if other is None or other.stores_bytes:
+        for file in files:
+            unread_files.refuse_archive_of_cells(file)
+    if (other is None or other.takes_any_file) and path.is_dir():
+        if len(unreadable) * 5 > len(files):
+            raise next(iter(unreadable.values()))
+        unread_files.refuse_cells_as_bytes(path, files)
+    if other:
+        return [FoundInput(path, other)]
+    data = [file for file in files if file != path and unread_files.looks_like_data(file.name)]
+    raise InputError(
+        f"{path} {'holds nothing' if path.is_dir() else 'is not'} in a format that shardify "
+        f"recognises. Unpack any archive, or name a format with --from: {', '.join(FORMATS)}."
+        + (f" It holds {relative(path, data)}." if data else "")
+    )
+
+
+def _search_folder(
+    folder: Path, forced: str | None, unreadable: dict[Path, InputError]
+) -> dict[Path, CellFormat]:
+    """The inputs of cells under a folder. If there are any, report the files that are passed over.
+
+    Files that cannot be opened to find their format are added to `unreadable`.
+    """
+    files = list(_walk(folder, set(), in_output=False))
+    present = set(files)
+    copies = {f for f in files if f.suffix.lower() == ".gz" and f.with_suffix("") in present}
+    named = {}
+    for file in (file for file in files if file not in copies):
+        try:
+            entry = _by_name(file) or (_by_content(file) if _needs_opening(file) else None)
+        except InputError as error:
+            unreadable[file] = error
+            continue
+        if entry and forced in (None, entry.name):
+            named[file] = entry
+    # Stray files, such as an .mtx with no list of names, are taken only if there is nothing else.
+    # Opening them then gives the error that says what they lack.
+    found = {file: entry for file, entry in named.items() if not entry.reader.is_stray(file)}
+    found = found or named
+    # A damaged .h5 among Cell Ranger's files is one of them, and must be reported as a bad input.
+    for entry in {CELL_FORMATS[forced]} if forced else set(found.values()):
+        for file in [file for file in unreadable if _ends_in(file, entry.shared_suffixes)]:
+            found[file] = entry
+            del unreadable[file]
+    if not found:
+        return {}
+
+    used = set(found).union(*(entry.reader.side_files(file) for file, entry in found.items()))
+    if gzipped := sorted(file for file in copies - used if file.with_suffix("") in used):
+        note(f"Passing over gzipped copies of inputs in {folder}: {relative(folder, gzipped)}.")
+    if unreadable:
+        warn(
+            f"Passing over files in {folder} that cannot be read: "
+            f"{relative(folder, unreadable)}. {next(iter(unreadable.values()))}"
+        )
+    others = present - used - copies - unreadable.keys()
+    broken = set(filter(folders.is_broken_link, others))
+    folders.warn_of_broken_links(folder, sorted(broken))
+    rest = sorted(others - broken)
+    if forced and rest:
+        note(f"--from {forced} passes over other files in {folder}: {relative(folder, rest)}.")
+    else:
+        unread_files.report_passed_over(folder, rest)
+    return {file: found[file] for file in sorted(found)}
+
+
+def _walk(folder: Path, above: set[Path], *, in_output: bool) -> Iterator[Path]:
+    """The files and stores that may hold data. A link to a folder in `above` is not followed."""
+    if (real := folder.resolve()) in above:
+        return
+    entries = sorted(folders.entries_in(folder), key=lambda entry: entry.name)
+    # The tars and tables of an earlier conversion need no mention.
+    in_output = in_output or folders.is_output(folder, {entry.name for entry in entries})
+    formats = CELL_FORMATS.values()
+    suffixes = tuple(end for entry in formats for end in entry.suffixes + entry.shared_suffixes)
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if folders.is_folder(entry):
+            if _by_name(path := folder / entry.name):
+                yield path
+            else:
+                yield from _walk(path, above | {real}, in_output=in_output)
+        elif (
+            entry.name.lower().endswith(suffixes)
+            or (not in_output and unread_files.looks_like_data(entry.name))
+            or (entry.is_symlink() and folders.is_broken_link(folder / entry.name))
+        ):
+            yield folder / entry.name
+
+
+def _ends_in(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().endswith(suffixes)
+
+
+def _needs_opening(path: Path) -> bool:
+    """Whether a file's suffix is one that several formats use."""
+    return any(_ends_in(path, entry.shared_suffixes) for entry in CELL_FORMATS.values())
+
+
+def _by_name(path: Path) -> CellFormat | None:
+    """The format that a file's suffix gives, or a folder's suffix or marker files."""
+    with reading(str(path)):
+        is_folder = path.is_dir()
+        for entry in CELL_FORMATS.values():
+            if not is_folder and _ends_in(path, entry.suffixes):
+                return entry
+            if is_folder and entry.markers:
+                is_marked = any((path / name).exists() for name in entry.markers)
+                if is_marked or path.suffix.lower() in entry.suffixes:
+                    return entry
+    return None
+
+
+def _by_content(path: Path) -> CellFormat | None:
+    """The first format whose reader recognises the file."""
+    unread_files.refuse_other_cell_format(path)
+    with reading(str(path)):
+        if path.exists() and not path.is_file():
+            return None
+        with path.open("rb") as file:
+            is_hdf5 = file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+        formats = CELL_FORMATS.values()
+        if found := next((e for e in formats if not e.hdf5 and e.reader.recognises(path)), None):
+            return found
+        if not is_hdf5 and not any(e.hdf5 and _ends_in(path, e.shared_suffixes) for e in formats):
+            return None
+        probe_file(path, depth=1)
+        with open_hdf5(path) as root:
+            return next((e for e in formats if e.hdf5 and e.reader.recognises(root)), None)
