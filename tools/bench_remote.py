@@ -82,7 +82,8 @@ def request_cost(url: str, options: dict, shared) -> float:
     import numpy as np
 
     from shardify._store.catalog import Catalog
-    from shardify._store.storage import Ranges, open_storage
+    from shardify._store.shard_set import open_storage
+    from shardify._store.storage import Ranges
 
     shared[LATENCY], count = 0, 1000
     catalog = Catalog.open(open_storage(url, options))
