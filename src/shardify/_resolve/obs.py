@@ -139,7 +139,7 @@ def _unique_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
 def kept_obs(
     samples: InputSamples, assignment: Assignment, measures: Measures | None
 ) -> pd.DataFrame:
-    """Return the kept rows, with our own columns last. `measures` gives those only cells have."""
+    """Return the kept rows, with our own columns last. Only cells have `measures`."""
     rows = assignment.rows
     whole = len(rows) == len(samples.obs)
     obs = (samples.obs if whole else samples.obs.take(rows)).copy(deep=False)

@@ -78,7 +78,7 @@ def name_parts(name: ClassName) -> tuple[str, ...]:
 
 
 def load_renames(options: LabelOptions, inherited: Inherited, problems: Problems) -> dict[str, str]:
-    """Return the old and new labels of `--rename-labels`, or the stored ones in its place."""
+    """Read `--rename-labels`. If its file is unusable, use the renames that are stored."""
     path = options.rename_labels
     if inherited.existing and path in inherited.unusable_files:
         return {old: new for old, new in inherited.existing.renames.items() if old != new}

@@ -47,6 +47,8 @@ def add_encoders_and_hierarchies(
     files = {column: path for column, path in named.items() if path not in inherited.unusable_files}
     for column in sorted(files.keys() - set(obs.columns) - stored.keys()):
         raise InputError(f"--hierarchy: obs has no column {column!r}. {suggest(column, obs)}")
+
+    # 1. Encode the columns. With `--like`, the hierarchies are the inherited ones.
     id_columns = find_id_columns(obs.columns)
     encoders = build_encoders(obs, {*label, *named, *id_columns, *id_columns.values()}, inherited)
     if inherited.frozen:
@@ -54,6 +56,7 @@ def add_encoders_and_hierarchies(
             warn("--like brings its own hierarchies, so --hierarchy and --add-term are not used.")
         return replace(schema, encoders=encoders, hierarchies=stored), {}
 
+    # 2. Choose each column's ontology, and place the column's values in it.
     paired = {names: ColumnPair(obs, names, ids) for names, ids in id_columns.items()}
     from_guide = {} if options.no_ontology else _guide_ontologies(encoders, id_columns, named)
     with open_guide() if from_guide else nullcontext() as guide:
@@ -86,6 +89,7 @@ def add_encoders_and_hierarchies(
     # A column gets no hierarchy from the package if none of its values was found there.
     builders = {c: b for c, b in builders.items() if b.releases or c in files or c in stored}
 
+    # 3. Give the encoders their names and ids, but no id that the ontology contradicts.
     hierarchies = {c: builder.hierarchy(encoders[c].values) for c, builder in builders.items()}
     for column in paired.keys() & builders.keys():
         for name in builders[column].contradicted:
@@ -98,7 +102,10 @@ def add_encoders_and_hierarchies(
 def _guide_ontologies(
     encoders: Mapping[str, Encoder], id_columns: Mapping[str, str], files: Mapping[str, str]
 ) -> dict[str, tuple[str, ...]]:
-    """Return the package's ontologies for each column without a file that has ids, or is paired."""
+    """Return the package's ontologies for each column that has ids, or a paired column of ids.
+
+    Columns with a `--hierarchy` file are left out.
+    """
     own = {
         column: ontologies_of(column, encoder.values)
         for column, encoder in encoders.items()

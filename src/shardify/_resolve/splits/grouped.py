@@ -104,6 +104,7 @@ class _Search:
         return self.vectors.T @ chosen.astype(float) - self.target
 
     def total_cost(self, total: np.ndarray) -> np.ndarray:
+        """Return the cost of holding out `total` samples, which rises steeply past `_SLACK`."""
         error = np.abs(total - self.goal.total)
         beyond = np.maximum(error / max(self.goal.total, 1) - _SLACK, 0)
         samples = self.goal.sizes.sum()

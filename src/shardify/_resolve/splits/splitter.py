@@ -198,7 +198,7 @@ class Splitter:
         splits: np.ndarray,
     ) -> None:
         """Move whole groups of about `wanted` samples from train to `split`, in `splits`."""
-        groups, is_stored = self.groups[split], self._stored.any(axis=0)
+        groups, is_stored = self.groups[split], self._stored.sum(axis=0) > 0
         codes, pool = groups.codes[rows], splits == TRAIN
 
         # 1. A stored group keeps its split, and only the others are free to be chosen. The
