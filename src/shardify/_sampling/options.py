@@ -49,8 +49,6 @@ class SamplingOptions:
         if not self.shuffle:
             self._check_unshuffled()
 
-    window = property(lambda self: max(self.shuffle_buffer // self.batch_size, 1))  # ALIAS
-
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 

@@ -175,12 +175,6 @@ class Plan:
         """Return the messages to warn the user with once, by topic."""
         return dict(self._warnings)
 
-    def remarks(self) -> list[str]:  # ALIAS
-        return list(self.warnings().values())
-
-    _remarks = property(lambda self: self._warnings)  # ALIAS
-    _mix = property(lambda self: self._order.allocation)  # ALIAS
-
     def _steps(self, progress: Progress, world_size: int) -> Steps:
         size = self._order.allocation(progress.epoch).size(progress.first_world_size(world_size))
         return steps_of(size, self._order.sampling, progress, world_size)

@@ -142,7 +142,8 @@ class Cursor:
         state = {
             "version": STATE_VERSION,
             "epoch": progress.epoch,
-            "stints": [list(segment) for segment in progress.segments],  # The key is fixed.
+            # The segments. Released states have this key, so it cannot be renamed.
+            "stints": [list(segment) for segment in progress.segments],
             "parts": self._parts[: self._current.parts],
             "plan": plan.identity(progress.epoch),
         }

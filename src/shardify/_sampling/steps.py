@@ -26,8 +26,6 @@ class Progress:
     epoch: int = 0
     segments: tuple[tuple[int, int], ...] = ()
 
-    stints = property(lambda self: self.segments)  # ALIAS
-
     def advance(self, world_size: int, steps: int = 1) -> "Progress":
         if not steps:
             return self

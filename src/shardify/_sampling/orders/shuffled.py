@@ -203,6 +203,7 @@ class ShuffledEpoch(EpochOrder):
         return Window(self._population.positions(draws.entries), offsets, draws.seeds)
 
     def _key(self, purpose: str, *numbers: int) -> np.uint64:
+        """Return this epoch's hash key for a purpose, which is any text that never changes."""
         return key_of(purpose, self._sampling.seed, self._epoch, *numbers)
 
     def _make_streams(self, classes: np.ndarray, before: np.ndarray) -> np.ndarray:
