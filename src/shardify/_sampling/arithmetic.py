@@ -57,9 +57,9 @@ def scale(
 def round_shares(total: int, weights: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Divide `total` among the classes by weight, rounding each share up or down.
 
-    This is systematic sampling: each cumulative share is rounded down after adding `offset /
-    weights.sum()`. The shares still add up to `total`, and an offset that is uniform below
-    `weights.sum()` favours no class. The result is the sum of one such division for each offset.
+    This is systematic sampling. A fraction, `offset / weights.sum()`, is added to each cumulative
+    share before it is rounded down. The shares still add up to `total`, and a uniform offset
+    favours no class. The result is the sum of one such division for each offset.
     """
     edges = edges_of(weights)
     whole = int(edges[-1])

@@ -127,7 +127,7 @@ def _interleave(runs: np.ndarray, stack: np.ndarray, out: np.ndarray, at: Any) -
 
 @inner_kernel
 def _sample_at(streams: np.ndarray, c: int, place: int) -> tuple[int, int]:
-    """Return the sample at a place in class `c`'s stream, and how many in a row start there.
+    """Return the sample at a place in class `c`'s stream, and how long a range starts there.
 
     A stream has two sections: the PARTIAL samples that get an extra draw, and then the others. Each
     section is rotated by a random amount and cut into blocks, and its whole blocks are permuted.
@@ -156,8 +156,8 @@ def count_slots(
 ) -> None:
     """Step 4: add to `counts` each class's slots in the `visited` columns, which are sorted.
 
-    Class `c` has the slots from `edges[c]` to `edges[c + 1] - 1`. Slot `i` is in column `i %
-    columns`.
+    Class `c` has the slots from `edges[c]` to `edges[c + 1] - 1`.
+    Slot `i` is in column `i % columns`.
     """
     c = 0
     for row in range(rows):

@@ -28,7 +28,7 @@ class Naming(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    """Runs of entries. A run has one class and is in random order, so any slice of it is fair.
+    """Runs of entries. A run is of one class and shuffled, so any slice is a random sample.
 
     An *entry* is a position or, if there is a `table`, an index into that table of positions.
 
@@ -101,9 +101,8 @@ class Population:
         begins_run = np.ones(len(labels), bool)
         begins_run[1:] = labels[1:] != labels[:-1]
         if run_starts is not None:
-            begins_run[1:] |= (
-                np.diff(np.searchsorted(np.sort(run_starts), table, side="right")) != 0
-            )
+            stored_runs = np.searchsorted(np.sort(run_starts), table, side="right")
+            begins_run[1:] |= np.diff(stored_runs) != 0
         starts = np.flatnonzero(begins_run)
         counts = np.diff(starts, append=len(labels))
         return replace(
@@ -162,7 +161,7 @@ class Population:
             kept = np.maximum(np.rint(self.sizes * float(amount)).astype(np.int64), 1)
         else:
             kept = np.minimum(self.sizes, min(int(amount), len(self)))
-            if short := np.count_nonzero(self.sizes < amount):
+            if short := int(np.count_nonzero(self.sizes < amount)):
                 note(
                     f"The subset keeps all of the {counted(short, 'class')} with fewer than "
                     f"{int(amount):,} samples."

@@ -15,7 +15,7 @@ from shardify._sampling.policies import MaxRepeats, Schedule, is_whole
 from shardify._sampling.steps import Progress
 
 STATE_VERSION = 1
-"""Raise it whenever states that were saved earlier would no longer give the same batches."""
+"""Increase it whenever states that were saved earlier would no longer give the same batches."""
 
 MAX_EPOCH = 10_000_000
 

@@ -23,6 +23,7 @@ _MIN_SPAN, _MAX_SPAN = 32, 64
 
 class DistinctClassesOrder(ShuffledOrder):
     """Its epochs are a whole number of steps, because a short batch could not be P by K."""
+
     def __init__(self, population: Population, sampling: SamplingOptions) -> None:
         super().__init__(population, replace(sampling, whole_steps=True))
         assert sampling.classes_per_batch
