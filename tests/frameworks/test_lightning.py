@@ -1,4 +1,4 @@
-"""Lightning in one process. test_ranks.py has it in two."""
+"""Lightning in one process. test_ranks.py runs it on two ranks."""
 
 import importlib
 import sys
@@ -13,7 +13,10 @@ from lightning_runs import CASES, OPTIONS, Recorder, SaveEverywhere, fit, traine
 from shardify import HighlyVariable, InputError, Schedule, ShardifyWarning, convert, wds_loader
 from shardify.lightning import ShardDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore:Your `IterableDataset`", "ignore:.*LeafSpec")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Your `IterableDataset`", "ignore:.*LeafSpec"),
+]
 
 
 def rows_of(shards, split):

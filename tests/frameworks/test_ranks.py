@@ -15,6 +15,8 @@ from lightning_runs import CASES, OPTIONS, TWO_RANK_CASES
 
 from shardify import convert, open_shards, wds_loader
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = Path(__file__).with_name("rank_program.py")
 LOADERS, STOP = map(runpy.run_path(str(PROGRAM)).get, ("LOADERS", "STOP"))
 

@@ -10,7 +10,7 @@ from scvi.train import SaveCheckpoint
 from shardify import InputError, ShardifyWarning, convert
 from shardify.scvi import ScviDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*LeafSpec")]
 KEYS = ["donor_id", "cell_type"]
 GENES = [f"ENSG{i:011d}" for i in range(29, 4, -1)]
 

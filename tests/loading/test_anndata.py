@@ -56,8 +56,8 @@ def aligned(adata, model):
 def test_cells_come_in_order_on_the_models_genes_and_codes(model, new):
     with pytest.warns(ShardifyWarning) as caught:
         loader = wds_loader(new, like=model, obs="donor_id", **SMALL)
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "'type 3'" in said and "10 of the 80 genes" in said
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "'type 3'" in messages and "10 of the 80 genes" in messages
     assert gathered(loader).tolist() == list(range(40))
     assert np.array_equal(gathered(loader, "x"), aligned(new, model).fillna(0))
     assert np.array_equal(gathered(loader, "measured"), aligned(new, model).notna())
@@ -152,6 +152,7 @@ def test_a_launchers_ranks_do_not_split_it(model, new, monkeypatch):
     assert gathered(wds_loader(new, like=model, **SMALL)).tolist() == list(range(40))
 
 
+@pytest.mark.slow
 def test_workers_and_pickled_copies_give_the_same_batches(model, new):
     new.X = new.X.tocsc()
     loader = wds_loader(new, like=model, **SMALL)

@@ -45,6 +45,7 @@ def small_and_large(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
     drain(small_and_large[0], **arguments)
     small, large = (peak_of(partial(drain, s, threads=1, **arguments)) for s in small_and_large)
@@ -53,6 +54,7 @@ def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
 
 
 @pytest.mark.parametrize("threads", [1, 8])
+@pytest.mark.slow
 def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
     tmp_path, monkeypatch, threads
 ):
@@ -162,11 +164,13 @@ def test_in_memory_refuses_more_than_the_machine_has(wide, monkeypatch):
         wds_loader(wide[0], in_memory=True)
 
 
+@pytest.mark.slow
 def test_a_shuffled_epoch_is_read_in_long_runs(small_and_large):
     loader = wds_loader(small_and_large[0], shuffle_buffer=2048)
     assert len(gathered(loader)) == loader.reads.samples > 20 * loader.reads.requests
 
 
+@pytest.mark.slow
 def test_the_default_path_imports_no_table_library(wide):
     """The process also ends with an iteration under way, which must neither hang nor abort."""
     script = f"""

@@ -57,7 +57,10 @@ def state_after(shards, epoch, steps):
     return loader.state_dict()
 
 
-LAYOUTS = [(0, False), (1, False), (3, False), (3, True)]
+WITH_THREE_WORKERS = [
+    pytest.param(3, persistent, marks=pytest.mark.slow) for persistent in (False, True)
+]
+LAYOUTS = [(0, False), (1, False), *WITH_THREE_WORKERS]
 
 
 @pytest.mark.parametrize(("workers", "persistent"), LAYOUTS)
@@ -89,6 +92,7 @@ def test_set_epoch_and_loaded_states_reach_the_workers(shards, epochs, workers, 
 
 
 @pytest.mark.parametrize(("method", "persistent"), [("spawn", True), ("forkserver", False)])
+@pytest.mark.slow
 def test_workers_that_are_not_forked_follow_too(shards, epochs, method, persistent):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system has no {method}")
@@ -101,6 +105,7 @@ def test_workers_that_are_not_forked_follow_too(shards, epochs, method, persiste
     assert seen(batches) == epochs[5][3:]
 
 
+@pytest.mark.slow
 def test_workers_move_on_when_torch_is_seeded_alike_before_each_epoch(shards, epochs):
     generator = torch.Generator()
     batches = under(make(shards).dataset, 2, generator=generator)
@@ -109,6 +114,7 @@ def test_workers_move_on_when_torch_is_seeded_alike_before_each_epoch(shards, ep
         assert seen(batches) == epoch
 
 
+@pytest.mark.slow
 def test_a_late_worker_of_an_abandoned_iteration_disturbs_no_other(shards, epochs):
     loader, gate = make(shards), multiprocessing.get_context(FORK).Event()
     late = iter(under(loader.dataset, 2, worker_init_fn=lambda worker: worker and gate.wait()))
@@ -120,12 +126,14 @@ def test_a_late_worker_of_an_abandoned_iteration_disturbs_no_other(shards, epoch
     assert seen(batches) == epochs[2]
 
 
+@pytest.mark.slow
 def test_persistent_workers_keep_count_for_many_epochs(shards):
     direct, loader = make(shards, epoch_size=16), make(shards, epoch_size=16)
     batches = under(loader.dataset, 3, True, worker_init_fn=lambda worker: time.sleep(worker / 50))
     assert [seen(batches) for _ in range(40)] == [seen(direct) for _ in range(40)]
 
 
+@pytest.mark.slow
 def test_ranks_forked_with_one_dataset_count_their_own_epochs(shards, epochs):
     context, dataset = multiprocessing.get_context("fork"), make(shards).dataset
     results = context.SimpleQueue()
@@ -136,6 +144,7 @@ def test_ranks_forked_with_one_dataset_count_their_own_epochs(shards, epochs):
         process.join()
 
 
+@pytest.mark.slow
 def test_a_copy_counts_its_own_epochs(shards, epochs):
     dataset = make(shards).dataset
     assert seen(under(dataset, 1)) == epochs[0]
@@ -154,6 +163,7 @@ def test_the_workers_leave_no_file_behind(shards, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("shardify-*"))
 
 
+@pytest.mark.slow
 def test_the_loader_refuses_to_guess_what_workers_have_delivered(shards, epochs):
     loader = make(shards)
     seen(itertools.islice(under(loader.dataset, 0), 3))
@@ -172,6 +182,7 @@ def negated(batch):
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.slow
 def test_stages_can_be_added(shards, epochs, workers, persistent):
     loader = make(shards)
     loader.dataset.append(wds.map(negated))
@@ -183,12 +194,13 @@ def test_stages_can_be_added(shards, epochs, workers, persistent):
         assert [seen(batches), seen(batches)] == epochs[2:4]
 
 
+@pytest.mark.slow
 def test_a_repeated_dataset_runs_through_the_epochs(shards, epochs):
     for workers in (0, 2):
         assert seen(under(make(shards).dataset.repeat(2), workers)) == epochs[0] + epochs[1]
 
 
-@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (3, False), (3, True)])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), *WITH_THREE_WORKERS])
 def test_stateful_data_loader_resumes_from_any_step(shards, epochs, workers, persistent):
     def stateful():
         return under(make(shards).dataset, workers, persistent, StatefulDataLoader)
@@ -212,6 +224,7 @@ def test_stateful_data_loader_resumes_from_any_step(shards, epochs, workers, per
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_stateful_data_loader_resumes_again_and_with_set_epoch(shards, epochs, workers):
     state, got = {}, []
     for steps in (3, 2, None):

@@ -26,7 +26,7 @@ def path(tmp_path_factory):
     adata = make_adata((60, 30, 10), genes=80)
     adata.var["symbol"] = [f"G{i}" for i in range(80)]
     adata.obs["score"] = np.where(adata.obs["age"] > 30, 0.1, np.nan).astype(np.float32)
-    adata.obs["remark"] = [f"text {i}" if i % 9 else None for i in range(100)]
+    adata.obs["comment"] = [f"text {i}" if i % 9 else None for i in range(100)]
     return convert(adata, tmp_path_factory.mktemp("edits"), quiet=True).path
 
 
@@ -44,7 +44,7 @@ def test_a_new_column_stays_and_makes_a_mask(shards):
 
 
 def test_other_types_and_columns_that_are_not_used_change_nothing(shards):
-    arguments = {"where": "age > 30", "balance_by": "donor_id", "obs": ["score", "remark"]}
+    arguments = {"where": "age > 30", "balance_by": "donor_id", "obs": ["score", "comment"]}
     expected = gathered(wds_loader(shards, **arguments))
     shards.obs["cell_type"] = shards.obs["cell_type"].astype(str)
     shards.obs["donor_id"] = shards.obs["donor_id"].astype(object)

@@ -21,7 +21,7 @@ from shardify._store.reader import Reading
 pytestmark = pytest.mark.timeout(120)
 
 ARGUMENTS = {"batch_size": 4, "shuffle_buffer": 16, "threads": 3}
-WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
+WORKERS = pytest.mark.parametrize("num_workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,7 @@ DAMAGE = {"missing": Path.unlink, "short": lambda path: os.truncate(path, 1024),
 
 
 @pytest.mark.parametrize(("damage", "num_workers"), [*((d, 0) for d in DAMAGE), ("altered", 2)])
+@pytest.mark.slow
 def test_a_damaged_tar_is_named_after_the_sound_batches_before_it(
     shards, unbroken, tmp_path, damage, num_workers
 ):
@@ -139,7 +140,10 @@ def test_ctrl_c_while_waiting_for_a_batch(shards, unbroken):
     assert rest_after(loader, shards) == unbroken[5:]
 
 
-@pytest.mark.parametrize(("num_workers", "in_a_cycle"), [(0, False), (0, True), (2, False)])
+@pytest.mark.parametrize(
+    ("num_workers", "in_a_cycle"),
+    [(0, False), (0, True), pytest.param(2, False, marks=pytest.mark.slow)],
+)
 def test_an_abandoned_iterator(shards, unbroken, num_workers, in_a_cycle):
     loader = wds_loader(shards, num_workers=num_workers, **ARGUMENTS)
     with leaving_nothing():
@@ -163,6 +167,7 @@ def test_two_iterators_of_one_loader_do_not_disturb_each_other(shards, unbroken)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_fork_during_iteration(shards, unbroken):
     loader = wds_loader(shards, **ARGUMENTS)
     batches = iter(loader)

@@ -132,8 +132,8 @@ def test_the_default_stays_and_a_filtered_loader_warns_of_it(shards, train):
         assert wds_loader(shards, where=train, genes=HighlyVariable(40)).var.index.equals(default)
     with pytest.warns(ShardifyWarning, match=r"medians=True.*gene_statistics\(where="):
         wds_loader(shards, where=train, collate=Tokens.geneformer(length=20))
-    said = HighlyVariable(40, where="_split == 'train'")
-    assert wds_loader(shards, where=train, genes=said).var.index.equals(default)
+    explicit = HighlyVariable(40, where="_split == 'train'")
+    assert wds_loader(shards, where=train, genes=explicit).var.index.equals(default)
 
 
 def test_a_mask_that_reaches_into_a_held_out_split_gets_a_warning(shards, train):

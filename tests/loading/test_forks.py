@@ -20,7 +20,10 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from shardify import ShardifyWarning, convert, wds_loader
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ from builders import make_adata
 from loader_cases import plain
 
 from shardify import Dense, InputError, Pad, Sparse, Tokens, convert, wds_loader
-from shardify._loading import batches
 
 GENES = [f"ENSG{i:011d}" for i in (20, 3, 11, 4)]
 
@@ -44,19 +43,21 @@ def listed(value):
         ({"transform": lambda batch: batch}, False),
     ],
 )
-def test_grouping_changes_no_batch(shards, arguments, grouped, monkeypatch):
-    cuts, cut = [], batches._cut
-    monkeypatch.setattr(batches, "_cut", lambda value, rows: cuts.append(rows) or cut(value, rows))
+def test_grouping_changes_no_batch(shards, arguments, grouped):
+    def epoch(**more):
+        # The first window has more samples than one group takes, and the second has fewer.
+        order = {"batch_size": 60, "shuffle_buffer": 1500, "epoch_size": 1700, "ratios": "balanced"}
+        return list(wds_loader(shards, **order, **arguments | more))
 
-    def epoch(samples):
-        monkeypatch.setattr(batches, "_GROUP_SAMPLES", samples)
-        loader = wds_loader(shards, batch_size=6, shuffle_buffer=48, ratios="balanced", **arguments)
-        return [listed(batch) for batch in loader]
+    def are_views_of_one_block(batches):
+        first, second = (np.asarray(batch["index"]) for batch in batches[:2])
+        return first.ctypes.data + first.nbytes == second.ctypes.data
 
-    alone = epoch(0)
-    assert not any(cuts)
-    assert epoch(20) == epoch(1024) == alone
-    assert any(cuts) == grouped
+    # A transform makes the loader collate one batch at a time.
+    alone, together = epoch(transform=lambda batch: batch), epoch()
+    assert not are_views_of_one_block(alone)
+    assert are_views_of_one_block(together) == grouped
+    assert list(map(listed, together)) == list(map(listed, alone))
 
 
 def test_cells_ragged_fields_are_padded_to_their_own_batchs_longest(tmp_path):

@@ -23,7 +23,14 @@ from shardify import InputError, ShardSet, Tokens, convert, wds_loader
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 
 COUNTS = [(40, 12, 5, 1), (97,), (9, 9, 9, 9, 9, 9, 9), (120, 3, 30, 2, 1, 17)]
-SEEDS = range(24)
+
+
+def seeds(count):
+    """The quick tests try only the first two."""
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(count)]
+
+
+SEEDS = seeds(24)
 
 
 class Atlas(NamedTuple):
@@ -131,7 +138,7 @@ def test_more_ranks_than_samples_are_refused_when_the_loader_is_built(atlases):
         wds_loader(atlases[0].plain, rank=0, world_size=59)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_batches_do_not_depend_on_how_they_are_made(atlases, seed):
     case = case_of(atlases, 200 + seed)
     arguments = case.arguments | {"rank": case.world_size - 1, "world_size": case.world_size}
@@ -146,7 +153,7 @@ def test_batches_do_not_depend_on_how_they_are_made(atlases, seed):
         assert [epoch_of(loader), epoch_of(loader)] == expected, way
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_a_state_from_any_step_goes_on_with_the_very_next_batch(atlases, seed):
     case = case_of(atlases, 300 + seed)
     arguments = case.arguments | {"rank": seed % case.world_size, "world_size": case.world_size}

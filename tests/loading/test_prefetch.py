@@ -130,6 +130,7 @@ def test_an_iterator_can_be_collected_on_one_of_its_own_threads():
         gc.enable()
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_threads_store_results_never_hangs():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     main = threading.get_ident()

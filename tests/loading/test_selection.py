@@ -127,6 +127,7 @@ def brain(shared_data, tmp_path_factory):
     return convert(path, tmp_path_factory.mktemp("brain"), quiet=True), ad.read_h5ad(path).obs
 
 
+@pytest.mark.slow
 def test_ratios_and_where_take_ontology_ids(brain):
     shards, obs = brain
     name, term = obs[["cell_type", "cell_type_ontology_term_id"]].iloc[0]
@@ -135,6 +136,7 @@ def test_ratios_and_where_take_ontology_ids(brain):
 
 
 @pytest.mark.parametrize("balance_by", [None, "cell_type", ["cell_type", "donor_id"]], ids=str)
+@pytest.mark.slow
 def test_subtrees_share_the_batch_as_the_ontology_package_divides_them(brain, balance_by):
     from cellxgene_ontology_guide.ontology_parser import OntologyParser
 

@@ -1,6 +1,6 @@
 """What the loader uses of `multiprocessing` beyond its documentation.
 
-If a new Python fails one of these, the test's name says which file has to change.
+If a new Python fails one of these, the test's name gives the file to change.
 """
 
 import multiprocessing

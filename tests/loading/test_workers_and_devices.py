@@ -51,6 +51,7 @@ def with_maker(batch):
 
 @pytest.mark.filterwarnings("error:Sparse")
 @pytest.mark.parametrize("collate", ["dense", "sparse"])
+@pytest.mark.slow
 def test_workers_run_the_transform_and_keep_the_order(shards, collate):
     plain = make(shards, collate=collate)
     loader = make(shards, collate=collate, num_workers=3, transform=with_maker)
@@ -60,6 +61,7 @@ def test_workers_run_the_transform_and_keep_the_order(shards, collate):
         assert_same(batches, plain)
 
 
+@pytest.mark.slow
 def test_a_state_counts_delivered_batches_and_suits_any_number_of_workers(shards):
     loader, resumed = make(shards, num_workers=2), make(shards, num_workers=3)
     first = list(itertools.islice(loader, 3))
@@ -68,6 +70,7 @@ def test_a_state_counts_delivered_batches_and_suits_any_number_of_workers(shards
     assert_same([*first, *resumed], make(shards))
 
 
+@pytest.mark.slow
 def test_workers_end_of_their_own_accord_when_a_cycle_is_collected(shards):
     cycle = [iter(make(shards, num_workers=2))]
     cycle.append(cycle)
@@ -117,12 +120,14 @@ def unpicklable(batch):
         (unpicklable, TypeError, "cannot pickle"),
     ],
 )
+@pytest.mark.slow
 def test_trouble_in_a_worker_is_an_error_and_leaves_no_process(shards, transform, error, message):
     with pytest.raises(error, match=message):
         list(make(shards, num_workers=2, transform=transform))
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_damage_found_by_a_worker_arrives_as_itself(shards, tmp_path):
     copy = shutil.copytree(shards.path, tmp_path / "out")
     loader, tar = make(copy, num_workers=2), min(copy.glob("train/*.tar"))
@@ -138,7 +143,7 @@ def test_damage_found_by_a_worker_arrives_as_itself(shards, tmp_path):
     "options",
     [
         {},
-        {"num_workers": 2},
+        pytest.param({"num_workers": 2}, marks=pytest.mark.slow),
         {"collate": "sparse"},
         {"collate": Dense(normalize=1e4, log1p=True, dtype="bfloat16", measured=True)},
         {"collate": Dense(dtype="float16"), "genes": [f"ENSG{i:011d}" for i in (7, 2, 11)]},
