@@ -1,1 +1,1 @@
-"""The command line: argument parsing and printing only."""
+"""The command line: it parses arguments, calls the layers below, and prints."""

@@ -1,4 +1,4 @@
-"""The commands that write to a shard set."""
+"""The commands that write to a shard set: convert, stats, and the three steps of a job array."""
 
 import contextlib
 import shlex
@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from shardify._cli.parts import GroupedCommand, conversion_options, given, quiet_option, speaking
+from shardify._cli.common import GroupedCommand, conversion_options, typed_options, quiet_option, print_messages
 from shardify._core.errors import InputError
 from shardify._core.options import flag_of
+from shardify._core.units import counted
 
 _paths = click.argument("paths", nargs=-1, metavar="INPUT... OUT")
 
@@ -25,14 +26,14 @@ def _inputs_and_out(paths: Sequence[str]) -> tuple[list[str], str]:
 
 @contextlib.contextmanager
 def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator[None]:
-    """Where no label is obvious, end the error with a command to paste."""
+    """If no column is the obvious label, add to the error the same command with a label."""
     from shardify._resolve.labels.choice import NoLabelError
 
     try:
         yield
     except NoLabelError as error:
         typed = ["shardify", *words]
-        for name, value in given(options).items():
+        for name, value in typed_options(options).items():
             for item in value if isinstance(value, tuple) else [value]:
                 typed += [flag_of(name)] if item is True else [flag_of(name), item]
         typed += ["--label", error.candidates[0]] if error.candidates else ["--no-label"]
@@ -40,6 +41,7 @@ def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator
 
 
 def _closing_summary(out: str) -> None:
+    """Print what the finished shard set holds, and a line of Python that loads it."""
     from shardify._review.summary import as_text, summarize
     from shardify._store.shard_set import catalog_of, open_shards
 
@@ -64,10 +66,10 @@ def convert(paths: Sequence[str], dry_run: bool, quiet: bool, **options: Any) ->
     from shardify._cli.reviewing import show_preview
 
     inputs, out = _inputs_and_out(paths)
-    with speaking(quiet), _suggesting_label(paths, options):
+    with print_messages(quiet), _suggesting_label(paths, options):
         if dry_run:
-            sys.exit(show_preview(_convert.preview(inputs, out, **given(options)), False))
-        _convert.convert(inputs, out, quiet=quiet, **given(options))
+            sys.exit(show_preview(_convert.preview(inputs, out, **typed_options(options)), False))
+        _convert.convert(inputs, out, quiet=quiet, **typed_options(options))
     if not quiet:
         _closing_summary(out)
 
@@ -82,11 +84,11 @@ def stats(out: str, batch: str | None) -> None:
 
     Without them, each process that asks for variable genes or medians computes its own.
     """
-    from shardify._convert import target_of
+    from shardify._write.output_folder import OutputFolder
     from shardify._write.statistics import store_statistics
 
-    with speaking(quiet=True):
-        store_statistics(target_of(out), batch)
+    with print_messages(quiet=True):
+        store_statistics(OutputFolder(out), batch)
     click.echo(f"Stored gene statistics in {out}")
 
 
@@ -94,20 +96,23 @@ def stats(out: str, batch: str | None) -> None:
 @_paths
 @conversion_options
 def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
-    """Plan a conversion, for `shardify task` to carry out. --memory and --jobs are each task's."""
-    from shardify._convert import config_path, given_options, target_of
-    from shardify._write.start import start
+    """Plan a conversion, for `shardify task` to carry out.
+
+    --memory and --jobs apply to each job of the array.
+    """
+    from shardify._write import planning
+    from shardify._write.output_folder import OutputFolder
+    from shardify._write.preflight import Request
 
     inputs, out = _inputs_and_out(paths)
-    target, chosen = target_of(out), given_options(config, given(options))
-    if chosen.get("scheduler"):
+    output, request = OutputFolder(out), Request.of(inputs, config, typed_options(options))
+    if request.options.run.scheduler:
         raise click.UsageError("--scheduler is for `shardify convert`. A job array needs none.")
     typed = options | {"config": config}
-    with speaking(), _suggesting_label(["plan", *paths], typed), target.held():
-        job = start(target, inputs, chosen, config_path(config)).job
-    click.echo(
-        f"Planned {len(job.preparations):,} prepare and {len(job.stretches):,} encode tasks."
-    )
+    with print_messages(), _suggesting_label(["plan", *paths], typed), output.locked():
+        job = planning.plan(request, output).job
+    prepare = counted(len(job.preparations), "prepare task")
+    click.echo(f"Planned {prepare} and {counted(len(job.row_ranges), 'encode task')}.")
     click.echo("Run each pass for every I from 0 to N - 1, and let it end before the next:")
     for stage in ["prepare"] * bool(job.preparations) + ["encode", "write"]:
         click.echo(f"  shardify task {shlex.quote(out)} {stage} --index I --of N")
@@ -118,35 +123,35 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
 @click.argument("out")
 @click.argument("stage", type=click.Choice(["prepare", "encode", "layout", "write"]))
 @click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This share, from 0.")
-@click.option("--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="All shares.")
+@click.option("--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="The number of shares.")
 def task(out: str, stage: str, index: int, shares: int) -> None:
     """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again.
 
-    `layout` is optional. It does alone the step that needs most memory, which otherwise the first
-    write task does while the others wait.
+    `layout` is the step that needs most memory, and one job runs it. If you leave it out, the
+    first write task runs it while the others wait.
     """
-    from shardify._convert import target_of
+    from shardify._write.output_folder import OutputFolder
     from shardify._write.conversion import Conversion
 
     if index >= shares:
         raise click.UsageError(f"--index counts from 0, so it must be below --of {shares}.")
-    target = target_of(out)
-    with speaking(), target.held(shared=True):
-        conversion = Conversion.reopen(target)
-        conversion.run(stage, None, conversion.job.jobs, False, slice(index, None, shares))
+    output = OutputFolder(out)
+    with print_messages(), output.locked(shared=True):
+        conversion = Conversion.reopen(output)
+        conversion.run_pass(stage, None, conversion.job.jobs, False, slice(index, None, shares))
 
 
 @click.command(short_help="Job arrays, step 3: publish the shard set.")
 @click.argument("out")
 def finish(out: str) -> None:
     """Write the index and the manifest, once every task in OUT has run."""
-    from shardify._convert import target_of
+    from shardify._write.output_folder import OutputFolder
     from shardify._write.conversion import Conversion
 
-    target = target_of(out)
-    with speaking(), target.held():
-        Conversion.reopen(target).finish()
+    output = OutputFolder(out)
+    with print_messages(), output.locked():
+        Conversion.reopen(output).finish()
     _closing_summary(out)
 
 
-OTHERS = [stats, plan, task, finish]
+OTHER_COMMANDS = [stats, plan, task, finish]

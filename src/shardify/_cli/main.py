@@ -1,4 +1,7 @@
-"""The `shardify` command. Each subcommand imports what it needs when it runs."""
+"""The `shardify` command: it picks the subcommand, and turns errors into one-line messages.
+
+Each subcommand imports what it needs only when it runs, so that `--help` is quick.
+"""
 
 import difflib
 import io
@@ -10,7 +13,7 @@ from typing import NoReturn
 import click
 
 from shardify._cli import converting, reviewing
-from shardify._cli.parts import format_groups
+from shardify._cli.common import format_groups
 from shardify._core.errors import ShardifyError
 from shardify._core.system_errors import TemporaryError, permission_message, raise_if_temporary
 
@@ -24,8 +27,8 @@ Examples:
 """
 
 
-class _Shardify(click.Group):
-    """Takes a first word that is no command as the start of `convert`."""
+class _DefaultToConvert(click.Group):
+    """A group of commands in which `convert` is the default, and need not be typed."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
@@ -37,7 +40,7 @@ class _Shardify(click.Group):
         return super().parse_args(ctx, args or ["--help"])
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(self.commands)  # In our order, where click would sort them.
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("shardify", "INPUT... OUT [OPTIONS]")
@@ -49,8 +52,8 @@ class _Shardify(click.Group):
 
 
 @click.group(
-    cls=_Shardify,
-    commands=[converting.convert, *reviewing.COMMANDS, *converting.OTHERS],
+    cls=_DefaultToConvert,
+    commands=[converting.convert, *reviewing.COMMANDS, *converting.OTHER_COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=_EXAMPLES,
 )

@@ -1,4 +1,4 @@
-"""The commands that only read."""
+"""The commands that only read a shard set: inspect, verify, export, report and bench."""
 
 import json
 import sys
@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardify._cli.parts import (
+from shardify._cli.common import (
     GroupedCommand,
     conversion_options,
-    given,
+    typed_options,
     json_option,
     quiet_option,
-    speaking,
+    print_messages,
 )
 from shardify._core.errors import InputError
 from shardify._core.options import flag_of
+from shardify._core.units import counted
 
 if TYPE_CHECKING:
     from shardify._store.shard_set import ShardSet
@@ -39,15 +40,14 @@ def show_preview(preview: dict[str, Any], as_json: bool) -> int:
     return 1 if preview["problems"] else 0
 
 
-def _new_file(name: str, overwrite: bool, shards: "ShardSet") -> Path:
-    """Where to write something made from `shards`."""
+def _checked_path(name: str, overwrite: bool, shards: "ShardSet") -> Path:
+    """Return the path for a file made from `shards`, or raise if it must not be written."""
     from shardify._store.shard_set import catalog_of
     from shardify._write.protection import check_is_not_part_of
 
     path = Path(name)
-    check_is_not_part_of(
-        path, Path(shards.path.removeprefix("file://")), catalog_of(shards).manifest
-    )
+    root = Path(shards.path.removeprefix("file://"))
+    check_is_not_part_of(path, root, catalog_of(shards).manifest)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{name} cannot be written. Name a file in a folder that exists.")
     if path.exists() and not overwrite:
@@ -69,17 +69,16 @@ def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
     if len(paths) > 1 or not is_shard_set(paths[0]):
         from shardify._convert import preview
 
-        with speaking():
-            sys.exit(show_preview(preview(list(paths), None, **given(options)), as_json))
-    if typed := list(given(options)):
+        with print_messages():
+            sys.exit(show_preview(preview(list(paths), None, **typed_options(options)), as_json))
+    if typed := list(typed_options(options)):
         raise click.UsageError(f"{flag_of(typed[0])} is for inputs, and this is a shard set.")
     shards = open_shards(paths[0])
     summary = summarize(catalog_of(shards).manifest)
-    click.echo(
-        json.dumps(summary, indent=2)
-        if as_json
-        else f"{shards.path}\n{as_text(summary, table=True)}"
-    )
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+    else:
+        click.echo(f"{shards.path}\n{as_text(summary, table=True)}")
 
 
 @click.command(short_help="Check every byte of a shard set.")
@@ -94,9 +93,8 @@ def verify(out: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"ok": not damaged, "files": checked, "damaged": damaged}, indent=2))
     elif damaged:
-        click.echo(
-            "\n".join([*damaged.values(), f"Damaged: {len(damaged):,} of {checked:,} files."])
-        )
+        click.echo("\n".join(damaged.values()))
+        click.echo(f"Damaged: {len(damaged):,} of {counted(checked, 'file')}.")
     else:
         click.echo(f"All {checked:,} files of {storage.url()} are whole.")
     sys.exit(1 if damaged else 0)
@@ -112,10 +110,10 @@ def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
     from shardify._review.export import export
     from shardify._store.shard_set import open_shards
 
-    with speaking(quiet):
-        export(shards := open_shards(out), _new_file(file, overwrite, shards), quiet=quiet)
+    with print_messages(quiet):
+        export(shards := open_shards(out), _checked_path(file, overwrite, shards), quiet=quiet)
     if not quiet:
-        click.echo(f"Wrote {len(shards):,} cells to {file}")
+        click.echo(f"Wrote {counted(len(shards), 'cell')} to {file}")
 
 
 @click.command(short_help="Write one page of plots.")
@@ -127,8 +125,8 @@ def report(out: str, file: str, overwrite: bool) -> None:
     from shardify._review.report.writer import write_report
     from shardify._store.shard_set import open_shards
 
-    with speaking():
-        write_report(shards := open_shards(out), _new_file(file, overwrite, shards))
+    with print_messages():
+        write_report(shards := open_shards(out), _checked_path(file, overwrite, shards))
     click.echo(f"Wrote {file}")
 
 
@@ -145,8 +143,8 @@ def report(out: str, file: str, overwrite: bool) -> None:
     "--batch-size", type=click.IntRange(1), default=256, metavar="N", help="Default: 256."
 )
 def bench(out: str, seconds: float, batch_size: int) -> None:
-    """Load shuffled batches from OUT, cold and warm. It drops OUT's tars from the page cache."""
-    from shardify._bench import rates
+    """Time shuffled loading from OUT, cold and warm. This drops its tars from the page cache."""
+    from shardify._cli.bench import rates
     from shardify._store.shard_set import open_shards
 
     for title, rate in rates(open_shards(out), seconds, batch_size):

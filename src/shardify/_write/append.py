@@ -1,6 +1,10 @@
-"""What an append inherits, and what it may not change."""
+"""What an append takes from the shard set that it adds to, and what it may not change.
 
-from collections.abc import Sequence
+`duplicates` keeps it from storing the same samples again.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -16,15 +20,41 @@ from shardify._store.catalog import Catalog
 from shardify._store.manifest import Manifest, Part
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._store.tables import read_obs
-from shardify._write.options import Options, overlaid
+from shardify._write.options import Options, with_defaults
 
 _NOT_INHERITED = {"from_", "root", "labels", "allow_pickle", "skip_bad"}
-"""These describe particular files, or grant something that must be granted each time."""
+"""These options describe particular files, or give a permission that must be given each time."""
 
 
-def inherit(given: dict[str, Any], manifest: Manifest, out: Path) -> dict[str, Any]:
-    """The options given, and those of the last part wherever they add to them."""
-    defaults, recorded = Options().flat(), manifest.parts[-1].provenance["options"]
+def inherit_options(
+    options: Options, given_names: Collection[str], manifest: Manifest, out: Path
+) -> Options:
+    """Add the last part's options to the user's, unless the user's set or contradict them."""
+    given = {name: value for name, value in options.flat().items() if name in given_names}
+    recorded, defaults = manifest.parts[-1].provenance["options"], Options().flat()
+    _check_given_options(given, recorded, out)
+    inherited = {
+        name: value
+        for name, value in recorded.items()
+        if name not in _NOT_INHERITED and value != defaults.get(name, value)
+    }
+    if given.get("like"):
+        # No gene and no term will be added, so none needs a position or a place in a hierarchy.
+        for name in ("hierarchy", "add_term", "gene_positions"):
+            inherited.pop(name, None)
+    values = with_defaults(given, inherited)
+    if kept := [flag_of(name) for name in values if name not in given]:
+        note(f"Keeping the shard set's {', '.join(kept)}.")
+    if given.get("hierarchy"):
+        # A hierarchy for one column leaves those of the other columns in force.
+        values["hierarchy"] = pairs(inherited.get("hierarchy", ())) | pairs(given["hierarchy"])
+    merged = Options.of(**values)
+    inherited_files = named_files(merged).keys() - named_files(options).keys()
+    return replace(merged, inherited_files=tuple(sorted(inherited_files)))
+
+
+def _check_given_options(given: dict[str, Any], recorded: dict[str, Any], out: Path) -> None:
+    """Refuse or warn of options that do not do in an append what the user may expect."""
     if (like := given.get("like")) and like != recorded.get("like") and Path(like).resolve() != out:
         raise InputError(
             f"An append keeps the genes and classes of {out}, so it cannot be --like {like}. "
@@ -35,44 +65,32 @@ def inherit(given: dict[str, Any], manifest: Manifest, out: Path) -> dict[str, A
             f"The last conversion joined --labels {recorded['labels']}, and this one joins no "
             "table, so it takes the inputs' own obs. If they need a table too, give --labels."
         )
-    chosen = {
-        name: value
-        for name, value in recorded.items()
-        if name not in _NOT_INHERITED and value != defaults.get(name, value)
-    }
-    if given.get("like"):
-        # No gene and no term will be added, so there is nothing to place.
-        for name in ("hierarchy", "add_term", "gene_positions"):
-            chosen.pop(name, None)
     if (genes := given.get("genes")) and Path(genes).is_file():
         warn(
             f"An append keeps the genes of {out}, and adds none from --genes {genes}. To change "
             "them, convert everything again with --overwrite."
         )
-    merged = overlaid(chosen, given)
-    if taken := [flag_of(name) for name in merged if name not in given]:
-        note(f"Keeping the shard set's {', '.join(taken)}.")
-    if given.get("hierarchy"):
-        merged["hierarchy"] = pairs(chosen.get("hierarchy", ())) | pairs(given["hierarchy"])
-    inherited = named_files(Options.of(**merged)).keys() - named_files(Options.of(**given))
-    return merged | {"inherited_files": sorted(inherited)}
 
 
 def read_existing(out: Path, options: Options) -> Existing:
-    """What the resolver needs to know of the shard set."""
+    """Read what the resolver needs to know about the shard set in `out`."""
     shards = open_shards(out)
     catalog = catalog_of(shards)
     columns = ["_source", "_split", "_label", *options.splits.split_by, *options.splits.test_by]
     obs = read_obs(catalog, list(dict.fromkeys(columns)))
     findings = [part.provenance["findings"] for part in catalog.manifest.parts]
-    rolled_up = {old: new for own in findings for old, new in own.get("rolled_up", {}).items()}
+    rolled_up = {old: new for found in findings for old, new in found.get("rolled_up", {}).items()}
     inherits_renames = options.labels.rename_labels in options.inherited_files
     renames = _stored_renames(catalog, shards.schema) if inherits_renames else {}
     return Existing(shards.schema, obs, rolled_up, renames, findings[-1].get("file_digests", {}))
 
 
 def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
-    """From the last parts, as far back as they were made with the same table."""
+    """Rebuild what the last `--rename-labels` table did, in case the file is gone.
+
+    It looks at the last parts, as far back as they were made with that same table. A label that
+    they hold and did not rename maps to itself.
+    """
 
     def table_of(part: Part) -> tuple[str | None, str | None]:
         path = part.provenance["options"].get("rename_labels")
@@ -80,7 +98,7 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
 
     manifest = catalog.manifest
     path, digest = table_of(manifest.parts[-1])
-    same = ((path, digest), (path, None))
+    same = ((path, digest), (path, None))  # Earlier releases recorded no digest.
     parts = list(takewhile(lambda part: table_of(part) in same, reversed(manifest.parts)))
     columns = [column for column in manifest.label if column in schema.encoders]
     obs = read_obs(catalog, columns).tail(sum(part.samples for part in parts))
@@ -90,8 +108,11 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
     return renames
 
 
-def check_fields(fields: Sequence[Field], manifest: Manifest, out: str) -> None:
-    """Stored arrays keep their type, and members their names, since no tar is rewritten."""
+def check_fields(fields: Sequence[Field], manifest: Manifest, out: Path) -> None:
+    """Raise if the new inputs would change a stored field's member name or array type.
+
+    That would mean rewriting the tars, which an append never does.
+    """
     for old, new in zip(manifest.fields, fields, strict=False):
         if old.stem != new.stem:
             raise InputError(

@@ -1,4 +1,7 @@
-"""Hashes that tell whether a command, or a file that it reads, has changed."""
+"""Hashes that tell whether a command, or a file that it reads, has changed.
+
+A job saves them when it is planned. Its finished tasks are used again only while they still match.
+"""
 
 import hashlib
 import importlib.metadata
@@ -6,7 +9,7 @@ import json
 import os
 import socket
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,24 +20,25 @@ from shardify._sources.discover import describe
 from shardify._sources.hdf5_links import linked_files
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.sessions import SessionSource
-from shardify._store import manifest as names
+from shardify._store import manifest as manifests
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._write.options import Options
 
 
-class _Stamp(NamedTuple):
-    """The machine that looked at a source's files, and three hashes of what it saw.
+class _SourceFingerprint(NamedTuple):
+    """Four hashes, of what one machine sees of a source's files. No file's content is read.
 
     Attributes:
-        sizes: Of their names, sizes and modification times, which a faithful copy shares.
-        inodes: Of their inode numbers.
-        changes: Of their ctimes, which every write moves and no program can set back.
+        host: The machine's name.
+        sizes: The files' names, sizes and modification times, which a faithful copy shares.
+        inodes: Their inode numbers.
+        ctimes: Their ctimes, which every write moves and no program can set back.
     """
 
     host: str
     sizes: str
     inodes: str
-    changes: str
+    ctimes: str
 
 
 def of_json(content: Any) -> str:
@@ -42,31 +46,62 @@ def of_json(content: Any) -> str:
 
 
 def of_source(source: Source) -> str:
-    """Changes when any file that the source reads does."""
-    return ":".join(_of_files(files_read(source)))
+    """Return the four hashes of a `_SourceFingerprint`, joined by colons."""
+    sizes, inodes, ctimes = (hashlib.sha256() for _ in range(3))
+    for path in files_read(source):
+        try:
+            stat = os.stat(path)  # noqa: PTH116 (pathlib costs more than the stat)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        sizes.update(b"%b\0%d %d\0" % (os.fsencode(path), stat.st_size, stat.st_mtime_ns))
+        inodes.update(b"%d " % stat.st_ino)
+        ctimes.update(b"%d " % stat.st_ctime_ns)
+    hashes = [hashed.hexdigest()[:16] for hashed in (sizes, inodes, ctimes)]
+    return ":".join([of_json(socket.gethostname()), *hashes])
 
 
-def still_holds(stamp: str, source: Source) -> bool:
-    """Whether the source's files are as they were. Another machine may have its own copies."""
-    if stamp.count(":") != len(_Stamp._fields) - 1:
+def is_unchanged(source: Source, fingerprint: str) -> bool:
+    """Whether the source's files are as they were when `of_source` gave `fingerprint`."""
+    if fingerprint.count(":") != len(_SourceFingerprint._fields) - 1:
         return False  # Another release planned the job.
-    then, now = _Stamp(*stamp.split(":")), _of_files(files_read(source))
-    copies = now.host != then.host and now.inodes != then.inodes
-    return now.sizes == then.sizes if copies else now[1:] == then[1:]
+    then, now = (_SourceFingerprint(*text.split(":")) for text in (fingerprint, of_source(source)))
+    if now.host != then.host and now.inodes != then.inodes:
+        return now.sizes == then.sizes  # This machine has its own copies of the files.
+    return now == then._replace(host=now.host)
 
 
-def of_job(sources: Sequence[Source], stamps: Sequence[str], options: Options) -> str:
-    """The same only for the same command on unchanged files, on whichever machine it is given."""
-    # What a Python object yields depends on its code and its state, of which files tell nothing.
-    described = [describe(source) or uuid.uuid4().hex for source in sources]
-    files = [stamp.partition(":")[2] for stamp in stamps]
-    flat = options.flat(run=False) | {"append": options.run.append}
+def of_job(sources: Sequence[Source], source_fingerprints: Sequence[str], options: Options) -> str:
+    """Hash a whole command: shardify's version, the sources, the options, and all their files.
+
+    The machine's name is left out, so that a job can be resumed on another machine.
+    """
+    # Nothing shows that a Python object is unchanged, so it gets a random value.
+    descriptions = [describe(source) or uuid.uuid4().hex for source in sources]
+    files = [fingerprint.partition(":")[2] for fingerprint in source_fingerprints]
+    values = options.for_job() | {"append": options.run.append}
     version = importlib.metadata.version("shardify")
-    return of_json([version, described, files, flat, list(_of_named_files(options))])
+    return of_json([version, descriptions, files, values, list(_of_option_files(options))])
+
+
+def _of_option_files(options: Options) -> Iterator[Any]:
+    """Hash the files that options name. They are small, so their whole content is read."""
+    like = options.genes.like
+    if like and "://" in like and not options.run.append:
+        yield catalog_of(open_shards(like)).manifest.to_bytes().decode()
+    for name in options.files():
+        # An append takes its schema from the shard set itself, whose manifest it will replace.
+        if options.run.append and name == like:
+            continue
+        path = Path(name, manifests.NAME) if Path(name).is_dir() else Path(name)
+        if not path.is_file():
+            yield uuid.uuid4().hex  # A pipe may give something else each time.
+            continue
+        with path.open("rb") as file:
+            yield path.stat().st_mtime_ns, hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def files_read(source: Source) -> Iterator[str | Path]:
-    """`files()`, and the files that a list, a folder, a zarr store or an HDF5 link stands for."""
+    """Yield `source.files()`, and the files behind a list, a folder, a zarr or an HDF5 link."""
     if isinstance(source, FilesSource):
         yield from (path for path in source.files() if not path.is_dir())
         yield from source.sample_files()
@@ -83,40 +118,9 @@ def files_read(source: Source) -> Iterator[str | Path]:
 
 
 def files_under(folder: Path) -> Iterator[str]:
-    """All of them, in a fixed order. Links are followed, but into each folder only once."""
+    """Yield every file in a fixed order. Links are followed, but each folder is entered once."""
     seen = set()
     for top, folders, files in os.walk(folder, followlinks=True):
         seen.add(os.path.realpath(top))
         folders[:] = sorted(f for f in folders if os.path.realpath(Path(top, f)) not in seen)
         yield from (f"{top}{os.sep}{name}" for name in sorted(files))
-
-
-def _of_files(paths: Iterable[str | Path]) -> _Stamp:
-    sizes, inodes, changes = (hashlib.sha256() for _ in range(3))
-    for path in paths:
-        try:
-            stat = os.stat(path)  # noqa: PTH116 (pathlib costs more than the stat)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        sizes.update(b"%b\0%d %d\0" % (os.fsencode(path), stat.st_size, stat.st_mtime_ns))
-        inodes.update(b"%d " % stat.st_ino)
-        changes.update(b"%d " % stat.st_ctime_ns)
-    hashes = (hashed.hexdigest()[:16] for hashed in (sizes, inodes, changes))
-    return _Stamp(of_json(socket.gethostname()), *hashes)
-
-
-def _of_named_files(options: Options) -> Iterator[Any]:
-    """They are small enough to be known by their content."""
-    like = options.genes.like
-    if like and "://" in like and not options.run.append:
-        yield catalog_of(open_shards(like)).manifest.to_bytes().decode()
-    for name in options.files():
-        # An append takes its schema from the set itself, whose manifest it is about to replace.
-        if options.run.append and name == like:
-            continue
-        path = Path(name, names.NAME) if Path(name).is_dir() else Path(name)
-        if not path.is_file():
-            yield uuid.uuid4().hex  # A pipe may give anything.
-            continue
-        with path.open("rb") as file:
-            yield path.stat().st_mtime_ns, hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,10 +1,19 @@
-"""A conversion, written down so that any process can run any of its tasks."""
+"""A job: a planned conversion, saved in files so that any process can run any of its tasks.
+
+    OUT/.shardify/job.json      the `Job`
+    OUT/.shardify/JOB/*.npy     arrays that tasks read (`save_array`)
+    OUT/.shardify/JOB/done/     a result file for each finished task (`save_result`)
+    OUT/.shardify/JOB/staged/   finished files that wait to be published
+    SPILL/                      the spill, and the scratch files of the prepare pass
+
+SPILL is a folder inside OUT/.shardify, or inside the folder that `--tmp` names.
+"""
 
 import json
 import threading
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +22,47 @@ import numpy as np
 from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 from shardify._sources.base import Source, Workspace
-from shardify._write.files import flush_folder, replacing, write_bytes
-from shardify._write.target import WORK
+from shardify._store import manifest as manifests
+from shardify._write.options import Options
+from shardify._write.output_folder import WORK_FOLDER, create_file, flush_folder, write_bytes
 
 PASSES = ("prepare", "encode", "write")
 JOB_FILE = "job.json"
 
+HINTS = "hints"
+"""A job's array with the likely position of each input row, or -1 if the row is already dropped.
+
+Filters on the matrix can still drop rows, so the real positions are known only after encoding.
+"""
+
+_JSON_KEYS = {"fingerprints": "stamps", "row_ranges": "stretches"}
+"""The attributes of `Job` that have another name in the job file."""
+
 
 @dataclass(frozen=True)
 class Job:
-    """The contents of `job.json`.
+    """The contents of `job.json`. Sources are numbered in the order of the inputs.
 
     Attributes:
-        name: Of its own folders. No other job has it, so a task that outlives its job, as on a
-            cluster, spoils nothing.
-        key: A hash of the inputs' stamps, and of the options that bear on the bytes.
-        base: The parts that were in the folder when the job was planned.
-        sources: What reopens each source, or None where only this process has it.
-        stamps: For each source, what `stamps.of_source` gave when the job was planned.
-        maps: For each source, the number of each sparse field's column map.
-        memory: Bytes for one task.
-        preparations: `(source, number)` for each task of the first pass.
-        stretches: For each task of the second, the `(source, start, stop)` that it encodes.
-        manifest: The text of the manifest to publish, once every task has finished.
+        out: The output folder.
+        spill: The folder for this job's spill.
+        name: The name of the job's own folders. No other job has it, so a task that outlives its
+            job, as can happen on a cluster, cannot spoil a later job.
+        key: The fingerprint of the command, from `fingerprints.of_job`.
+        base: The ids of the parts that were in the output folder when the job was planned.
+        options: The conversion's options. Of the group `run`, only `append` is saved.
+        skipped: Why each input that `--skip-bad` left out could not be read.
+        sources: What reopens each source, or None for one that only the planning process has.
+        fingerprints: The fingerprint of each source's files when the job was planned.
+        sizes: The number of samples in each source.
+        maps: For each source and sparse field, the N of the array `map-N` with its column map.
+        fields: The fields of the shard set.
+        width: The number of genes, or 0 if the samples are not cells.
+        memory: The bytes that one task may use.
+        jobs: The number of tasks that one process runs at once.
+        preparations: For each prepare task, its source and its number among that source's tasks.
+        row_ranges: For each encode task, the `(source, start, stop)` ranges that it encodes.
+        manifest: The text of the manifest to publish. It is None until every task has finished.
     """
 
     out: str
@@ -43,11 +70,10 @@ class Job:
     name: str
     key: str
     base: list[str]
-    options: dict[str, Any]
-    append: bool
+    options: Options
     skipped: dict[str, str]
     sources: list[dict[str, Any] | None]
-    stamps: list[str]
+    fingerprints: list[str]
     sizes: list[int]
     maps: list[dict[str, int]]
     fields: tuple[Field, ...]
@@ -55,90 +81,106 @@ class Job:
     memory: int
     jobs: int
     preparations: list[tuple[int, int]]
-    stretches: list[list[tuple[int, int, int]]]
+    row_ranges: list[list[tuple[int, int, int]]]
     manifest: str | None = None
 
     @property
     def work(self) -> Path:
-        return Path(self.out) / WORK / self.name
+        return Path(self.out) / WORK_FOLDER / self.name
 
     @property
     def staged(self) -> Path:
-        """Finished files wait here, under the paths that they will have."""
+        """The folder where finished files wait, under the relative paths that they will have."""
         return self.work / "staged"
 
     def workspace(self, source: int) -> Workspace:
-        """Reading gets half of a task's memory."""
+        """Return what a source may use while reading: half a task's memory, and a folder."""
         return Workspace(self.memory // 2, Path(self.spill) / f"source-{source}")
 
+    def is_published(self) -> bool:
+        """Whether the output folder's manifest is already the one that this job makes."""
+        path = Path(self.out) / manifests.NAME
+        return bool(self.manifest and path.exists() and path.read_bytes() == self.manifest.encode())
+
     def save(self) -> None:
-        write_bytes(self.work.parent / JOB_FILE, json.dumps(asdict(self)).encode(), durable=True)
+        content = {_JSON_KEYS.get(name, name): value for name, value in asdict(self).items()}
+        content |= {"options": self.options.for_job(), "append": self.options.run.append}
+        write_bytes(self.work.parent / JOB_FILE, json.dumps(content).encode())
         flush_folder(self.work.parent)
 
     @classmethod
     def load(cls, out: Path) -> "Job | None":
-        """None unless there is a job that was planned in this very folder."""
+        """Return the job in `out`, or None if it has none or was copied from another folder."""
         try:
-            content = json.loads((out / WORK / JOB_FILE).read_bytes())
-            job = cls(**content | {"fields": tuple(map(Field.from_json, content["fields"]))})
+            content = json.loads((out / WORK_FOLDER / JOB_FILE).read_bytes())
+            content["fields"] = tuple(map(Field.from_json, content["fields"]))
+            content["options"] = Options.of(**content["options"], append=content.pop("append"))
+            renamed = {name: content.pop(key) for name, key in _JSON_KEYS.items()}
+            job = cls(**content, **renamed)
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
             return None
         return job if job.out == str(out) else None
 
     def save_array(self, name: str, array: np.ndarray) -> None:
-        with replacing(self.work / f"{name}.npy", durable=True) as stream:
+        with create_file(self.work / f"{name}.npy") as stream:
             np.save(stream, array, allow_pickle=False)
 
-    def array(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+    def load_array(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """Read only `rows` of a saved array."""
         return np.array(np.load(self.work / f"{name}.npy", mmap_mode="r")[rows])
 
-    def result_path(self, stage: str, task: int) -> Path:
-        # What `prepare` writes may be wiped with the spill, and then its record must go too.
-        folder = Path(self.spill) if stage == "prepare" else self.work
-        return folder / "done" / f"{stage}-{task}.npz"
+    def result_path(self, pass_name: str, task: int) -> Path:
+        # A prepare task's result lies beside its scratch files, so that wiping --tmp removes both.
+        folder = Path(self.spill) if pass_name == "prepare" else self.work
+        return folder / "done" / f"{pass_name}-{task}.npz"
 
-    def record(self, stage: str, task: int, **arrays: np.ndarray) -> None:
-        """Mark a task as finished."""
-        with replacing(self.result_path(stage, task)) as stream:
+    def save_result(self, pass_name: str, task: int, **arrays: np.ndarray) -> None:
+        """Mark a task as finished, and save the arrays that later steps need from it."""
+        with create_file(self.result_path(pass_name, task), durable=False) as stream:
             np.savez(stream, **arrays)  # type: ignore[arg-type]
 
-    def result(self, stage: str, task: int) -> dict[str, np.ndarray] | None:
-        """None if the task is not finished, or if a power cut has torn its record."""
+    def load_result(self, pass_name: str, task: int) -> dict[str, np.ndarray] | None:
+        """Return a task's result, or None if it is missing or a power cut left it incomplete."""
         try:
-            with self.result_path(stage, task).open("rb") as stream, np.load(stream) as arrays:
+            with self.result_path(pass_name, task).open("rb") as stream, np.load(stream) as arrays:
                 return dict(arrays)
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return None
 
-    def finished(self, stage: str, task: int) -> dict[str, np.ndarray]:
-        result = self.result(stage, task)
+    def require_result(self, pass_name: str, task: int) -> dict[str, np.ndarray]:
+        result = self.load_result(pass_name, task)
         if result is None:
             raise InputError(
-                f"Task {task} of the {stage} pass in {self.out} has not finished. "
-                f"Run `shardify task {self.out} {stage}` first."
+                f"Task {task} of the {pass_name} pass in {self.out} has not finished. "
+                f"Run `shardify task {self.out} {pass_name}` first."
             )
         return result
 
 
 class Stopped(Exception):
-    """Another task has failed, or the user has interrupted."""
+    """Ends a task early, because another task has failed or the user has interrupted."""
 
 
 @dataclass
 class Task:
-    """One repeatable piece of a pass."""
+    """One piece of a pass. `sources` holds the sources that it reads, by their numbers."""
 
     job: Job
-    stage: str
+    pass_name: str
     number: int
     sources: Mapping[int, Source]
-    stop: threading.Event | None = field(default=None, compare=False)
+    stop: threading.Event | None = None
 
-    def check(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stop and self.stop.is_set():
             raise Stopped
 
 
-def first_rows(sizes: Sequence[int]) -> np.ndarray:
-    """The input row at which each source starts, and the number of all rows."""
+def edges_of(sizes: Sequence[int]) -> np.ndarray:
+    """Return where consecutive items start, and then their end: [3, 2] gives [0, 3, 5]."""
     return np.cumsum([0, *sizes], dtype=np.int64)
+
+
+def rows_per_source(rows: np.ndarray, sizes: Sequence[int]) -> list[int]:
+    """Count how many of the ascending input `rows` fall in each source, given their `sizes`."""
+    return np.diff(rows.searchsorted(edges_of(sizes))).tolist()

@@ -1,10 +1,13 @@
-"""Every option of a conversion, declared once for the CLI, the config file and `convert`.
+"""The options of a conversion, and how they are read from arguments and from a config file.
 
-This module imports nothing heavy, because `--help` is built from it.
+Each option is declared once, in a group, for the command line, the config file and `convert`.
+The groups about inputs, labels, genes, filters and splits are declared by the layers that use
+them. This module imports nothing heavy at the top, because `--help` is built from it.
 """
 
 import contextlib
 import os
+import tomllib
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
@@ -13,9 +16,10 @@ from typing import Any
 from shardify._core import parsers
 from shardify._core.errors import InputError, suggest
 from shardify._core.options import OptionGroup, declare_flag, declare_option, pairs
-from shardify._resolve.options import (
-    ResolveOptions,
-)
+from shardify._resolve.options import ResolveOptions
+
+_PASTED_CHARACTERS = "\xa0\u2018\u2019\u201c\u201d"
+"""The non-breaking space and the curly quotes that come with text from a word processor."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,10 @@ class OutputOptions(OptionGroup):
         None,
         parsers.choice("plain", "packed"),
         "plain|packed",
-        "plain (default) needs no decoder; packed is a third of the size.",
+        "packed (recommended) is a third of the size. plain (default) reads without shardify.",
     )
     shard_size: int = declare_option(
-        256_000_000, parsers.size("10KB"), "SIZE", "The largest tar. Default: 256MB."
+        256_000_000, parsers.size("10KB"), "SIZE", "The largest size of a tar. Default: 256MB."
     )
     seed: int = declare_option(
         0, parsers.whole(0), "N", "Seeds the splits and the stored order. Default: 0."
@@ -40,16 +44,16 @@ class OutputOptions(OptionGroup):
 class RunOptions(OptionGroup):
     """Running"""
 
-    overwrite: bool = declare_flag("Replace the shard set in OUT, once the new one is whole.")
+    overwrite: bool = declare_flag("Replace the shard set in OUT, once the new one is complete.")
     append: bool = declare_flag("Add the inputs to the shard set in OUT.")
     jobs: int | None = declare_option(
-        None, parsers.whole(1), "N", "Threads. Default: every usable core."
+        None, parsers.whole(1), "N", "The number of threads. Default: every usable core."
     )
     memory: int = declare_option(
-        2_000_000_000, parsers.size("500MB"), "SIZE", "The budget. Default: 2GB."
+        2_000_000_000, parsers.size("500MB"), "SIZE", "The memory budget. Default: 2GB."
     )
     tmp: str | None = declare_option(
-        None, parsers.text, "DIR", "Where to spill. Default: inside OUT."
+        None, parsers.text, "DIR", "The folder for temporary files. Default: inside OUT."
     )
     scheduler: str | None = declare_option(
         None, parsers.text, "ADDRESS", "Run on this Dask scheduler."
@@ -62,72 +66,124 @@ class RunOptions(OptionGroup):
 
 @dataclass(frozen=True)
 class Options(ResolveOptions):
-    """All groups. Only `run` has no bearing on the bytes that are written."""
+    """All the groups of options. The manifest records every group except `run`."""
 
     output: OutputOptions = field(default_factory=OutputOptions)
     run: RunOptions = field(default_factory=RunOptions)
 
     @classmethod
     def groups(cls) -> Iterator[tuple[str, Any]]:
+        """Yield the name and the class of each group."""
         return ((g.name, g.default_factory) for g in fields(cls) if g.name != "inherited_files")
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
+        """Return the declaration of every option, by its name."""
         return {option.name: option for _, group in cls.groups() for option in fields(group)}
 
     @classmethod
-    def of(cls, *, inherited_files: Any = (), **flat: Any) -> "Options":
-        """Build from options by their own names, as `convert` takes them."""
-        for name in sorted(flat.keys() - cls.declared().keys()):
+    def of(cls, *, inherited_files: Any = (), **values: Any) -> "Options":
+        """Parse options that are given by name, as `convert` takes them, into their groups."""
+        if unknown := sorted(values.keys() - cls.declared().keys()):
+            name = unknown[0]
             raise InputError(f"There is no option {name!r}. {suggest(name, cls.declared())}")
-        return cls(
-            inherited_files=tuple(inherited_files),
-            **{
-                name: group(**{o.name: flat[o.name] for o in fields(group) if o.name in flat})
-                for name, group in cls.groups()
-            },
-        )
+        groups = {
+            name: group(**{o.name: values[o.name] for o in fields(group) if o.name in values})
+            for name, group in cls.groups()
+        }
+        return cls(inherited_files=tuple(inherited_files), **groups)
 
     def flat(self, *, run: bool = True) -> dict[str, Any]:
-        """The inverse of `of`, fit for JSON."""
+        """Return each option's value by its name, ready for JSON, with or without `run`."""
         groups = [getattr(self, name) for name, _ in self.groups() if run or name != "run"]
         values = {o.name: getattr(group, o.name) for group in groups for o in fields(group)}
-        if self.inherited_files:
-            values["inherited_files"] = self.inherited_files
         return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
 
+    def for_job(self) -> dict[str, Any]:
+        """Return the options as a job file holds them. `of` reads them back."""
+        inherited = {"inherited_files": self.inherited_files} if self.inherited_files else {}
+        return self.flat(run=False) | inherited
+
     def files(self) -> list[str]:
-        """The tables, annotations and schemas that options name, and that exist."""
-        labels, genes = self.labels, self.genes
-        named = [labels.labels, labels.rename_labels, genes.like, *genes.gene_positions]
-        named += pairs(labels.hierarchy).values()
-        if (genes.genes or "").lower() not in ("union", "intersection"):
-            named.append(genes.genes)
-        return [name for name in named if name and os.path.exists(_absolute(name))]  # noqa: PTH110
+        """Return the files and folders that the options name, and that exist."""
+        return [path for _, path in self.named_paths() if _existing(path)]
 
-    def anchored(self) -> "Options":
-        """With `files` as absolute paths."""
-        paths, flat = {name: _absolute(name) for name in self.files()}, self.flat()
-        for name in ("labels", "rename_labels", "like", "genes"):
-            flat[name] = paths.get(flat[name], flat[name])
-        flat["gene_positions"] = [paths.get(name, name) for name in self.genes.gene_positions]
-        hierarchy = pairs(self.labels.hierarchy)
-        flat["hierarchy"] = {column: paths.get(name, name) for column, name in hierarchy.items()}
-        return Options.of(**flat)
+    def with_absolute_paths(self) -> "Options":
+        """Make `files` absolute, so that a task or a later append may run in any folder."""
+        values = self.flat()
+        for name in dict(self.named_paths()):
+            value = values[name]
+            if isinstance(value, str):
+                values[name] = _existing(value) or value
+            elif _takes_pairs(name):
+                values[name] = {key: _existing(path) or path for key, path in pairs(value).items()}
+            else:
+                values[name] = [_existing(path) or path for path in value]
+        return Options.of(**values)
 
 
-def _absolute(name: str) -> str:
-    """No shell expands a `~` that comes from Python, a config file or COL=FILE."""
-    return str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
+def _existing(name: str) -> str | None:
+    """Return the absolute path of `name`, or None if there is no such file or folder."""
+    # No shell expands a `~` that comes from Python, from a config file or from COL=FILE.
+    path = str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
+    return path if os.path.exists(path) else None  # noqa: PTH110
 
 
-def overlaid(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """The options `over`, and those `under` that they neither repeat nor conflict with."""
-    Options.of(**over)
-    merged = dict(over)
-    for name, value in under.items():
-        with contextlib.suppress(InputError):
-            if name not in over:
+def _takes_pairs(name: str) -> bool:
+    """Whether `name` is an option whose values have the form NAME=VALUE."""
+    option = Options.declared().get(name)
+    return option is not None and "=" in option.metadata["metavar"]
+
+
+def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Add to the `given` options each of `defaults` that they neither set nor conflict with."""
+    Options.of(**given)  # An error in these must be raised, and not taken for a conflict.
+    merged = dict(given)
+    for name, value in defaults.items():
+        if name not in given:
+            with contextlib.suppress(InputError):
                 Options.of(**merged, **{name: value})
                 merged[name] = value
     return merged
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Return the options in a TOML file. Relative paths in it start at the working folder."""
+    from shardify._tables.text import read_text
+
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        remedy = 'Write one option on each line, as in label = "cell_type"'
+        if set(text) & set(_PASTED_CHARACTERS):
+            remedy += ", and retype its curly quotes and non-breaking spaces as plain ones"
+        raise InputError(f"{path} is not valid TOML: {error}. {remedy}.") from None
+    values, declared = dict[str, Any](), Options.declared()
+    for key, value in _config_items(table):
+        name = _option_name(key)
+        if name not in declared:
+            raise InputError(f"{path}: there is no option {key!r}. {suggest(key, declared)}")
+        if name in values:
+            raise InputError(f"{path} gives {key!r} twice. Keep one.")
+        values[name] = value
+    try:
+        Options.of(**values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return values
+
+
+def _config_items(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the options of a config file, including those that a [section] groups."""
+    for key, value in table.items():
+        if isinstance(value, dict) and not _takes_pairs(_option_name(key)):
+            yield from value.items()
+        else:
+            yield key, value
+
+
+def _option_name(key: str) -> str:
+    """Turn a key such as `shard-size` or `--Shard-Size` into `shard_size`."""
+    name = key.strip().lstrip("-").lower().replace("-", "_")
+    return "from_" if name == "from" else name

@@ -1,140 +1,144 @@
-"""From sources and decisions to a job: its tasks and its memory."""
+"""Planning a conversion: carry on with the job in the output folder, or save a new job."""
 
+import shutil
 import uuid
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from shardify._core.cgroups import memory_limit
-from shardify._core.cores import usable_cores
-from shardify._core.errors import InputError, note, warn
-from shardify._core.units import in_bytes
+from shardify._core.atomic import TEMPORARIES
+from shardify._core.errors import note
 from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
-from shardify._sources.discover import Discovery, describe
-from shardify._store.codec.row_codec import MAX_WIDTH
-from shardify._write import disk, fingerprints
-from shardify._write.cuts import stored_order
-from shardify._write.job import Job, first_rows
-from shardify._write.options import Options
-from shardify._write.target import OutputFolder
+from shardify._sources.discover import describe
+from shardify._write import fingerprints, resources
+from shardify._write.conversion import Conversion
+from shardify._write.job import HINTS, JOB_FILE, Job, edges_of
+from shardify._write.output_folder import OutputFolder, part_ids
+from shardify._write.passes.tar_cuts import stored_order
+from shardify._write.preflight import Preflight, Request, checked_width
 
-_INTERPRETER = 350_000_000
-_LEAST_TASK_MEMORY = 100_000_000
-_MOST_TASK_MEMORY = 1_000_000_000
-_TASKS_A_JOB = 4
-_LIMIT_SHARE = 0.75
-"""Of the memory limit. The rest is for obs, which comes on top of the budget."""
+_TASKS_PER_THREAD = 4
+_MIN_TASK_BYTES = 4 << 20
 
 
-def _budget(options: Options) -> int:
-    """`--memory`, lowered to what this process may use unless the tasks run on a cluster."""
-    if options.run.scheduler:
-        return options.run.memory
-    allowed = max(int(memory_limit() * _LIMIT_SHARE), _INTERPRETER + _LEAST_TASK_MEMORY)
-    return min(options.run.memory, allowed)
+def plan(request: Request, output: OutputFolder) -> Conversion:
+    """Return the conversion that carries out `request`. The caller holds the folder's lock.
+
+    An unfinished job of another command is discarded only after the request has passed its
+    checks, so that a typing mistake does not cost the finished tasks.
+    """
+    old = Job.load(output.root)
+    published = old is not None and old.is_published()
+    preflight = Preflight(request, output, published=published)
+    sources, options = preflight.discovery.sources, preflight.options
+    source_fingerprints = [fingerprints.of_source(source) for source in sources]
+    is_same_command = old and old.key == fingerprints.of_job(sources, source_fingerprints, options)
+    if old and is_same_command and (published or _can_resume(old, output, preflight)):
+        note("Carrying on from the tasks that an earlier run finished.")
+        # A process that was killed leaves half-written files behind.
+        for path in [*old.work.rglob(TEMPORARIES), *Path(old.spill).rglob(TEMPORARIES)]:
+            path.unlink(missing_ok=True)
+        return Conversion(output, old, sources)
+
+    if published:
+        preflight.count_published_job()
+        sources = preflight.discovery.sources
+        source_fingerprints = [fingerprints.of_source(source) for source in sources]
+    resolver = preflight.resolve()
+    if old and not published:
+        cause = "An input or an option has changed"
+        if objects := [source.name for source in sources if describe(source) is None]:
+            cause = f"{objects[0]} is a Python object, which may have changed"
+        note(f"{cause} since the unfinished run, so this starts afresh.")
+    if old:
+        Conversion(output, old).discard()
+    output.clear_work(last=JOB_FILE)
+    shutil.rmtree(resources.spill_root(output, options.run), ignore_errors=True)
+    job = _new_job(output, preflight, resolver, source_fingerprints)
+    return Conversion(output, job, sources, resolver)
 
 
-def spare_memory(options: Options) -> int:
-    """What the budget leaves for tasks."""
-    return _budget(options) - _INTERPRETER
+def _can_resume(job: Job, output: OutputFolder, preflight: Preflight) -> bool:
+    """Whether a job of the same command still suits the output folder, --tmp and --memory."""
+    if job.base != part_ids(preflight.manifest):
+        return False
+    if job.manifest:
+        return True  # Every task has finished, so the spill and the memory no longer matter.
+    run = preflight.options.run
+    tmp_has_changed = run.tmp and Path(job.spill).parent != resources.spill_root(output, run)
+    return not tmp_has_changed and job.memory <= resources.memory_for_all_tasks(run)
 
 
-def _report_lowered_budget(options: Options) -> None:
-    budget, limit = _budget(options), memory_limit()
-    if budget == options.run.memory:
-        return
-    cause = f"This process may use {in_bytes(limit)} (the machine's memory, or a cgroup's limit)"
-    if budget > limit:
-        warn(f"{cause}, and converting needs {in_bytes(budget)}. If it is killed, allow it more.")
-    else:
-        note(f"{cause}, so --memory is lowered to {in_bytes(budget)}. The result is the same.")
-
-
-def threads_and_memory(options: Options, least: int = _LEAST_TASK_MEMORY) -> tuple[int, int]:
-    """How many tasks run at once if each needs `least` bytes, and the bytes for each."""
-    spare = spare_memory(options)
-    jobs = max(min(options.run.jobs or usable_cores(), spare // least), 1)
-    return jobs, min(spare // jobs, _MOST_TASK_MEMORY)
-
-
-def width_of(resolver: Resolver) -> int:
-    """The number of genes, once it is known to be within the limit."""
-    width = len(resolver.vocabulary.var) if resolver.vocabulary else 0
-    if width > MAX_WIDTH:
-        raise InputError(
-            f"{width:,} genes is past the limit of {MAX_WIDTH:,}. Choose with --genes."
-        )
-    return width
-
-
-def plan_job(
-    target: OutputFolder,
-    discovery: Discovery,
-    stamped: list[str],
-    resolver: Resolver,
-    options: Options,
-    base: list[str],
+def _new_job(
+    output: OutputFolder, preflight: Preflight, resolver: Resolver, source_fingerprints: list[str]
 ) -> Job:
-    """Decide the tasks, and save the job with what they read."""
-    sources, candidates = discovery.sources, resolver.candidates()
-    jobs, memory = threads_and_memory(options)
-    _report_lowered_budget(options)
-    width, name = width_of(resolver), f"job-{uuid.uuid4().hex[:12]}"
-    spill = disk.spill_folder(target, options) / name
-    needs = disk.needed(sources, resolver, options, memory)
-    disk.check([(spill, needs.spill), (target.root, needs.shards)])
+    """Decide the tasks, and save the job and the arrays that its tasks read."""
+    sources, options = preflight.discovery.sources, preflight.options
+    candidates = resolver.candidates()
+    threads, memory = resources.thread_count(options.run), resources.memory_per_task(options.run)
+    resources.report_lowered_budget(options.run)
+    width = checked_width(resolver)
+    preflight.check_disk(resources.estimate_disk(sources, resolver, options))
+
     hints = np.full(sum(resolver.sizes), -1, np.int64)
     hints[candidates.rows[stored_order(candidates)]] = np.arange(len(candidates.rows))
-    stretches = list(_stretches(sources, resolver.sizes, hints, jobs, memory))
-    needed = sorted({source for task in stretches for source, _, _ in task})
+    row_ranges = list(_encode_tasks(sources, resolver.sizes, hints, threads, memory))
+    used = sorted({source for task in row_ranges for source, _, _ in task})
+    # Sources with the same genes share one column map, which is saved only once.
     maps = resolver.vocabulary.maps if resolver.vocabulary else [{} for _ in sources]
-    distinct = {id(where): where for own in maps for where in own.values()}
+    distinct = {id(column_map): column_map for by_field in maps for column_map in by_field.values()}
     numbers = {identity: number for number, identity in enumerate(distinct)}
+    name = f"job-{uuid.uuid4().hex[:12]}"
     job = Job(
-        out=str(target.root),
-        spill=str(spill),
+        out=str(output.root),
+        spill=str(resources.spill_root(output, options.run) / name),
         name=name,
-        key=fingerprints.of_job(sources, stamped, options),
-        base=base,
-        options=options.flat(run=False),
-        append=options.run.append,
-        skipped=discovery.skipped,
+        key=fingerprints.of_job(sources, source_fingerprints, options),
+        base=part_ids(preflight.manifest),
+        options=options,
+        skipped=preflight.discovery.skipped,
         sources=[describe(source) for source in sources],
-        stamps=stamped,
+        fingerprints=source_fingerprints,
         sizes=[int(size) for size in resolver.sizes],
-        maps=[{name: numbers[id(where)] for name, where in own.items()} for own in maps],
+        maps=[{field: numbers[id(by_field[field])] for field in by_field} for by_field in maps],
         fields=tuple(resolver.fields),
         width=width,
         memory=memory,
-        jobs=jobs,
-        preparations=[(s, n) for s in needed for n in range(sources[s].preparations(memory // 2))],
-        stretches=stretches,
+        jobs=threads,
+        preparations=[(s, n) for s in used for n in range(sources[s].preparations(memory // 2))],
+        row_ranges=row_ranges,
     )
-    job.save_array("hints", hints)
-    for number, where in enumerate(distinct.values()):
-        job.save_array(f"map-{number}", np.array([where.targets, where.flags], np.int32))
+    job.save_array(HINTS, hints)
+    for number, column_map in enumerate(distinct.values()):
+        job.save_array(f"map-{number}", np.array([column_map.targets, column_map.flags], np.int32))
     job.save()
     return job
 
 
-def _stretches(
-    sources: Sequence[Source], sizes: Sequence[int], hints: np.ndarray, jobs: int, memory: int
+def _encode_tasks(
+    sources: Sequence[Source], sizes: Sequence[int], hints: np.ndarray, threads: int, memory: int
 ) -> Iterator[list[tuple[int, int, int]]]:
-    """Tasks of about equal input: large sources are cut, and small ones are grouped."""
-    nbytes, edges = [source.nbytes() + 1 for source in sources], first_rows(sizes)
-    goal = min(max(sum(nbytes) // (_TASKS_A_JOB * jobs), 4 << 20), memory * 3 // 2)
+    """Yield the `(source, start, stop)` ranges of each encode task.
+
+    Each task reads about `goal` bytes: large sources are cut, and small ones are grouped. A range
+    is left out if none of its rows can be kept.
+    """
+    nbytes, edges = [source.nbytes() + 1 for source in sources], edges_of(sizes)
+    goal = min(max(sum(nbytes) // (_TASKS_PER_THREAD * threads), _MIN_TASK_BYTES), memory * 3 // 2)
     task: list[tuple[int, int, int]] = []
-    load = 0.0
+    task_bytes = 0.0
     for number, (source, size) in enumerate(zip(sources, sizes, strict=True)):
         pieces = max(min(round(nbytes[number] / goal), size), 1) if source.seekable() else 1
         for piece in range(pieces):
             start, stop = size * piece // pieces, size * (piece + 1) // pieces
             if (hints[edges[number] + start : edges[number] + stop] >= 0).any():
                 task.append((number, int(start), int(stop)))
-                load += nbytes[number] / pieces
-            if load >= 0.6 * goal:
+                task_bytes += nbytes[number] / pieces
+            # Rounding can make a piece smaller than the goal, and it still gets its own task.
+            if task_bytes >= 0.6 * goal:
                 yield task
-                task, load = [], 0.0
+                task, task_bytes = [], 0.0
     if task:
         yield task

@@ -1,4 +1,4 @@
-"""The loader's and the disk's rates, on a user's own shards and machine."""
+"""`shardify bench`: the speed of the loader and of the disk, on the user's own shard set."""
 
 import os
 import time
@@ -18,7 +18,7 @@ _READ_BYTES = 8 << 20
 
 
 def rates(shards: ShardSet, seconds: float, batch_size: int) -> Iterator[tuple[str, str]]:
-    """A title and a rate for each measurement, which lasts `seconds` or an epoch."""
+    """Yield the title and the result of each measurement. One lasts `seconds`, or an epoch."""
     cells = catalog_of(shards).manifest.values is not None
     with warnings.catch_warnings(action="ignore", category=ShardifyWarning):
         loader: Any = wds_loader(
@@ -31,7 +31,10 @@ def rates(shards: ShardSet, seconds: float, batch_size: int) -> Iterator[tuple[s
         )
 
     def load(steps: int | None = None) -> tuple[int, str]:
-        """The same batches each time, so that a second call finds them in the page cache."""
+        """Load `steps` batches, or else for `seconds`. Return their number, and the rate as text.
+
+        Every call loads the same batches, so a second call finds them in the page cache.
+        """
         loader.set_epoch(0)
         before, start, samples, step = loader.reads.bytes, time.perf_counter(), 0, 0
         with closing(iter(loader)) as batches:
@@ -43,7 +46,7 @@ def rates(shards: ShardSet, seconds: float, batch_size: int) -> Iterator[tuple[s
         read = in_bytes((loader.reads.bytes - before) / elapsed)
         return step, f"{samples / elapsed:,.0f} samples a second, reading {read} a second"
 
-    load(1)  # Compiling is not what is being timed.
+    load(1)  # Compile the kernels before anything is timed.
     local = not is_url(shards.path)
     tars = [Path(url) for url in shards.urls("all")] if local else []
     cold = local and _evict(tars)
@@ -57,7 +60,7 @@ def rates(shards: ShardSet, seconds: float, batch_size: int) -> Iterator[tuple[s
 
 
 def _evict(files: list[Path]) -> bool:
-    """Drop them from the page cache, if the system has a way."""
+    """Drop the files from the page cache. Return False if the system cannot do that."""
     if not hasattr(os, "posix_fadvise"):
         return False
     for path in files:
@@ -67,6 +70,7 @@ def _evict(files: list[Path]) -> bool:
 
 
 def _sequential_rate(files: list[Path], seconds: float) -> float:
+    """Return the bytes a second at which the files are read, one after the other."""
     buffer, total, start = bytearray(_READ_BYTES), 0, time.perf_counter()
     for path in files:
         with path.open("rb", buffering=0) as stream:

@@ -1,10 +1,17 @@
-"""Sparse rows as an input holds them, to sorted, distinct, encoded rows over the vocabulary."""
+"""Encoding the rows of a sparse matrix, for `records`. One kernel does all of this for each row:
 
-from typing import NamedTuple
+1. Make the row canonical: sort its columns, sum repeated ones, and drop stored zeros.
+2. Measure it: its total, its number of genes, and its mitochondrial total.
+3. Map its columns to the vocabulary. That may drop or merge some, so step 1 may be repeated.
+4. Encode it with `row_codec`, in the narrowest type that holds its values.
+
+Indices are cast to unsigned types so that numba leaves out its handling of negative indices.
+"""
 
 import numpy as np
 
 from shardify._core.errors import InputError
+from shardify._core.units import counted
 from shardify._native.addresses import address_of
 from shardify._native.kernels import inner_kernel, kernel
 from shardify._native.row_order import SortScratch, sort_row, sort_scratch
@@ -14,16 +21,12 @@ from shardify._store.codec import row_codec
 from shardify._store.codec.pieces import Piece
 
 TOTAL, GENES, MITO, NONZEROS, NEEDS = range(5)
-"""Columns of `EncodedRows.facts`."""
-
-
-class EncodedRows(NamedTuple):
-    rows: Piece
-    facts: np.ndarray
+"""The columns of the measurements that `encode_rows` returns. See `records.info_dtype`."""
 
 
 @inner_kernel
 def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the columns ascend and no value is zero. Without early exits, the loops vectorise."""
     faults = False
     for i in range(len(columns) - 1):
         faults |= columns[i] >= columns[i + 1]
@@ -34,7 +37,7 @@ def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
 
 @inner_kernel
 def _total(values: np.ndarray) -> float:
-    """Four sums at once, which is faster, and in a fixed order, so the same on every machine."""
+    """Add up in four partial sums, for speed. Their order is fixed, so every machine agrees."""
     a = b = c = d = 0.0
     for i in range(len(values) // 4):
         j = np.uint64(4 * i)
@@ -46,10 +49,10 @@ def _total(values: np.ndarray) -> float:
 
 
 @inner_kernel
-def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, facts: np.ndarray) -> None:
-    """`flags` is empty where every column is a gene and none is to be told apart."""
+def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, measured: np.ndarray) -> None:
+    """Fill in TOTAL, GENES and MITO. Empty `flags` means all genes, and none mitochondrial."""
     total = mito = 0.0
-    others = 0
+    not_genes = 0
     if not len(flags):
         total = _total(values)
     for i in range(len(columns) if len(flags) else 0):
@@ -59,12 +62,13 @@ def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, facts: 
             if flag & MITOCHONDRIAL:
                 mito += values[i]
         else:
-            others += 1
-    facts[TOTAL], facts[GENES], facts[MITO] = total, len(columns) - others, mito
+            not_genes += 1
+    measured[TOTAL], measured[GENES], measured[MITO] = total, len(columns) - not_genes, mito
 
 
 @inner_kernel
 def _needs(values: np.ndarray, integers: bool) -> int:
+    """Return `row_codec`'s flags for the type that the values need. Small counts give 0."""
     unusual, n = False, len(values)
     for i in range(n):
         value = values[i]
@@ -74,14 +78,14 @@ def _needs(values: np.ndarray, integers: bool) -> int:
     if not unusual:
         return 0
     low = high = 0.0
-    whole = single = True
+    whole = fits_float32 = True
     for i in range(n):
         real = np.float64(values[i])
         low, high = min(low, real), max(high, real)
         whole &= integers or (real == np.floor(real) and abs(real) < 2.0**62)  # type: ignore[assignment]
         exact = abs(real) <= 2.0**24 if integers else np.float32(real) == real or real != real
-        single &= exact  # type: ignore[assignment]
-    return row_codec.needs_of(low, high, whole, single)
+        fits_float32 &= exact  # type: ignore[assignment]
+    return row_codec.needs_of(low, high, whole, fits_float32)
 
 
 @kernel
@@ -98,9 +102,13 @@ def _encode(
     sorting: SortScratch,
     out: np.ndarray,
     ends: np.ndarray,
-    facts: np.ndarray,
+    measured: np.ndarray,
 ) -> int:
-    """Return the first row with a column past `width`, or -1. No `targets` keeps the columns."""
+    """Encode the rows into `out`, and fill in where each ends and its measurements.
+
+    Return the first row that has a column outside the input's `width`, or -1 if none has. Empty
+    `targets` means that the input's columns are the vocabulary's already.
+    """
     at = address_of(out)
     for row in range(len(ends)):
         columns, values = (
@@ -115,7 +123,7 @@ def _encode(
         if not _is_canonical(columns, values):
             n = sort_row(columns, values, spare_columns, spare_values, sorting)
             columns, values = spare_columns[:n], spare_values[:n]
-        _measure(columns, values, flags, facts[row])
+        _measure(columns, values, flags, measured[row])
         if len(targets):
             n = 0
             for i in range(len(columns)):
@@ -129,48 +137,51 @@ def _encode(
             columns, values = spare_columns[:n], spare_values[:n]
         needs = _needs(values, integers)
         at = row_codec.encode_row(at, columns, values, row_codec.narrowest(needs))
-        ends[row], facts[row, NONZEROS], facts[row, NEEDS] = at - address_of(out), n, needs
+        ends[row], measured[row, NONZEROS], measured[row, NEEDS] = at - address_of(out), n, needs
     return -1
 
 
 def _as_int32(indices: np.ndarray) -> np.ndarray:
-    """Columns that do not fit stay out of range."""
+    """Convert to int32. An index that does not fit stays out of range, instead of wrapping."""
     if indices.dtype.itemsize < 4 or indices.dtype == np.int32:
         return indices.astype(np.int32, copy=False)
     return indices.astype(np.int64, copy=False).clip(-1, 2**31 - 1).astype(np.int32)
 
 
-def encode_rows(rows: SparseRows, where: ColumnMap, width: int, source: str) -> EncodedRows:
-    """Encode rows over `width` columns. Totals are taken before columns are dropped or merged."""
+def encode_rows(rows: SparseRows, column_map: ColumnMap, width: int, source: str) -> tuple[Piece, np.ndarray]:
+    """Return the encoded rows, over a vocabulary of `width` genes, and their measurements.
+
+    Totals are taken before any column is dropped or merged. `source` is the name for errors.
+    """
     indptr = np.ascontiguousarray(rows.indptr, np.int64)
     lengths = np.diff(indptr)
-    if indptr[0] < 0 or (lengths < 0).any() or indptr[-1] > min(map(len, rows[1:3])):
+    if indptr[0] < 0 or (lengths < 0).any() or indptr[-1] > min(len(rows.indices), len(rows.values)):
         raise InputError(f"{source} has row pointers that do not fit its values. Save it again.")
     data, integers = rows.values, rows.values.dtype.kind in "biu"
     if data.dtype == np.uint64 and data.max(initial=0) >= 2**63:
         raise InputError(f"{source} has values of 2**63 or more, which no stored type holds.")
     dtype = np.int64 if integers else np.float32 if data.dtype.itemsize <= 4 else np.float64
-    longest, reach = int(lengths.max(initial=0)) + 1, max(width, len(where.targets))
+    longest, max_width = int(lengths.max(initial=0)) + 1, max(width, len(column_map.targets))
     out = np.empty(row_codec.most_bytes(len(lengths), int(lengths.sum())), np.uint8)
-    ends, facts = np.empty(len(lengths), np.int64), np.empty((len(lengths), 5))
-    bad = _encode(
+    ends, measured = np.empty(len(lengths), np.int64), np.empty((len(lengths), 5))
+    bad_row = _encode(
         indptr,
         np.require(_as_int32(rows.indices), requirements=["C", "A", "W"]),
         np.require(data, dtype, ["C", "A", "W"]),
         integers,
-        len(where.targets),
-        where.targets[: 0 if where.keeps_columns else None],
-        where.flags[: 0 if where.all_alike else None],
+        len(column_map.targets),
+        column_map.targets[: 0 if column_map.keeps_columns else None],
+        column_map.flags[: 0 if column_map.all_alike else None],
         np.empty(longest, np.int32),
         np.empty(longest, dtype),
-        sort_scratch(reach, dtype),
+        sort_scratch(max_width, dtype),
         out,
         ends,
-        facts,
+        measured,
     )
-    if bad >= 0:
+    if bad_row >= 0:
         raise InputError(
-            f"{source} has a column index outside its {len(where.targets):,} genes, so its matrix "
-            "is damaged. Save or download it again."
+            f"{source} has a column index outside its {counted(len(column_map.targets), 'gene')}, so its "
+            "matrix is damaged. Save or download it again."
         )
-    return EncodedRows(Piece.of_ends(out, ends), facts)
+    return Piece.of_ends(out, ends), measured

@@ -1,0 +1,216 @@
+"""The encode pass, which writes every sample to the spill, and reading the spill back.
+
+A task turns its rows into records (see `records`) and writes them to one file, in segments that
+fit its memory. Each segment is sorted by the samples' likely positions (`job.HINTS`), so that the
+write pass gets the records of one tar in a few long reads. A wrong hint costs only speed.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from shardify._core.errors import DamageError, InputError, ShardifyError
+from shardify._core.units import counted
+from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
+from shardify._schema.fields import column_orders
+from shardify._store.codec.decode import SLACK
+from shardify._store.codec.pieces import Piece, join
+from shardify._store.storage import File, LocalStorage, Ranges
+from shardify._write.job import HINTS, Job, Task, edges_of
+from shardify._write.output_folder import create_file
+from shardify._write.passes.records import (
+    Records,
+    as_declared,
+    encode_block,
+    hash_records,
+    info_dtype,
+    reordered,
+)
+
+LOCATION = np.dtype(
+    [
+        ("row", "<i8"),  # The sample's row in the shard set.
+        ("offset", "<i8"),  # Where its record starts in the spill file.
+        ("digest", "<u8"),  # The hash of the record.
+        ("label", "<i4"),  # The code of its class.
+        ("task", "<i4"),  # The encode task whose spill file holds the record.
+        ("size", "<i4"),  # The record's size in bytes.
+    ]
+)
+"""Where a sample's record is in the spill, and what its tar needs besides the record."""
+
+_INFO_KEY = "facts"
+"""The name of the samples' info in an encode task's result file."""
+
+_MAX_SEGMENT_BYTES = 512 << 20
+_WRITE_BYTES = 2 << 20
+
+
+def slices_by_size(sizes: np.ndarray, limit: int) -> Iterator[slice]:
+    """Cut items into slices whose sizes add up to at most `limit`. A larger item stands alone."""
+    ends, start = sizes.cumsum(dtype=np.int64), 0
+    while start < len(sizes):
+        stop = max(int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def encode(task: Task) -> None:
+    """Spill the task's rows that may be kept. Their info, in input order, is its result."""
+    job = task.job
+    with create_file(_spill_file(job, task.number), durable=False) as stream:
+        writer = _SpillWriter(stream, min(job.memory // 3, _MAX_SEGMENT_BYTES))
+        for source, start, stop in job.row_ranges[task.number]:
+            first_row = int(edges_of(job.sizes)[source])
+            hints, done = job.load_array(HINTS, slice(first_row + start, first_row + stop)), 0
+            for records in _read_records(task, source, start, stop):
+                block_hints = hints[done : done + len(records.info)]
+                done += len(records.info)
+                if done <= len(hints):
+                    writer.add(records, block_hints)
+            if done != len(hints):
+                raise InputError(
+                    f"{task.sources[source].name} gave {counted(done, 'sample')} for rows "
+                    f"{start:,} to {stop:,}. Its data and its obs must have the same length."
+                )
+        writer.flush()
+    info = np.concatenate([np.empty(0, info_dtype(job.fields)), *writer.written_info])
+    job.save_result("encode", task.number, **{_INFO_KEY: info})
+
+
+def _read_records(task: Task, number: int, start: int, stop: int) -> Iterator[Records]:
+    """Read rows of source `number`, and encode them one block at a time."""
+    job, source = task.job, task.sources[number]
+    maps = {}
+    for field, map_number in job.maps[number].items():
+        targets, flags = job.load_array(f"map-{map_number}")
+        if job.options.filters.max_mito is None:
+            flags &= ~MITOCHONDRIAL  # Only that filter needs their sum, which costs time.
+        maps[field] = ColumnMap(targets, flags.astype(np.uint8))
+    declared = source.fields()
+    orders = column_orders(declared, job.fields)
+    for block in source.read(start, stop, job.workspace(number)):
+        task.raise_if_stopped()
+        ready = reordered(as_declared(block, declared, source.name), orders)
+        yield encode_block(ready, job.fields, maps, job.width, source.name)
+
+
+class _SpillWriter:
+    """Collects records in a buffer, and writes the buffer as one sorted segment when it is full."""
+
+    def __init__(self, stream: BinaryIO, capacity: int) -> None:
+        self._stream = stream
+        self._buffer = np.empty(capacity, np.uint8)
+        self._write_buffer = np.empty(_WRITE_BYTES, np.uint8)
+        self._used = 0
+        self._info: list[np.ndarray] = []
+        self._hints: list[np.ndarray] = []
+        self.written_info: list[np.ndarray] = []
+
+    def add(self, records: Records, hints: np.ndarray) -> None:
+        """Add the records whose hint is not -1."""
+        kept = np.flatnonzero(hints >= 0)
+        info, hints = records.info[kept], hints[kept]
+        size = int(info["size"].sum(dtype=np.int64))
+        if self._used + size > len(self._buffer):
+            self.flush()
+        if size > len(self._buffer):
+            self._buffer = np.empty(size, np.uint8)
+        joined = join([piece.take(kept) for piece in records.pieces], self._buffer[self._used :])
+        # The offsets count from the start of the buffer, until `flush` moves them to the file.
+        info["digest"], info["offset"] = hash_records(joined), joined.starts + self._used
+        self._used += size
+        self._info.append(info)
+        self._hints.append(hints)
+
+    def flush(self) -> None:
+        if not self._info:
+            return
+        info, order = np.concatenate(self._info), np.concatenate(self._hints).argsort()
+        records = Piece(self._buffer, info["offset"][order], info["size"][order].astype(np.int64))
+        info["offset"][order] = self._stream.tell() + records.sizes.cumsum() - records.sizes
+        for chunk in slices_by_size(records.sizes, _WRITE_BYTES):
+            self._stream.write(join([records.take(chunk)], self._write_buffer).buffer.data)
+        self.written_info.append(info)
+        self._used, self._info, self._hints = 0, [], []
+
+
+def is_encoded(job: Job, task: int) -> bool:
+    """Whether an encode task has finished, and its spill file is still there."""
+    result = job.load_result("encode", task)
+    if result is None:
+        return False
+    return _size_on_disk(job, task) == result[_INFO_KEY]["size"].sum(dtype=np.int64)
+
+
+def collect_results(job: Job) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """Return the info and the encode task of every input row, and each spill file's size.
+
+    A row that was not encoded has zeros.
+    """
+    encoded_rows = np.flatnonzero(job.load_array(HINTS) >= 0)
+    info = np.zeros(sum(job.sizes), info_dtype(job.fields))
+    tasks, spill_sizes, done = np.zeros(len(info), np.int32), [], 0
+    for task in range(len(job.row_ranges)):
+        task_info = job.require_result("encode", task)[_INFO_KEY]
+        rows = encoded_rows[done : done + len(task_info)]
+        info[rows], tasks[rows] = task_info, task
+        spill_sizes.append(int(task_info["size"].sum(dtype=np.int64)))
+        done += len(task_info)
+    return info, tasks, spill_sizes
+
+
+def read_spill(
+    job: Job, spill_sizes: list[int], locations: np.ndarray, buffer: np.ndarray
+) -> Piece:
+    """Read the records at `locations`, into `buffer` if they fit, and check their hashes."""
+    # Read in the order of the files, with one read for each series of adjacent records.
+    order = np.lexsort((locations["offset"], locations["task"]))
+    tasks, offsets, sizes = (
+        locations[key][order].astype(np.int64) for key in ("task", "offset", "size")
+    )
+    starts, total = sizes.cumsum() - sizes, int(sizes.sum())
+    if total + SLACK > len(buffer):
+        buffer = np.empty(total + SLACK, np.uint8)
+    adjacent = (np.diff(tasks) == 0) & (np.diff(offsets) == sizes[:-1])
+    firsts = np.flatnonzero(np.concatenate([[True], ~adjacent]))
+    files = [File(_spill_name(task), size) for task, size in enumerate(spill_sizes)]
+    ranges = Ranges(files, tasks[firsts], offsets[firsts], np.diff(starts[firsts], append=total))
+    try:
+        LocalStorage(Path(job.spill), open_files=0).fetch(ranges)(0, len(firsts), buffer)
+    except DamageError:
+        lost = [task for task in np.unique(tasks) if _size_on_disk(job, task) != spill_sizes[task]]
+        if lost:
+            _mark_unfinished_and_raise(job, lost)
+        raise ShardifyError(f"{job.spill} cannot be read.") from None
+    altered = hash_records(Piece(buffer, starts, sizes)) != locations["digest"][order]
+    if altered.any():
+        _mark_unfinished_and_raise(job, np.unique(tasks[altered]).tolist())
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return Piece(buffer, starts[inverse], sizes[inverse])
+
+
+def _spill_name(task: int) -> str:
+    return f"records-{task}.bin"
+
+
+def _spill_file(job: Job, task: int) -> Path:
+    return Path(job.spill) / _spill_name(task)
+
+
+def _size_on_disk(job: Job, task: int) -> int:
+    path = _spill_file(job, task)
+    return path.stat().st_size if path.exists() else -1
+
+
+def _mark_unfinished_and_raise(job: Job, tasks: list[int]) -> None:
+    """The spill files of these encode tasks are damaged, so the next run must repeat the tasks."""
+    for task in tasks:
+        job.result_path("encode", task).unlink(missing_ok=True)
+    raise ShardifyError(
+        f"{_spill_file(job, tasks[0])} was lost or altered after it was written. Run the "
+        "same command again, or on a cluster the encode pass: only that piece is redone."
+    ) from None
