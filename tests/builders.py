@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def make_adata(counts=(40, 12, 5, 1), *, genes=30, donors=4, seed=0, prefix="cell"):
-    """Counts in CSR, with `counts[i]` cells of `cell_type` "type i", ordered by `donor_id`."""
+    """Random counts in CSR. `counts[i]` cells have `cell_type` "type i". Donors are consecutive."""
     rng = np.random.default_rng(seed)
     labels = rng.permutation(np.repeat(np.arange(len(counts)), counts))
     cells = len(labels)
@@ -34,7 +35,7 @@ def make_adata(counts=(40, 12, 5, 1), *, genes=30, donors=4, seed=0, prefix="cel
 
 
 def write_adata(path, *args, **kwargs):
-    """`make_adata`, also saved at `path`."""
+    """Save the result of `make_adata` at `path`, and return it."""
     adata = make_adata(*args, **kwargs)
     adata.write_h5ad(path)
     return adata
@@ -46,7 +47,13 @@ def files_of(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-class Ran(NamedTuple):
+def documented_flags():
+    """Every flag in the tables of docs/converting.md, which a test compares with the code."""
+    page = (ROOT / "docs/converting.md").read_text("utf-8")
+    return re.findall(r"^\| `(--[a-z-]+)", page[page.index("### Inputs") :], re.MULTILINE)
+
+
+class CliResult(NamedTuple):
     status: int
     out: str
     err: str
@@ -60,4 +67,4 @@ def run_cli(*words):
             main([str(word) for word in words])
         except SystemExit as stop:
             status = stop.code
-    return Ran(status, out.getvalue(), err.getvalue())
+    return CliResult(status, out.getvalue(), err.getvalue())

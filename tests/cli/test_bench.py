@@ -12,7 +12,7 @@ ARRAYS = [{"signal": np.full(5, i), "cell_type": "ab"[i % 2]} for i in range(20)
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs a way to evict files")
 @pytest.mark.parametrize("samples", [make_adata(), ARRAYS], ids=["cells", "arrays"])
-def test_it_gives_the_disks_and_the_loaders_rates_and_changes_nothing(tmp_path, samples):
+def test_bench_gives_the_disks_and_the_loaders_rates_and_changes_nothing(tmp_path, samples):
     convert(samples, tmp_path, label="cell_type", quiet=True)
     before = files_of(tmp_path)
     ran = run_cli("bench", tmp_path, "--batch-size", 8)

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import make_adata, run_cli, write_adata
+from builders import documented_flags, make_adata, run_cli, write_adata
 
 from shardify import open_shards
-from shardify._core.options import flag_of
-from shardify._write.options import Options
 
 
 @pytest.fixture
@@ -26,8 +24,8 @@ def folder(tmp_path, monkeypatch):
 
 def command_that_lists_imports(*words):
     code = (
-        "import atexit, sys; from shardify._cli.main import main\n"
-        "atexit.register(lambda: print('\\n', *sys.modules)); main()"
+        "import atexit, runpy, sys\n"
+        "atexit.register(lambda: print('\\n', *sys.modules)); runpy.run_module('shardify')"
     )
     return [sys.executable, "-c", code, *words]
 
@@ -36,7 +34,7 @@ def test_help_imports_nothing_heavy_groups_the_options_and_shows_examples():
     ran = subprocess.run(command_that_lists_imports("--help"), capture_output=True, text=True)
     text, modules = ran.stdout.rstrip().rsplit("\n", 1)
     assert not {"numpy", "pandas", "numba", "torch", "h5py", "tqdm"} & set(modules.split())
-    assert all(flag_of(name) in text for name in Options.declared())
+    assert all(flag in text for flag in documented_flags())
     assert all(f"\n{title}:\n" in text for title in ("Labels", "Splits", "Commands"))
     assert "shardify atlas.h5ad out/" in text
 
@@ -71,8 +69,8 @@ def test_off_a_terminal_there_are_notes_and_a_summary_whose_last_line_loads_it(f
     ran = run_cli("a.h5ad", "it's")
     assert "Label: 'cell_type'" in ran.err
     assert "%" not in ran.err
-    for fact in ("59 (train 59)", "30, holding counts", "type 0 (40)", "type 2 (5)", "2 cells"):
-        assert fact in ran.out
+    for text in ("59 (train 59)", "30, holding counts", "type 0 (40)", "type 2 (5)", "2 cells"):
+        assert text in ran.out
     exec(ran.out.splitlines()[-1].strip(), names := {})
     assert next(iter(names["loader"]))["x"].shape[1] == 30
 

@@ -7,14 +7,14 @@ from shardify._write.options import Options
 
 
 def reference():
-    """The tables that end docs/converting.md."""
+    """Build the tables that end docs/converting.md, from the options' declarations."""
     sections = []
     for _, group in Options.groups():
         lines = [f"### {group.__doc__}", "", "| Option | Meaning |", "| --- | --- |"]
         for option in fields(group):
-            about = option.metadata
-            usage = f"{flag_of(option.name)} {about['metavar']}".strip().replace("|", "\\|")
-            lines.append(f"| `{usage}`{' …' * about['many']} | {about['help']} |")
+            metadata = option.metadata
+            usage = f"{flag_of(option.name)} {metadata['metavar']}".strip().replace("|", "\\|")
+            lines.append(f"| `{usage}`{' …' * metadata['many']} | {metadata['help']} |")
         sections.append("\n".join(lines) + "\n")
     return "\n".join(sections)
 

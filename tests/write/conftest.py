@@ -6,8 +6,11 @@ from builders import files_of, make_adata
 from shardify import convert
 
 
-class Stepper(Executor):
-    """Runs each task as it is submitted. `error` is raised in place of task number `fail_at`."""
+class SerialExecutor(Executor):
+    """Runs each task at once, in this thread, and lists it in `calls`.
+
+    To imitate a stopped run, it raises `error` instead of running task number `fail_at`.
+    """
 
     def __init__(self, fail_at=None, error=KeyboardInterrupt):
         self.fail_at, self.error, self.calls = fail_at, error, []
@@ -22,13 +25,13 @@ class Stepper(Executor):
 
 
 @pytest.fixture
-def stepper():
-    return Stepper
+def serial_executor():
+    return SerialExecutor
 
 
 @pytest.fixture(scope="session")
 def atlas(tmp_path_factory):
-    """A CSR and a CSC file, large enough for several tasks in every pass, and their shards."""
+    """The inputs, the options and the resulting files of a conversion with several tasks a pass."""
     folder = tmp_path_factory.mktemp("atlas")
     for seed, name in enumerate(("csr", "csc")):
         adata = make_adata((1900, 600, 200, 1), genes=2000, seed=seed, prefix=name)

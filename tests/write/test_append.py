@@ -1,3 +1,5 @@
+"""An append adds a part, inherits options, and changes nothing that was there."""
+
 import shutil
 
 import anndata as ad

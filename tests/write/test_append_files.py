@@ -1,5 +1,6 @@
 """Appending when the files that the shard set's options name have been moved or edited."""
 
+import hashlib
 import logging
 import shutil
 import warnings
@@ -9,7 +10,6 @@ import pytest
 from builders import files_of, make_adata, run_cli, write_adata
 
 from shardify import InputError, ShardifyWarning, convert, open_shards
-from shardify._store import manifest as manifests
 
 GENES = [f"ENSG{i:011d}" for i in range(40)]
 POSITIONS = "gene_id,chrom,start,end\n" + "".join(
@@ -27,7 +27,7 @@ CASES = {
     ),
 }
 each_flag = pytest.mark.parametrize("flag", CASES)
-either_age = pytest.mark.parametrize("digests", [True, False], ids=["digests", "no digests"])
+with_and_without_digests = pytest.mark.parametrize("digests", [True, False], ids=["digests", "no digests"])
 
 
 @pytest.fixture(autouse=True)
@@ -35,26 +35,28 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def first(flag, *, digests=True):
+def convert_with(flag, *, digests=True):
     """Write `out` and a copy of it, `reference`. Earlier releases recorded no digests."""
     options, text, _ = CASES[flag]
     Path("file.csv").write_text(text)
     convert(make_adata((6, 5, 4)), "out", **options)
     if not digests:
         path = Path("out/manifest.json")
-        manifest = manifests.parse(path.read_bytes(), "out")
-        del manifest.parts[0].provenance["findings"]["file_digests"]
-        path.write_bytes(manifest.to_bytes())
+        body = path.read_bytes().partition(b"\n")[2]
+        assert body.count(b'"file_digests"') == 1
+        body = body.replace(b'"file_digests"', b'"an_ignored_key"')
+        path.write_bytes(b'{"sha256": "%s",\n' % hashlib.sha256(body).hexdigest().encode() + body)
     shutil.copytree("out", "reference")
     return options
 
 
 def known(seed=1):
+    """Cells with only labels and genes that the shard set has."""
     return make_adata((3, 4, 5), seed=seed, prefix=f"known{seed}-")
 
 
 def unknown():
-    """With a new label and new genes."""
+    """Cells with a new label and new genes."""
     return make_adata((3, 4, 5, 2), genes=36, seed=9, prefix="unknown")
 
 
@@ -67,9 +69,9 @@ def assert_like_the_reference():
 
 
 @each_flag
-@either_age
+@with_and_without_digests
 def test_the_stored_part_of_a_missing_file_serves_until_more_is_needed(flag, digests):
-    options = first(flag, digests=digests)
+    options = convert_with(flag, digests=digests)
     for seed in (1, 2):
         convert(known(seed), "reference", append=True, **options)
     Path("file.csv").rename("moved.csv")
@@ -91,9 +93,9 @@ def test_the_stored_part_of_a_missing_file_serves_until_more_is_needed(flag, dig
 
 
 @each_flag
-@either_age
+@with_and_without_digests
 def test_an_unchanged_file_is_read_again(flag, digests):
-    options = first(flag, digests=digests)
+    options = convert_with(flag, digests=digests)
     convert(unknown(), "reference", append=True, **options)
     with warnings.catch_warnings(action="error", category=ShardifyWarning):
         convert(unknown(), "out", append=True)
@@ -101,10 +103,10 @@ def test_an_unchanged_file_is_read_again(flag, digests):
 
 
 @each_flag
-@either_age
+@with_and_without_digests
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_changed_file_is_not_used_unless_it_is_given(flag, digests, damaged):
-    options = first(flag, digests=digests)
+    options = convert_with(flag, digests=digests)
     convert(known(), "reference", append=True, **options)
     _, text, edit = CASES[flag]
     Path("file.csv").write_text("\0" if damaged else text.replace(*edit))
@@ -116,14 +118,14 @@ def test_a_changed_file_is_not_used_unless_it_is_given(flag, digests, damaged):
 
 
 def test_an_edited_hierarchy_that_is_given_again_is_used():
-    options = first("--hierarchy")
+    options = convert_with("--hierarchy")
     Path("file.csv").write_text(TREE.replace("type 1,a", "type 1,b"))
     hierarchy = convert(unknown(), "out", append=True, **options).schema.class_hierarchy()
     assert set(hierarchy.descendants("b")) == {"type 1", "type 2", "type 3"}
 
 
 def test_positions_that_contradict_the_stored_ones_are_reported():
-    options = first("--gene-positions")
+    options = convert_with("--gene-positions")
     Path("file.csv").write_text(POSITIONS.replace(",2000,", ",2001,"))
     with pytest.warns(ShardifyWarning, match=f"for 1 gene, such as '{GENES[2]}'. The stored"):
         assert convert(known(), "out", append=True, **options).var["start"].iloc[2] == 2000
@@ -132,7 +134,7 @@ def test_positions_that_contradict_the_stored_ones_are_reported():
 @each_flag
 @pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 def test_a_lost_file_can_be_turned_off_and_none_is_needed_to_add_no_gene_or_class(flag):
-    (name,) = first(flag)
+    (name,) = convert_with(flag)
     Path("file.csv").unlink()
     off = {name: "" if name == "rename_labels" else []}
     assert "type 3" in convert(unknown(), "out", append=True, **off).classes
@@ -140,7 +142,7 @@ def test_a_lost_file_can_be_turned_off_and_none_is_needed_to_add_no_gene_or_clas
 
 
 def test_a_hierarchy_for_another_column_leaves_the_inherited_one_in_force():
-    first("--hierarchy")
+    convert_with("--hierarchy")
     Path("donors.csv").write_text("".join(f"donor {i},site\n" for i in range(4)))
     schema = convert(unknown(), "out", append=True, hierarchy="donor_id=donors.csv").schema
     assert schema.hierarchies["cell_type"].ancestors("type 3") == ("b", "all")

@@ -1,10 +1,10 @@
+"""Options from a TOML file."""
+
 import pytest
-from builders import files_of, run_cli, write_adata
+from builders import documented_flags, files_of, make_adata, run_cli, write_adata
 from stock import manifest_of
 
-from shardify import InputError
-from shardify._write.config import read_config
-from shardify._write.options import Options
+from shardify import InputError, convert
 
 CONFIG = """\
 label = ["cell_type", "donor_id"]
@@ -25,7 +25,8 @@ def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, 
     run_cli("a.h5ad", "two", *flags.split())
     assert files_of("one") == files_of("two")
     recorded = manifest_of("one")["parts"][0]["provenance"]["options"]
-    assert recorded.keys() == Options().flat(run=False).keys()
+    flags = ["--" + name.rstrip("_").replace("_", "-") for name in recorded]
+    assert flags == documented_flags()[: documented_flags().index("--overwrite")]
     assert (recorded["val"], recorded["shard_size"]) == (0.2, 1_000_000)
 
     assert run_cli("a.h5ad", "three", "--config", "c.toml", "--no-label", "--seed", 0).status == 0
@@ -35,10 +36,12 @@ def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_it_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "c.toml").write_text(CONFIG, encoding, newline=newline)
-    expected = {"label": ["cell_type", "donor_id"], "shard_size": "1MB", "val": 0.2, "seed": 4}
-    assert read_config(path) == expected
+    convert(make_adata((20,), donors=1), tmp_path / "out", config=path, quiet=True)
+    recorded = manifest_of(tmp_path / "out")["parts"][0]["provenance"]["options"]
+    expected = {"label": ["cell_type", "donor_id"], "shard_size": 1_000_000, "val": 0.2, "seed": 4}
+    assert expected.items() <= recorded.items()
 
 
 @pytest.mark.parametrize(
@@ -58,4 +61,4 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
 def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, cause):
     (path := tmp_path / "c.toml").write_text(text, "utf-8")
     with pytest.raises(InputError, match=rf"c\.toml.*{cause}"):
-        read_config(path)
+        convert(make_adata(), tmp_path / "out", config=path)

@@ -1,3 +1,5 @@
+"""The columns of a table in obsm are matched between inputs by their names."""
+
 import itertools
 import json
 import zipfile

@@ -32,7 +32,7 @@ def tar(original, tmp_path, monkeypatch):
 
 
 def assert_refused(cause, *words):
-    """By a conversion, a plan and a dry run alike, and with every file left as it was."""
+    """Check that a conversion, a plan and a dry run all name `cause`, and change no file."""
     before = files_of(".")
     for command in (words, ("plan", *words), (*words, "--dry-run")):
         ran = run_cli(*command)
@@ -64,7 +64,7 @@ def test_open_shard_sets_are_not_inputs(tar):
 
 
 @pytest.mark.parametrize("given", ["sets/out", "sets/out/train"])
-def test_its_tars_can_be_asked_for_but_only_into_another_folder(tar, given):
+def test_a_shard_sets_tars_can_be_inputs_but_only_into_another_folder(tar, given):
     Path("link").symlink_to("sets/out")
     for flag in ("--overwrite", "--append"):
         assert_refused("also the output", given, "link", "--from", "webdataset", flag)
@@ -122,7 +122,7 @@ def test_nothing_that_is_read_may_lie_in_the_work_folder(tar, flag):
 
 
 @pytest.mark.parametrize("again", [["--tmp", "tmp"], []])
-def test_nor_in_the_spill_of_this_run_or_of_an_abandoned_one(tar, again):
+def test_no_input_may_lie_in_the_spill_of_this_run_or_of_an_abandoned_one(tar, again):
     run_cli("plan", "a.h5ad", "new", "--tmp", "tmp")
     run_cli("task", "new", "encode")
     (spill,) = Path("tmp").iterdir()
@@ -134,7 +134,7 @@ def test_the_spill_may_not_lie_among_labelled_files(tar):
     assert_refused("taken for samples", "photos", "new", "--tmp", "photos/tmp")
 
 
-class Reading(Source):
+class SourceWithAFile(Source):
     name = "reading"
 
     def __init__(self, path):
@@ -158,8 +158,8 @@ def test_the_files_behind_python_objects_are_kept_too(tar):
     backed = ad.read_h5ad(path := shutil.copy("a.h5ad", "new/.shardify"), backed="r")
     for source, out in (
         (backed, "new"),
-        (Reading(tar), "sets/out"),
-        (Reading(tar.parent), "sets/out"),
+        (SourceWithAFile(tar), "sets/out"),
+        (SourceWithAFile(tar.parent), "sets/out"),
     ):
         with pytest.raises(InputError, match="would remove or replace it"):
             convert(source, out, overwrite=True, no_label=True)

@@ -19,11 +19,11 @@ from shardify import InputError, ShardifyError, convert, open_shards
     ("error", "raised"),
     [(KeyboardInterrupt, KeyboardInterrupt), (OSError(errno.ENOSPC, "Full"), ShardifyError)],
 )
-def test_no_finished_task_is_run_again(atlas, tmp_path, stepper, error, raised):
+def test_no_finished_task_is_run_again(atlas, tmp_path, serial_executor, error, raised):
     inputs, options, expected = atlas
     runs = []
     while not (tmp_path / "manifest.json").exists():
-        runs.append(executor := stepper(5, error))
+        runs.append(executor := serial_executor(5, error))
         try:
             convert(inputs, tmp_path, executor=executor, jobs=2, quiet=True, **options)
         except raised:
@@ -36,8 +36,8 @@ def test_no_finished_task_is_run_again(atlas, tmp_path, stepper, error, raised):
     assert files_of(tmp_path) == expected
 
 
-@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
-def test_the_command_carries_on_after_a_signal(atlas, tmp_path, sign):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_the_command_carries_on_after_a_signal(atlas, tmp_path, signal_number):
     inputs, _, expected = atlas
     words = [*inputs, tmp_path, "--shard-size", "2MB", "--max-per-class", "3000", "--jobs", "1"]
     command = [sys.executable, "-m", "shardify", *words]
@@ -48,20 +48,20 @@ def test_the_command_carries_on_after_a_signal(atlas, tmp_path, sign):
     with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=interruptible) as process:
         while process.poll() is None and not any(tmp_path.glob(".shardify/*/done/encode-*")):
             time.sleep(0.002)
-        process.send_signal(sign)
-        said = process.stderr.read()
-    assert process.returncode == (130 if sign == signal.SIGINT else -sign)
-    assert b"Traceback" not in said
+        process.send_signal(signal_number)
+        messages = process.stderr.read()
+    assert process.returncode == (130 if signal_number == signal.SIGINT else -signal_number)
+    assert b"Traceback" not in messages
     assert "Carrying on" in run_cli(*words).err
     assert files_of(tmp_path) == expected
 
 
 @pytest.mark.parametrize("lose", [False, True])
-def test_tmp_takes_the_spill_and_may_be_wiped_between_runs(atlas, tmp_path, stepper, lose):
+def test_tmp_takes_the_spill_and_may_be_wiped_between_runs(atlas, tmp_path, serial_executor, lose):
     inputs, options, expected = atlas
     out, tmp = tmp_path / "out", tmp_path / "tmp"
     with pytest.raises(KeyboardInterrupt):
-        convert(inputs, out, tmp=tmp, jobs=2, executor=stepper(6), quiet=True, **options)
+        convert(inputs, out, tmp=tmp, jobs=2, executor=serial_executor(6), quiet=True, **options)
     assert any(tmp.rglob("records-*"))
     assert not any(out.rglob("records-*"))
     if lose:
@@ -71,11 +71,11 @@ def test_tmp_takes_the_spill_and_may_be_wiped_between_runs(atlas, tmp_path, step
     assert not list(tmp.iterdir())
 
 
-def test_an_altered_spill_is_noticed_and_encoded_again(tmp_path, stepper):
+def test_an_altered_spill_is_noticed_and_encoded_again(tmp_path, serial_executor):
     write_adata(path := tmp_path / "a.h5ad")
     convert(path, tmp_path / "fresh", quiet=True)
     with pytest.raises(KeyboardInterrupt):
-        convert(path, tmp_path / "out", executor=stepper(1), quiet=True)
+        convert(path, tmp_path / "out", executor=serial_executor(1), quiet=True)
     (spill,) = tmp_path.rglob("records-*")
     spill.write_bytes(spill.read_bytes()[::-1])
     with pytest.raises(ShardifyError, match="lost or altered"):
@@ -85,11 +85,11 @@ def test_an_altered_spill_is_noticed_and_encoded_again(tmp_path, stepper):
 
 
 @pytest.mark.parametrize("change", ["input", "option", "table", "memory"])
-def test_a_change_starts_the_run_afresh(tmp_path, stepper, change):
+def test_a_change_starts_the_run_afresh(tmp_path, serial_executor, change):
     write_adata(path := tmp_path / "a.h5ad")
     (table := tmp_path / "renames.csv").write_text("old,new\ntype 0,big\n")
     with pytest.raises(KeyboardInterrupt):
-        convert(path, tmp_path / "out", rename_labels=table, executor=stepper(1), quiet=True)
+        convert(path, tmp_path / "out", rename_labels=table, executor=serial_executor(1), quiet=True)
     if change == "input":
         write_adata(path, seed=1)
     if change == "table":
@@ -100,10 +100,10 @@ def test_a_change_starts_the_run_afresh(tmp_path, stepper, change):
     assert files_of(tmp_path / "out") == files_of(tmp_path / "fresh")
 
 
-def test_a_mistyped_command_does_not_cost_the_finished_tasks(tmp_path, stepper):
+def test_a_mistyped_command_does_not_cost_the_finished_tasks(tmp_path, serial_executor):
     write_adata(path := tmp_path / "a.h5ad")
     with pytest.raises(KeyboardInterrupt):
-        convert(path, tmp_path / "out", executor=stepper(1), quiet=True)
+        convert(path, tmp_path / "out", executor=serial_executor(1), quiet=True)
     assert run_cli(path, tmp_path / "out", "--label", "typo").status == 1
     assert "Carrying on" in run_cli(path, tmp_path / "out").err
 
@@ -131,7 +131,7 @@ def test_finishing_can_be_cut_off_at_every_step(tmp_path, monkeypatch, mode):
     run_cli("finish", out)
     expected = files_of(out)
 
-    def mortal(function, steps, limit):
+    def failing_from(function, steps, limit):
         def call(*args, **kwargs):
             if next(steps) >= limit:
                 raise Killed
@@ -145,7 +145,7 @@ def test_finishing_can_be_cut_off_at_every_step(tmp_path, monkeypatch, mode):
         steps = itertools.count()
         with monkeypatch.context() as patch, pytest.raises(Killed):
             for name in ("replace", "unlink", "rmdir"):
-                patch.setattr(os, name, mortal(getattr(os, name), steps, limit))
+                patch.setattr(os, name, failing_from(getattr(os, name), steps, limit))
             run_cli("finish", out)
         manifest = files_of(out).get("manifest.json")
         assert manifest in (old, expected["manifest.json"])

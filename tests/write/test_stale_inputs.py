@@ -23,12 +23,16 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def rewrite(path, old, new):
-    """Leave its size, its inode and its modification time as they were."""
+    """Replace bytes in a file, and keep its size, its inode and its modification time."""
     stat, data = Path(path).stat(), Path(path).read_bytes()
     assert old in data
     assert len(old) == len(new)
     Path(path).write_bytes(data.replace(old, new))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+# Each of these writes one kind of input. It returns the command's words for that input, and the
+# arguments of a `rewrite` that changes a file which the conversion reads.
 
 
 def folder():
@@ -125,10 +129,10 @@ def test_a_file_that_moves_to_another_class_starts_a_run_afresh():
     assert convert("in", "out", quiet=True).counts() == {"cat": 1, "dog": 2}
 
 
-def test_a_file_that_changes_during_the_run_stops_it(stepper):
+def test_a_file_that_changes_during_the_run_stops_it(serial_executor):
     _, change = folder()
 
-    class Meddler(stepper):
+    class RewritesAnInput(serial_executor):
         def submit(self, *call):
             future = super().submit(*call)
             if "encode" in call:
@@ -136,7 +140,7 @@ def test_a_file_that_changes_during_the_run_stops_it(stepper):
             return future
 
     with pytest.raises(InputError, match="in has changed"):
-        convert("in", "out", executor=Meddler(), quiet=True)
+        convert("in", "out", executor=RewritesAnInput(), quiet=True)
 
 
 @pytest.mark.parametrize("own_copy", [False, True])
@@ -175,10 +179,10 @@ class Scaled(Source):
         yield {"value": np.load("values.npy")[start:stop] * self.factor}
 
 
-def test_a_users_source_may_have_changed_although_its_files_have_not(stepper, monkeypatch):
+def test_a_users_source_may_have_changed_although_its_files_have_not(serial_executor, monkeypatch):
     np.save("values.npy", [[1.0], [2.0]])
     with pytest.raises(KeyboardInterrupt):
-        convert(Scaled(), "out", no_label=True, executor=stepper(1), quiet=True)
+        convert(Scaled(), "out", no_label=True, executor=serial_executor(1), quiet=True)
     monkeypatch.setattr(Scaled, "factor", 10.0)
     shards = convert(Scaled(), "out", no_label=True, quiet=True)
     assert [shards[row]["value"].item() for row in range(2)] == [10, 20]

@@ -7,7 +7,8 @@ from shardify import InputError, ShardifyError, convert, open_shards
 
 
 @pytest.fixture
-def made(tmp_path):
+def converted(tmp_path):
+    """Two inputs, and the shard set made from the first."""
     write_adata(tmp_path / "a.h5ad")
     write_adata(tmp_path / "b.h5ad", (9, 9), seed=1)
     convert(tmp_path / "a.h5ad", tmp_path / "out", val=0.2, quiet=True)
@@ -25,15 +26,15 @@ def test_a_folder_that_holds_anything_else_is_refused_and_untouched(tmp_path, na
     assert not (tmp_path / "out/.shardify").exists()
 
 
-def test_a_stranger_among_the_tars_stops_an_overwrite(made):
-    _, b, out = made
+def test_a_file_of_the_users_among_the_tars_stops_an_overwrite(converted):
+    _, b, out = converted
     (out / "train/model.pt").write_text("weights")
     with pytest.raises(InputError, match=r"train/model\.pt"):
         convert(b, out, overwrite=True, quiet=True)
 
 
-def test_a_shard_set_is_replaced_only_when_asked_and_then_wholly(made, tmp_path):
-    _, b, out = made
+def test_a_shard_set_is_replaced_only_when_asked_and_then_wholly(converted, tmp_path):
+    _, b, out = converted
     with pytest.raises(InputError, match="--overwrite"):
         convert(b, out, quiet=True)
     convert(b, out, overwrite=True, quiet=True)
@@ -42,8 +43,8 @@ def test_a_shard_set_is_replaced_only_when_asked_and_then_wholly(made, tmp_path)
     assert sorted(path.name for path in out.iterdir()) == ["manifest.json", "meta", "train"]
 
 
-def test_overwriting_with_the_same_content_repairs_damage(made):
-    a, _, out = made
+def test_overwriting_with_the_same_content_repairs_damage(converted):
+    a, _, out = converted
     before = files_of(out)
     first, second, *_ = out.glob("train/*")
     first.unlink()
@@ -52,47 +53,47 @@ def test_overwriting_with_the_same_content_repairs_damage(made):
     assert files_of(out) == before
 
 
-def test_a_failed_overwrite_leaves_the_old_set(made):
-    _, b, out = made
+def test_a_failed_overwrite_leaves_the_old_set(converted):
+    _, b, out = converted
     before = files_of(out)
     with pytest.raises(InputError):
         convert(b, out, overwrite=True, min_genes=1000, quiet=True)
     assert files_of(out) == before
 
 
-def test_an_unfinished_overwrite_never_lets_a_later_run_replace_the_set(made, stepper):
-    a, b, out = made
+def test_an_unfinished_overwrite_never_lets_a_later_run_replace_the_set(converted, serial_executor):
+    a, b, out = converted
     with pytest.raises(KeyboardInterrupt):
-        convert(b, out, overwrite=True, executor=stepper(1), quiet=True)
+        convert(b, out, overwrite=True, executor=serial_executor(1), quiet=True)
     for path in (a, b):
         with pytest.raises(InputError, match="--overwrite"):
             convert(path, out, quiet=True)
     assert len(open_shards(out)) == 58
 
 
-def test_a_second_run_on_the_folder_is_refused_and_the_first_ends_well(made, stepper):
-    a, b, out = made
+def test_a_second_run_on_the_folder_is_refused_and_the_first_ends_well(converted, serial_executor):
+    a, b, out = converted
 
-    class Rival(stepper):
+    class StartsASecondRun(serial_executor):
         def submit(self, *call):
             with pytest.raises(ShardifyError, match="Another shardify is writing"):
                 convert(a, out, overwrite=True, quiet=True)
             return super().submit(*call)
 
-    assert len(convert(b, out, overwrite=True, executor=Rival(), quiet=True)) == 18
+    assert len(convert(b, out, overwrite=True, executor=StartsASecondRun(), quiet=True)) == 18
     assert run_cli("verify", out).status == 0
 
 
-def test_a_task_that_outlives_its_job_writes_nothing(made, stepper):
-    a, b, out = made
+def test_a_task_that_outlives_its_job_writes_nothing(converted, serial_executor):
+    a, b, out = converted
     with pytest.raises(KeyboardInterrupt):
-        convert(a, out, overwrite=True, executor=(first := stepper(1)), quiet=True)
+        convert(a, out, overwrite=True, executor=(first := serial_executor(1)), quiet=True)
     ((function, args),) = first.calls
 
-    class Haunted(stepper):
+    class RunsTheOldTaskToo(serial_executor):
         def submit(self, *call):
             with pytest.raises(ShardifyError, match="does not find the job"):
                 function(*args)
             return super().submit(*call)
 
-    assert len(convert(b, out, overwrite=True, executor=Haunted(), quiet=True)) == 18
+    assert len(convert(b, out, overwrite=True, executor=RunsTheOldTaskToo(), quiet=True)) == 18

@@ -1,4 +1,4 @@
-"""An append takes what is new in a place that it has seen, and stores no repeat in silence."""
+"""An append takes only what is new at a known path, and stores no duplicate without a warning."""
 
 import shutil
 from pathlib import Path
@@ -19,6 +19,9 @@ PHOTOS = ["cat/0.png", "cat/1.png", "dog/0.png"]
 @pytest.fixture(autouse=True)
 def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+# Each of these writes one kind of input, whose samples depend on `version`, and returns its path.
 
 
 def folder(version):
@@ -58,7 +61,7 @@ def zarr(version):
 
 @pytest.mark.filterwarnings("ignore:Writing zarr")
 @pytest.mark.parametrize("write", [folder, file_list, npz, tar, session, zarr])
-def test_a_place_is_refused_until_it_holds_other_samples(write):
+def test_a_path_is_refused_until_it_holds_other_samples(write):
     size = len(convert(given := write(0), "out", quiet=True))
     for version in (1, 2):
         before = files_of("out")
@@ -74,8 +77,8 @@ def test_only_the_new_files_of_a_folder_that_has_grown_are_added():
     convert("in", "out", quiet=True)
     write_files(Path("in"), ["cat/2.png", "bird/0.png"])
     Path("in/dog/0.png").write_bytes(b"retaken")
-    said = run_cli("plan", "in", "out", "--append").err
-    assert "2 of the 5 files of in are already in" in said
+    messages = run_cli("plan", "in", "out", "--append").err
+    assert "2 of the 5 files of in are already in" in messages
     for step in ("prepare", "encode"):
         assert run_cli("task", "out", step).status == 0
     assert "Carrying on" in run_cli("in", "out", "--append").err
@@ -114,7 +117,7 @@ def test_stored_files_under_another_name_or_in_another_folder_get_a_warning(how)
         shutil.copytree("in/dog", "more/dog")
         given = Path("more")
     write_files(given, ["bird/0.png"])
-    with pytest.warns(ShardifyWarning, match="1 of the 2 new samples have the same content"):
+    with pytest.warns(ShardifyWarning, match="1 of the 2 new samples has the same content"):
         convert(given, "out", append=True, quiet=True)
 
 
