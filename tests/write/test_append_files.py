@@ -27,7 +27,9 @@ CASES = {
     ),
 }
 each_flag = pytest.mark.parametrize("flag", CASES)
-with_and_without_digests = pytest.mark.parametrize("digests", [True, False], ids=["digests", "no digests"])
+with_and_without_digests = pytest.mark.parametrize(
+    "digests", [True, False], ids=["digests", "no digests"]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -62,3 +62,9 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, cause):
     (path := tmp_path / "c.toml").write_text(text, "utf-8")
     with pytest.raises(InputError, match=rf"c\.toml.*{cause}"):
         convert(make_adata(), tmp_path / "out", config=path)
+
+
+@pytest.mark.parametrize("name", ["inherited_files", "cls", "run", "output"])
+def test_internal_names_are_not_options(tmp_path, name):
+    with pytest.raises(InputError, match=f"There is no option '{name}'"):
+        convert(make_adata(), tmp_path, **{name: ["a"]})

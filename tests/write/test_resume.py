@@ -89,7 +89,9 @@ def test_a_change_starts_the_run_afresh(tmp_path, serial_executor, change):
     write_adata(path := tmp_path / "a.h5ad")
     (table := tmp_path / "renames.csv").write_text("old,new\ntype 0,big\n")
     with pytest.raises(KeyboardInterrupt):
-        convert(path, tmp_path / "out", rename_labels=table, executor=serial_executor(1), quiet=True)
+        convert(
+            path, tmp_path / "out", rename_labels=table, executor=serial_executor(1), quiet=True
+        )
     if change == "input":
         write_adata(path, seed=1)
     if change == "table":

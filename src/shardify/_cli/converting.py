@@ -8,7 +8,13 @@ from typing import Any
 
 import click
 
-from shardify._cli.common import GroupedCommand, conversion_options, typed_options, quiet_option, print_messages
+from shardify._cli.common import (
+    GroupedCommand,
+    conversion_options,
+    print_messages,
+    quiet_option,
+    typed_options,
+)
 from shardify._core.errors import InputError
 from shardify._core.options import flag_of
 from shardify._core.units import counted
@@ -123,15 +129,17 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
 @click.argument("out")
 @click.argument("stage", type=click.Choice(["prepare", "encode", "layout", "write"]))
 @click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This share, from 0.")
-@click.option("--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="The number of shares.")
+@click.option(
+    "--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="The number of shares."
+)
 def task(out: str, stage: str, index: int, shares: int) -> None:
     """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again.
 
     `layout` is the step that needs most memory, and one job runs it. If you leave it out, the
     first write task runs it while the others wait.
     """
-    from shardify._write.output_folder import OutputFolder
     from shardify._write.conversion import Conversion
+    from shardify._write.output_folder import OutputFolder
 
     if index >= shares:
         raise click.UsageError(f"--index counts from 0, so it must be below --of {shares}.")
@@ -145,8 +153,8 @@ def task(out: str, stage: str, index: int, shares: int) -> None:
 @click.argument("out")
 def finish(out: str) -> None:
     """Write the index and the manifest, once every task in OUT has run."""
-    from shardify._write.output_folder import OutputFolder
     from shardify._write.conversion import Conversion
+    from shardify._write.output_folder import OutputFolder
 
     output = OutputFolder(out)
     with print_messages(), output.locked():

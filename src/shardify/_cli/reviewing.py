@@ -11,10 +11,10 @@ import click
 from shardify._cli.common import (
     GroupedCommand,
     conversion_options,
-    typed_options,
     json_option,
-    quiet_option,
     print_messages,
+    quiet_option,
+    typed_options,
 )
 from shardify._core.errors import InputError
 from shardify._core.options import flag_of

@@ -135,7 +135,9 @@ def leave_out_stored(
         else:
             new_sources.append(source)
             paths_with_new.add(given_path)
-    refused = [(source, record) for source, record, path in duplicates if path not in paths_with_new]
+    refused = [
+        (source, record) for source, record, path in duplicates if path not in paths_with_new
+    ]
     for source, record in refused:
         Problems(problems).report(_already_stored_error(source.name, record, out))
     if refused:

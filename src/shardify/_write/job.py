@@ -13,7 +13,7 @@ import json
 import threading
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,9 @@ class Job:
         try:
             content = json.loads((out / WORK_FOLDER / JOB_FILE).read_bytes())
             content["fields"] = tuple(map(Field.from_json, content["fields"]))
-            content["options"] = Options.of(**content["options"], append=content.pop("append"))
+            inherited_files = tuple(content["options"].pop("inherited_files", ()))
+            options = Options.of(**content["options"], append=content.pop("append"))
+            content["options"] = replace(options, inherited_files=inherited_files)
             renamed = {name: content.pop(key) for name, key in _JSON_KEYS.items()}
             job = cls(**content, **renamed)
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):

@@ -82,7 +82,7 @@ class Options(ResolveOptions):
         return {option.name: option for _, group in cls.groups() for option in fields(group)}
 
     @classmethod
-    def of(cls, *, inherited_files: Any = (), **values: Any) -> "Options":
+    def of(cls, /, **values: Any) -> "Options":
         """Parse options that are given by name, as `convert` takes them, into their groups."""
         if unknown := sorted(values.keys() - cls.declared().keys()):
             name = unknown[0]
@@ -91,7 +91,7 @@ class Options(ResolveOptions):
             name: group(**{o.name: values[o.name] for o in fields(group) if o.name in values})
             for name, group in cls.groups()
         }
-        return cls(inherited_files=tuple(inherited_files), **groups)
+        return cls(**groups)
 
     def flat(self, *, run: bool = True) -> dict[str, Any]:
         """Return each option's value by its name, ready for JSON, with or without `run`."""
@@ -100,7 +100,7 @@ class Options(ResolveOptions):
         return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
 
     def for_job(self) -> dict[str, Any]:
-        """Return the options as a job file holds them. `of` reads them back."""
+        """Return the options as a job file holds them."""
         inherited = {"inherited_files": self.inherited_files} if self.inherited_files else {}
         return self.flat(run=False) | inherited
 

@@ -92,7 +92,9 @@ class OutputFolder:
     def _check_is_not_a_file(self) -> None:
         for path in (self.root, *self.root.parents):
             if path.exists() and not path.is_dir():
-                raise InputError(f"{path} is a file. Name a folder for the output, after the inputs.")
+                raise InputError(
+                    f"{path} is a file. Name a folder for the output, after the inputs."
+                )
 
     def _foreign_files(self, folder: Path, ours: set[str]) -> Iterator[str]:
         for path in sorted(folder.iterdir()):

@@ -49,12 +49,16 @@ class Request:
     ) -> "Request":
         """Parse the arguments of `convert`."""
         if "dry_run" in options:
-            raise InputError("There is no option 'dry_run' in Python. Call shardify.preview instead.")
+            raise InputError(
+                "There is no option 'dry_run' in Python. Call shardify.preview instead."
+            )
         values = {name: value for name, value in options.items() if value is not None}
         if isinstance(values.get("like"), ShardSet):
             values["like"] = values["like"].path
         if isinstance(values.get("like"), Schema):
-            raise InputError("like takes a path or a shard set. Call schema.save(path), and give that.")
+            raise InputError(
+                "like takes a path or a shard set. Call schema.save(path), and give that."
+            )
         path = None if config is None else Path(config).expanduser()
         values = with_defaults(values, read_config(path) if path else {})
         # A list of dicts is one input, and any other list is several.
@@ -104,7 +108,12 @@ class Preflight:
         if output:
             with Problems(problems).tolerated():
                 check_no_input_is_deleted(
-                    output, self.manifest, self.options, self._inputs, self.discovery, request.config
+                    output,
+                    self.manifest,
+                    self.options,
+                    self._inputs,
+                    self.discovery,
+                    request.config,
                 )
         self._leave_out_stored(ignore_last_part=published)
 

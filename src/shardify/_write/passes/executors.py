@@ -58,7 +58,9 @@ def _submit(executor: Executor, task: Task, stop: threading.Event) -> "Future[No
         return executor.submit(_run, replace(task, stop=stop))
     # A job is large, since it lists every source and task. Another process reads it from disk.
     job = task.job
-    return executor.submit(_load_and_run, job.out, job.name, task.pass_name, task.number, task.sources)
+    return executor.submit(
+        _load_and_run, job.out, job.name, task.pass_name, task.number, task.sources
+    )
 
 
 def _load_and_run(

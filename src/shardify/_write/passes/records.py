@@ -201,7 +201,9 @@ def _mix(state: int, word: int) -> int:
 
 
 @kernel
-def _hash_records(buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+def _hash_records(
+    buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray
+) -> None:
     """Four states take turns on the 8-byte words, so that their multiplications overlap."""
     for i in range(len(out)):
         at, end = address_of(buffer) + starts[i], address_of(buffer) + starts[i] + sizes[i]

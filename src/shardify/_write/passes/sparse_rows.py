@@ -49,7 +49,9 @@ def _total(values: np.ndarray) -> float:
 
 
 @inner_kernel
-def _measure(columns: np.ndarray, values: np.ndarray, flags: np.ndarray, measured: np.ndarray) -> None:
+def _measure(
+    columns: np.ndarray, values: np.ndarray, flags: np.ndarray, measured: np.ndarray
+) -> None:
     """Fill in TOTAL, GENES and MITO. Empty `flags` means all genes, and none mitochondrial."""
     total = mito = 0.0
     not_genes = 0
@@ -148,14 +150,20 @@ def _as_int32(indices: np.ndarray) -> np.ndarray:
     return indices.astype(np.int64, copy=False).clip(-1, 2**31 - 1).astype(np.int32)
 
 
-def encode_rows(rows: SparseRows, column_map: ColumnMap, width: int, source: str) -> tuple[Piece, np.ndarray]:
+def encode_rows(
+    rows: SparseRows, column_map: ColumnMap, width: int, source: str
+) -> tuple[Piece, np.ndarray]:
     """Return the encoded rows, over a vocabulary of `width` genes, and their measurements.
 
     Totals are taken before any column is dropped or merged. `source` is the name for errors.
     """
     indptr = np.ascontiguousarray(rows.indptr, np.int64)
     lengths = np.diff(indptr)
-    if indptr[0] < 0 or (lengths < 0).any() or indptr[-1] > min(len(rows.indices), len(rows.values)):
+    if (
+        indptr[0] < 0
+        or (lengths < 0).any()
+        or indptr[-1] > min(len(rows.indices), len(rows.values))
+    ):
         raise InputError(f"{source} has row pointers that do not fit its values. Save it again.")
     data, integers = rows.values, rows.values.dtype.kind in "biu"
     if data.dtype == np.uint64 and data.max(initial=0) >= 2**63:
@@ -181,7 +189,7 @@ def encode_rows(rows: SparseRows, column_map: ColumnMap, width: int, source: str
     )
     if bad_row >= 0:
         raise InputError(
-            f"{source} has a column index outside its {counted(len(column_map.targets), 'gene')}, so its "
-            "matrix is damaged. Save or download it again."
+            f"{source} has a column index outside its {counted(len(column_map.targets), 'gene')}, "
+            "so its matrix is damaged. Save or download it again."
         )
     return Piece.of_ends(out, ends), measured

@@ -119,7 +119,9 @@ def _tar_chunks(
             if names is None:
                 pieces = _packed_members(records.take(chunk), locations[rows])
             else:
-                pieces = _plain_members(records.take(chunk), locations[rows], names.take(rows), addition)
+                pieces = _plain_members(
+                    records.take(chunk), locations[rows], names.take(rows), addition
+                )
             joined = join(pieces, out)
             breaks = edges[(edges > rows.start) & (edges < rows.stop)] - rows.start
             for start, stop in zip([0, *breaks], [*breaks, len(joined.sizes)], strict=True):
