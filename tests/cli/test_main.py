@@ -39,6 +39,7 @@ def test_help_imports_nothing_heavy_groups_the_options_and_shows_examples():
     assert "shardify atlas.h5ad out/" in text
 
 
+@pytest.mark.slow
 def test_converting_on_a_terminal_shows_bars_and_never_imports_torch(folder):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -63,6 +63,7 @@ def test_a_running_loader_is_not_disturbed(pair):
 
 @pytest.mark.parametrize("options", [{}, {"max_per_class": 40}, {"min_genes": 11}])
 @pytest.mark.parametrize("name", ["old.h5ad", "moved/old.h5ad", "renamed.h5ad"])
+@pytest.mark.slow
 def test_an_input_that_is_already_there_is_refused(pair, tmp_path, name, options):
     convert("old.h5ad", "out", **options)
     before = files_of("out")

@@ -72,6 +72,7 @@ def assert_like_the_reference():
 
 @each_flag
 @with_and_without_digests
+@pytest.mark.slow
 def test_the_stored_part_of_a_missing_file_serves_until_more_is_needed(flag, digests):
     options = convert_with(flag, digests=digests)
     for seed in (1, 2):
@@ -107,6 +108,7 @@ def test_an_unchanged_file_is_read_again(flag, digests):
 @each_flag
 @with_and_without_digests
 @pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.slow
 def test_a_changed_file_is_not_used_unless_it_is_given(flag, digests, damaged):
     options = convert_with(flag, digests=digests)
     convert(known(), "reference", append=True, **options)

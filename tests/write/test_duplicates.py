@@ -61,6 +61,7 @@ def zarr(version):
 
 @pytest.mark.filterwarnings("ignore:Writing zarr")
 @pytest.mark.parametrize("write", [folder, file_list, npz, tar, session, zarr])
+@pytest.mark.slow
 def test_a_path_is_refused_until_it_holds_other_samples(write):
     size = len(convert(given := write(0), "out", quiet=True))
     for version in (1, 2):
@@ -128,3 +129,11 @@ def test_stored_cells_among_new_ones_get_a_warning_and_a_shared_barcode_does_not
     mixed = ad.concat([old[:3], make_adata(seed=1)[3:]])[:, ::-1].copy()
     with pytest.warns(ShardifyWarning, match="3 of the 58 new .* 'cell0', 'cell1', 'cell2'"):
         convert(mixed, "out", append=True, quiet=True)
+
+
+@pytest.mark.filterwarnings("ignore:Field 'a' has shape")
+@pytest.mark.parametrize("new", [{"a": np.ones(2)}, {"b": np.ones(3)}], ids=["shape", "field"])
+def test_a_sample_with_a_stored_name_may_differ_in_its_fields(new):
+    convert([{"a": np.ones(3)}], "out", no_label=True, quiet=True)
+    shards = convert([new], "out", append=True, quiet=True)
+    assert all(shards[1][name].tolist() == value.tolist() for name, value in new.items())

@@ -18,12 +18,14 @@ FLAGS = ["--shard-size", "2MB", "--max-per-class", "3000"]
 
 
 @pytest.mark.parametrize(("jobs", "memory"), [(1, "500MB"), (7, "1100MB"), (3, "64GB")])
+@pytest.mark.slow
 def test_jobs_and_memory_do_not_change_the_bytes(atlas, tmp_path, jobs, memory):
     inputs, options, expected = atlas
     convert(inputs, tmp_path, jobs=jobs, memory=memory, quiet=True, **options)
     assert files_of(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_a_process_pool_gives_the_same_bytes_and_its_death_is_an_error(atlas, tmp_path):
     inputs, options, expected = atlas
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -57,6 +59,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_bytes_though_a_worker_is_killed(atlas, tmp_path, cluster):
     inputs, options, expected = atlas
     address, scheduler = cluster.scheduler_address, cluster.scheduler
@@ -75,6 +78,7 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(atlas, tmp_path, cl
     assert files_of(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_a_dask_workers_error_arrives_as_ours(tmp_path, cluster):
     adata = make_adata()
     adata.X.indices[-1] = 30
@@ -83,6 +87,7 @@ def test_a_dask_workers_error_arrives_as_ours(tmp_path, cluster):
         convert(tmp_path / "a.h5ad", tmp_path / "out", scheduler=cluster.scheduler_address)
 
 
+@pytest.mark.slow
 def test_the_death_of_the_scheduler_is_an_error_and_not_a_hang(tmp_path):
     from distributed import LocalCluster
 
@@ -95,6 +100,7 @@ def test_the_death_of_the_scheduler_is_an_error_and_not_a_hang(tmp_path):
             run.result()
 
 
+@pytest.mark.slow
 def test_shares_of_a_job_array_run_at_once_and_from_any_folder(atlas, tmp_path, monkeypatch):
     inputs, _, expected = atlas
     monkeypatch.chdir(inputs[0].parent)
@@ -153,6 +159,7 @@ echo >> "$0.log"
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_script_chains_every_step(atlas, tmp_path):
     inputs, _, _ = atlas
     for name, text in (("sbatch", SBATCH), ("shardify", SHARDIFY)):

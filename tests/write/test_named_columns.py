@@ -39,6 +39,7 @@ def exported(out):
 
 
 @pytest.mark.parametrize("encoding", ["plain", "packed"])
+@pytest.mark.slow
 def test_columns_meet_by_name_in_any_order_and_come_back_as_a_table(tmp_path, encoding):
     for seed, order in enumerate(itertools.permutations(PANEL)):
         cells(order, seed).write_h5ad(tmp_path / f"{seed}.h5ad")

@@ -58,6 +58,7 @@ def test_a_dry_run_of_an_append_names_each_repeated_input(tmp_path):
     ("name", "label"),
     [("scp1884", "Celltype"), ("mouse_cellxgene", None), ("anndata_v0_5_0", "bulk_labels")],
 )
+@pytest.mark.slow
 def test_the_disk_estimate_is_close(shared_data, tmp_path, encoding, name, label):
     path, options = shared_data / f"h5ad/{name}.h5ad", {"label": label, "encoding": encoding}
     convert(path, tmp_path, quiet=True, **options)

@@ -19,6 +19,7 @@ from shardify import InputError, ShardifyError, convert, open_shards
     ("error", "raised"),
     [(KeyboardInterrupt, KeyboardInterrupt), (OSError(errno.ENOSPC, "Full"), ShardifyError)],
 )
+@pytest.mark.slow
 def test_no_finished_task_is_run_again(atlas, tmp_path, serial_executor, error, raised):
     inputs, options, expected = atlas
     runs = []
@@ -37,6 +38,7 @@ def test_no_finished_task_is_run_again(atlas, tmp_path, serial_executor, error, 
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_command_carries_on_after_a_signal(atlas, tmp_path, signal_number):
     inputs, _, expected = atlas
     words = [*inputs, tmp_path, "--shard-size", "2MB", "--max-per-class", "3000", "--jobs", "1"]
@@ -57,6 +59,7 @@ def test_the_command_carries_on_after_a_signal(atlas, tmp_path, signal_number):
 
 
 @pytest.mark.parametrize("lose", [False, True])
+@pytest.mark.slow
 def test_tmp_takes_the_spill_and_may_be_wiped_between_runs(atlas, tmp_path, serial_executor, lose):
     inputs, options, expected = atlas
     out, tmp = tmp_path / "out", tmp_path / "tmp"
@@ -115,6 +118,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("mode", ["new", "other", "same", "append"])
+@pytest.mark.slow
 def test_finishing_can_be_cut_off_at_every_step(tmp_path, monkeypatch, mode):
     """From the chosen step on, nothing can be renamed or removed, as if the process were gone."""
     monkeypatch.setattr(os, "fsync", lambda fd: None)

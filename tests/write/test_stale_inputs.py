@@ -112,6 +112,7 @@ def encode(words):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_file_that_changed_stops_a_job_array_and_starts_a_run_afresh(kind):
     words, change = kind()
     encode(words)

@@ -29,6 +29,7 @@ def tars_of(out):
     return sorted(str(path) for path in out.glob("*/*.tar"))
 
 
+@pytest.mark.slow
 def test_stock_webdataset_reads_what_anndata_reads(mouse):
     adata, out = mouse
     samples = list(wds.WebDataset(tars_of(out), shardshuffle=False).decode())
@@ -50,6 +51,7 @@ def test_one_line_gives_stock_webdataset_the_packed_decoder(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
+@pytest.mark.slow
 def test_tar_lists_four_members_a_cell_without_complaint(mouse):
     adata, out = mouse
     runs = [subprocess.run(["tar", "-tf", path], capture_output=True) for path in tars_of(out)]
@@ -59,6 +61,7 @@ def test_tar_lists_four_members_a_cell_without_complaint(mouse):
     assert sorted(names) == sorted(f"{r:012d}.{m}" for r in range(adata.n_obs) for m in members)
 
 
+@pytest.mark.slow
 def test_the_manifest_is_a_wids_index(mouse, tmp_path, monkeypatch):
     adata, out = mouse
     monkeypatch.chdir(out.parent)
@@ -87,6 +90,7 @@ def test_a_sample_larger_than_the_shard_size_has_a_tar_to_itself(tmp_path):
     assert [shard["nsamples"] for shard in manifest_of(tmp_path)["shardlist"]] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_past_a_thousand_classes_small_ones_share_tars_as_runs(tmp_path):
     adata = make_adata((300, *[2] * 1000), genes=5)
     shards = convert(adata, tmp_path, shard_size="1MB", quiet=True)

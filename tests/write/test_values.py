@@ -55,6 +55,7 @@ def round_trip(matrix, folder, encoding):
         ([np.nan, np.inf, -np.inf, 2], "float32", "float32"),
     ],
 )
+@pytest.mark.slow
 def test_values_are_kept_exactly_in_the_narrowest_type(tmp_path, encoding, values, given, stored):
     """Each value has a cell to itself, so that the type must be found over all cells."""
     matrix = sp.csr_matrix(np.diag(np.array([*values, 1], given)))
@@ -88,6 +89,7 @@ def test_rows_may_be_wider_and_fuller_than_16_bits_count(tmp_path, encoding):
     assert encoding == "packed" or npy(sample["genes.npy"]).dtype == "u4"
 
 
+@pytest.mark.slow
 def test_cells_beyond_two_to_the_32_nonzeros_are_read_from_the_right_place(tmp_path):
     """Only the last cells are written to the file, and only they are converted."""
     last, filler, depth = make_adata((20,)), 45_000, 100_000

@@ -222,12 +222,16 @@ def check_samples_are_new(
     if not to_compare.any():
         return
 
-    fields = [field for field in catalog.manifest.fields if not job.width or field.name == MATRIX]
+    # Each side is read with its own declaration of the stored fields. The append may have made
+    # one optional, or given it a varying shape.
+    old_fields = [f for f in catalog.manifest.fields if not job.width or f.name == MATRIX]
+    new_fields = [f for old_field in old_fields for f in job.fields if f.name == old_field.name]
     old_blocks = _read_stored(catalog, np.unique(np.concatenate(old_rows)))
     new_blocks = _read_spilled(job, locations[to_compare], spill_sizes)
-    old_hashes = _content_hashes(old_blocks, fields, job.width)
+    old_hashes = _content_hashes(old_blocks, old_fields, job.width)
+    new_hashes = _content_hashes(new_blocks, new_fields, job.width)
     is_duplicate = np.zeros(len(obs), bool)
-    is_duplicate[to_compare] = np.isin(_content_hashes(new_blocks, fields, job.width), old_hashes)
+    is_duplicate[to_compare] = np.isin(new_hashes, old_hashes)
     for new, rows in input_rows:
         old = last_from.get(new.path or "")
         if old and new.samples and (is_duplicate & has_stored_name)[rows].all():
