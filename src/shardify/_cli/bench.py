@@ -11,8 +11,7 @@ from typing import Any
 from shardify._core.errors import ShardifyWarning
 from shardify._core.units import in_bytes
 from shardify._load import wds_loader
-from shardify._store.shard_set import ShardSet, catalog_of
-from shardify._store.storage import is_url
+from shardify._store.shard_set import ShardSet, catalog_of, is_url
 
 _READ_BYTES = 8 << 20
 

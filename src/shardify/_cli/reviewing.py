@@ -87,7 +87,7 @@ def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
 def verify(out: str, as_json: bool) -> None:
     """Check every byte of OUT, a folder or a URL. Exits with 1 and names each damaged file."""
     from shardify._review.verify import verify
-    from shardify._store.storage import open_storage
+    from shardify._store.shard_set import open_storage
 
     checked, damaged = verify(storage := open_storage(out, None))
     if as_json:

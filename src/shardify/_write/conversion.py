@@ -19,7 +19,7 @@ from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
 from shardify._sources.discover import revive
 from shardify._store import manifest as manifests
-from shardify._store.manifest import Manifest
+from shardify._store.manifest import MANIFEST, Manifest
 from shardify._write import fingerprints, resources
 from shardify._write.job import JOB_FILE, PASSES, Job, Task
 from shardify._write.output_folder import OutputFolder, file_lock, part_ids
@@ -55,7 +55,7 @@ class Conversion:
     def reopen(cls, output: OutputFolder) -> "Conversion":
         job = Job.load(output.root)
         if job is None:
-            done = (output.root / manifests.NAME).exists()
+            done = (output.root / MANIFEST).exists()
             remedy = "Its shard set is finished" if done else "Run `shardify plan` first"
             raise InputError(f"{output.root} has no planned job. {remedy}.")
         return cls(output, job)
@@ -123,7 +123,7 @@ class Conversion:
             self.job = replace(self.job, manifest=text)
             self.job.save()
         try:
-            self._output.publish(manifests.parse(text.encode(), manifests.NAME), self.job.staged)
+            self._output.publish(manifests.parse(text.encode(), MANIFEST), self.job.staged)
         except DamageError:
             self.discard()
             raise

@@ -31,8 +31,8 @@ from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.members import MemberSlots
 from shardify._store.manifest import InputRecord, Part
+from shardify._store.reader import block_samples, read_block
 from shardify._store.shard_set import catalog_of, open_shards
-from shardify._store.sweep import block_samples, read_block
 from shardify._store.tables import read_named_obs
 from shardify._write.job import Job, edges_of
 from shardify._write.passes.encode import read_spill, slices_by_size

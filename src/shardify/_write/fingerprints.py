@@ -20,7 +20,7 @@ from shardify._sources.discover import describe
 from shardify._sources.hdf5_links import linked_files
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.sessions import SessionSource
-from shardify._store import manifest as manifests
+from shardify._store.manifest import MANIFEST
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._write.options import Options
 
@@ -92,7 +92,7 @@ def _of_option_files(options: Options) -> Iterator[Any]:
         # An append takes its schema from the shard set itself, whose manifest it will replace.
         if options.run.append and name == like:
             continue
-        path = Path(name, manifests.NAME) if Path(name).is_dir() else Path(name)
+        path = Path(name, MANIFEST) if Path(name).is_dir() else Path(name)
         if not path.is_file():
             yield uuid.uuid4().hex  # A pipe may give something else each time.
             continue

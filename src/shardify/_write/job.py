@@ -22,7 +22,7 @@ import numpy as np
 from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 from shardify._sources.base import Source, Workspace
-from shardify._store import manifest as manifests
+from shardify._store.manifest import MANIFEST
 from shardify._write.options import Options
 from shardify._write.output_folder import WORK_FOLDER, create_file, flush_folder, write_bytes
 
@@ -99,7 +99,7 @@ class Job:
 
     def is_published(self) -> bool:
         """Whether the output folder's manifest is already the one that this job makes."""
-        path = Path(self.out) / manifests.NAME
+        path = Path(self.out) / MANIFEST
         return bool(self.manifest and path.exists() and path.read_bytes() == self.manifest.encode())
 
     def save(self) -> None:

@@ -17,7 +17,7 @@ from shardify._core.atomic import whole_file
 from shardify._core.errors import DamageError, InputError, ShardifyError, listing, warn
 from shardify._core.system_errors import permission_message, raise_if_temporary
 from shardify._store import manifest as manifests
-from shardify._store.manifest import Manifest
+from shardify._store.manifest import MANIFEST, Manifest
 
 try:
     import fcntl
@@ -67,7 +67,7 @@ class OutputFolder:
         return self.root.exists() and path.exists() and self.root.samefile(path)
 
     def manifest(self) -> Manifest | None:
-        path = self.root / manifests.NAME
+        path = self.root / MANIFEST
         return manifests.parse(path.read_bytes(), str(path)) if path.exists() else None
 
     def check_contents(self) -> Manifest | None:
@@ -77,10 +77,10 @@ class OutputFolder:
             manifest = self.manifest()
         except DamageError as error:
             raise InputError(
-                f"{self.root} holds a {manifests.NAME} that is damaged or not ours, so we cannot "
+                f"{self.root} holds a {MANIFEST} that is damaged or not ours, so we cannot "
                 "tell which files may be replaced. Remove the folder yourself, or choose another."
             ) from error
-        ours = self._read_journal() | _listed_files(manifest) | {manifests.NAME}
+        ours = self._read_journal() | _listed_files(manifest) | {MANIFEST}
         ours |= {parent.as_posix() for path in ours for parent in Path(path).parents}
         if self.root.exists() and (foreign := list(self._foreign_files(self.root, ours))):
             raise InputError(
@@ -128,8 +128,8 @@ class OutputFolder:
                 (staged / name).replace(self.root / name)
         for folder in self._folders_above(new_files):
             flush_folder(folder)
-        write_bytes(self.work / manifests.NAME, manifest.to_bytes())
-        (self.work / manifests.NAME).replace(self.root / manifests.NAME)
+        write_bytes(self.work / MANIFEST, manifest.to_bytes())
+        (self.work / MANIFEST).replace(self.root / MANIFEST)
         flush_folder(self.root)
         self._delete_leftovers()
 

@@ -24,8 +24,7 @@ from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.tars import TarSource
-from shardify._store import manifest as manifests
-from shardify._store.manifest import Manifest
+from shardify._store.manifest import MANIFEST, Manifest
 from shardify._store.shard_set import ShardSet, is_shard_set
 from shardify._write import fingerprints, resources
 from shardify._write.job import Job
@@ -125,11 +124,11 @@ class CheckedInputs:
     def _shard_sets_in(self, folder: Path, seen: set[Path]) -> Iterator[Path]:
         try:
             with os.scandir(folder) as scan:
-                names = sorted(e.name for e in scan if e.is_dir() or e.name == manifests.NAME)
+                names = sorted(e.name for e in scan if e.is_dir() or e.name == MANIFEST)
         except OSError as error:
             raise_if_temporary(error, folder)
             return  # The search for inputs will report the error.
-        if {manifests.NAME, "meta"} & set(names) and self._is_shard_set(folder):
+        if {MANIFEST, "meta"} & set(names) and self._is_shard_set(folder):
             yield folder
         elif (real := folder.resolve()) not in seen:
             seen.add(real)
@@ -152,7 +151,7 @@ def _could_belong_to(path: Path, shard_set: Path) -> bool:
     first, *rest = path.relative_to(shard_set).parts
     if first in SPLITS:
         return path.is_dir() or path.suffix == ".tar"
-    return first == "meta" or (first == manifests.NAME and not rest)
+    return first == "meta" or (first == MANIFEST and not rest)
 
 
 def _shard_set_error(cause: str) -> InputError:
@@ -211,7 +210,7 @@ def _files_to_delete(
         files = _files_of_shard_set(output.root, manifest)
         if append:
             statistics = [manifest.statistics.url] if manifest.statistics else []
-            files = [output.root / name for name in (manifests.NAME, *statistics)]
+            files = [output.root / name for name in (MANIFEST, *statistics)]
         reason = "It belongs to the shard set in the output folder."
         deleted |= {file_id: (path, reason) for path in files for file_id in _file_ids(path)}
     job = Job.load(output.root)
@@ -226,7 +225,7 @@ def _files_to_delete(
 
 
 def _files_of_shard_set(root: Path, manifest: Manifest) -> list[Path]:
-    return [root / manifests.NAME, *(root / stored.url for stored in manifest.files())]
+    return [root / MANIFEST, *(root / stored.url for stored in manifest.files())]
 
 
 def _files_of_options(options: Options, output: OutputFolder) -> Iterator[str | Path]:
@@ -236,7 +235,7 @@ def _files_of_options(options: Options, output: OutputFolder) -> Iterator[str | 
         # A folder is the shard set of --like. That may be the output itself, since the new shard
         # set keeps all that is read from the old one: the genes, classes and encoders.
         elif not output.is_at(path):
-            yield path / manifests.NAME
+            yield path / MANIFEST
             yield from fingerprints.files_under(path / "meta")
 
 

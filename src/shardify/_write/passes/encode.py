@@ -17,7 +17,8 @@ from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
 from shardify._schema.fields import column_orders
 from shardify._store.codec.decode import SLACK
 from shardify._store.codec.pieces import Piece, join
-from shardify._store.storage import File, LocalStorage, Ranges
+from shardify._store.local import LocalStorage
+from shardify._store.storage import File, Ranges
 from shardify._write.job import HINTS, Job, Task, edges_of
 from shardify._write.output_folder import create_file
 from shardify._write.passes.records import (

@@ -235,7 +235,7 @@ def stage_entries(job: Job, part_id: str, name: str, blocks: Iterable[np.ndarray
     path, count, size, crc = f"meta/{part_id}/{name}", 0, 0, 0
     with create_file(job.staged / path) as stream:
         for block in blocks:
-            data = entries.seal(block, path, count)
+            data = entries.with_checksums(block, path, count)
             stream.write(data.data)
             count, size, crc = count + len(block), size + len(data), crc32(data, crc)
     return StoredFile(path, size, crc)
