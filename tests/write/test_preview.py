@@ -43,6 +43,13 @@ def test_every_problem_in_every_file_is_listed(tmp_path):
         assert any(word in problem for problem in problems), word
 
 
+def test_a_dry_run_that_keeps_no_sample_lists_that_as_a_problem(tmp_path):
+    write_adata(path := tmp_path / "a.h5ad")
+    error = run_cli(path, tmp_path / "out", "--where", "age > 1000").err.rpartition("Error: ")[2]
+    ran = run_cli(path, tmp_path / "out", "--where", "age > 1000", "--dry-run")
+    assert (ran.status, f"Problem: {error}" in ran.out) == (1, True)
+
+
 def test_a_dry_run_of_an_append_names_each_repeated_input(tmp_path):
     inputs = [tmp_path / f"{seed}.h5ad" for seed in range(3)]
     for seed, path in enumerate(inputs):

@@ -35,8 +35,9 @@ def stored_order(assignment: Assignment) -> np.ndarray:
 
 def runs_of(splits: np.ndarray, labels: np.ndarray) -> dict[str, list[int]]:
     """Given samples in stored order, return the split, label and length of each run."""
-    changes = (np.diff(splits) != 0) | (np.diff(labels) != 0)
-    firsts = np.flatnonzero(np.concatenate([[True], changes]))
+    starts_run = np.ones(len(labels), bool)
+    starts_run[1:] = (np.diff(splits) != 0) | (np.diff(labels) != 0)
+    firsts = np.flatnonzero(starts_run)
     return {
         "split": splits[firsts].tolist(),
         "label": labels[firsts].tolist(),
