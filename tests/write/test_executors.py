@@ -101,7 +101,7 @@ def test_the_death_of_the_scheduler_is_an_error_and_not_a_hang(tmp_path):
 
 
 @pytest.mark.slow
-def test_shares_of_a_job_array_run_at_once_and_from_any_folder(atlas, tmp_path, monkeypatch):
+def test_the_jobs_of_an_array_run_at_once_and_from_any_folder(atlas, tmp_path, monkeypatch):
     inputs, _, expected = atlas
     monkeypatch.chdir(inputs[0].parent)
     assert " prepare " in run_cli("plan", "csr.h5ad", "csc.h5ad", tmp_path, *FLAGS).out

@@ -125,28 +125,26 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
     click.echo(f"  shardify finish {shlex.quote(out)}")
 
 
-@click.command(short_help="Job arrays, step 2: run a share of a pass.")
+@click.command(short_help="Job arrays, step 2: run some of a pass's tasks.")
 @click.argument("out")
 @click.argument("stage", type=click.Choice(["prepare", "encode", "layout", "write"]))
-@click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This share, from 0.")
-@click.option(
-    "--of", "shares", type=click.IntRange(1), default=1, metavar="N", help="The number of shares."
-)
-def task(out: str, stage: str, index: int, shares: int) -> None:
-    """Run share I of N of one pass of the conversion planned in OUT. It is safe to run again.
+@click.option("--index", type=click.IntRange(0), default=0, metavar="I", help="This job, from 0.")
+@click.option("--of", "size", type=click.IntRange(1), default=1, metavar="N", help="Array size.")
+def task(out: str, stage: str, index: int, size: int) -> None:
+    """Run the tasks I, I + N, I + 2N, ... of one pass of the conversion planned in OUT.
 
-    `layout` is the step that needs most memory, and one job runs it. If you leave it out, the
-    first write task runs it while the others wait.
+    It is safe to run again. `layout` is the step that needs most memory, and one job runs it. If
+    you leave it out, the first write task runs it while the others wait.
     """
     from shardify._write.conversion import Conversion
     from shardify._write.output_folder import OutputFolder
 
-    if index >= shares:
-        raise click.UsageError(f"--index counts from 0, so it must be below --of {shares}.")
+    if index >= size:
+        raise click.UsageError(f"--index counts from 0, so it must be below --of {size}.")
     output = OutputFolder(out)
     with print_messages(), output.locked(shared=True):
         conversion = Conversion.reopen(output)
-        conversion.run_pass(stage, None, conversion.job.jobs, False, slice(index, None, shares))
+        conversion.run_pass(stage, None, conversion.job.jobs, False, slice(index, None, size))
 
 
 @click.command(short_help="Job arrays, step 3: publish the shard set.")

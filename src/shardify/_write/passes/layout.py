@@ -10,7 +10,7 @@ import importlib.metadata
 import itertools
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from shardify._store.codec import row_codec
 from shardify._store.codec.pieces import Piece
 from shardify._store.manifest import InputRecord, Manifest, Part, StoredFile
 from shardify._tables.frames import write_frame
-from shardify._write import duplicates
+from shardify._write.duplicates import check_samples_are_new, input_digest, location_and_size
 from shardify._write.job import Job, edges_of, rows_per_source
 from shardify._write.options import Options
 from shardify._write.output_folder import create_file, part_ids, write_bytes
@@ -62,9 +62,7 @@ def lay_out(
     locations["row"], locations["label"] = first_row + order, assignment.labels[order]
     locations["task"] = tasks[assignment.rows[order]]
     if previous:
-        by_row = locations[order.argsort()]
-        duplicates.check_samples_are_new(job, inputs, outcome.obs, by_row, spill_sizes)
-        del by_row
+        check_samples_are_new(job, inputs, outcome.obs, locations[order.argsort()], spill_sizes)
 
     # 3. Work out the size of each sample in its tar, and cut the tars.
     encoding, dtypes = job.options.output.encoding or "plain", _stored_dtypes(job, info)
@@ -92,9 +90,8 @@ def lay_out(
     for table in tables:
         files[table.url] = StoredFile(f"meta/{part_id}/{table.url}", table.filesize, table.crc32)
         (tables_folder / table.url).replace(job.staged / files[table.url].url)
-    order_entries = _order_entries(order, assignment.splits)
-    files[manifests.ORDER] = stage_entries(job, part_id, manifests.ORDER, order_entries)
-    del order_entries
+    order_blocks = _order_blocks(order, assignment.splits)
+    files[manifests.ORDER] = stage_entries(job, part_id, manifests.ORDER, order_blocks)
     if dtypes:
         totals = np.empty(len(order), entries.TOTALS)
         totals["total"] = info["total"]
@@ -183,8 +180,8 @@ def _input_records(
         hashed.update(json.dumps([str(name) for name in first_names]).encode())
         record = InputRecord(
             resolver.names[number],
-            *duplicates.location_and_size(source),
-            digest=duplicates.input_digest(source, hashed.hexdigest()),
+            *location_and_size(source),
+            digest=input_digest(source, hashed.hexdigest()),
             read=job.sizes[number],
             samples=kept[number],
             panel=int(outcome.source_panels[number]) if job.width else 0,
@@ -241,11 +238,12 @@ def stage_entries(job: Job, part_id: str, name: str, blocks: Iterable[np.ndarray
     return StoredFile(path, size, crc)
 
 
-def _order_entries(order: np.ndarray, splits: np.ndarray) -> list[np.ndarray]:
-    """Return the two halves of the order file: each row's position, and the same split by split."""
+def _order_blocks(order: np.ndarray, splits: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the two halves of the order file: each row's position, and the same split by split."""
     by_row = np.empty(len(order), entries.ORDER)
     by_row["position"][order] = np.arange(len(order))
-    return [by_row, by_row[splits.argsort(kind="stable")]]
+    yield by_row
+    yield by_row[splits.argsort(kind="stable")]
 
 
 def _write_tasks(

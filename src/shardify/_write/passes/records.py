@@ -86,7 +86,7 @@ def as_declared(block: Block, declared: Sequence[Field], source: str) -> Block:
 
 
 def reordered(block: Block, orders: Mapping[str, Sequence[int]]) -> Block:
-    """Put the named columns of array fields into the stored order, from `column_orders`."""
+    """Rearrange the named columns of array fields to match the shard set. See `column_orders`."""
     columns: dict[str, Any] = dict(block)
     for name, order in orders.items():
         column = columns.get(name)
@@ -113,7 +113,7 @@ def encode_block(
     sparse = [field.name for field in fields if field.kind == "sparse"]
     for field in fields:
         column: Any = block.get(field.name)
-        found = np.zeros(n, bool)
+        has_field = np.zeros(n, bool)
         if column is not None and field.kind == "sparse":
             rows, measured = sparse_rows.encode_rows(column, maps[field.name], width, source)
             pieces += packed.section(sections_of(field)[0], [rows])
@@ -123,15 +123,15 @@ def encode_block(
                 info["total"] = measured[:, sparse_rows.TOTAL]
                 info["genes"] = measured[:, sparse_rows.GENES]
                 info["mito"] = measured[:, sparse_rows.MITO]
-            found[:] = True
+            has_field[:] = True
         elif column is not None:
             encode = _encode_bytes if field.kind == "bytes" else _encode_arrays
             for name, content, present in encode(column, field, source):
                 pieces += packed.section(name, content, present)
                 info["payload"] += content[-1].sizes * present
                 info["members"] += tar.stored_size(total_sizes(content)) * present
-                found |= present
-        if not field.optional and not found.all():
+                has_field |= present
+        if not field.optional and not has_field.all():
             raise InputError(
                 f"{source} gave a sample without {field.name!r}, which is not optional."
             )
@@ -149,15 +149,14 @@ _Sections = list[tuple[str, list[Piece], np.ndarray]]
 
 
 def _encode_bytes(column: Sequence[Any], field: Field, source: str) -> _Sections:
-    """Return a section for each extension that occurs. Items are `(extension, bytes or None)`."""
-    named = [item if isinstance(item, tuple) else (field.extensions[0], item) for item in column]
-    unknown = {extension for extension, _ in named} - set(field.extensions)
+    """Return a section for each extension that occurs. `as_declared` has given every item one."""
+    unknown = {extension for extension, _ in column} - set(field.extensions)
     if unknown:
         raise InputError(f"{source}: field {field.name!r} does not declare {sorted(unknown)}.")
-    content = Piece.of_bytes([data or b"" for _, data in named])
+    content = Piece.of_bytes([data or b"" for _, data in column])
     sections = []
     for extension, name in zip(field.extensions, sections_of(field), strict=True):
-        present = np.array([ext == extension and data is not None for ext, data in named], bool)
+        present = np.array([ext == extension and data is not None for ext, data in column], bool)
         if present.any():
             sections.append((name, [content], present))
     return sections
