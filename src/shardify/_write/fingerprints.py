@@ -14,10 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardify._sources.base import Source
-from shardify._sources.cells.containers import LAYER, RAW
 from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
-from shardify._sources.hdf5_links import linked_files
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.sessions import SessionSource
 from shardify._store.manifest import MANIFEST
@@ -111,10 +109,8 @@ def files_read(source: Source) -> Iterator[str | Path]:
         yield from source.files()
     if isinstance(source, SessionSource):
         yield from source.linked
-    elif isinstance(source, CellFile) and source.format == "h5ad" and Path(source.path).exists():
-        keys = ["obs", "var", "raw/X" if source.matrix == RAW else source.matrix]
-        keys += [LAYER + name for name in source.layers] + [f"obsm/{key}" for key in source.obsm]
-        yield from linked_files(source.path, keys)
+    elif isinstance(source, CellFile):
+        yield from source.linked_files()
 
 
 def files_under(folder: Path) -> Iterator[str]:
