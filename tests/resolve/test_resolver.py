@@ -79,10 +79,11 @@ def test_a_logged_input_among_raw_ones_is_refused_before_it_is_read(convert):
 
 @pytest.mark.slow
 def test_values_are_judged_again_once_all_are_seen(convert):
-    matrix = np.ones((20_000, 3))
-    matrix[12_345, 1] = 0.5
-    sources = [cells(cell_type=["a"]), cells(matrix, cell_type=["b"] * 20_000)]
-    assert preview(sources)["values"] == "counts"
+    # The one fraction lies between the parts of the matrix that a dry run samples.
+    matrix, genes = np.ones((400, 1000)), [f"gene{i}" for i in range(1000)]
+    matrix[19, 0] = 0.5
+    sources = [cells(genes=genes, cell_type=["a"]), cells(matrix, genes, cell_type=["b"] * 400)]
+    assert preview(sources)["problems"] == []
     with pytest.raises(InputError, match=r"AnnData 2 \(X\) holds values that are not counts"):
         convert(*sources, encoding="packed")
     with pytest.warns(ShardifyWarning, match="looked like counts"):
