@@ -75,7 +75,6 @@ class Expression:
         self, frame: pd.DataFrame, encoders: Mapping[str, Synonyms] | None = None
     ) -> np.ndarray:
         """Return a boolean for each row. A column's encoder lets ontology ids stand for names."""
-        encoders = getattr(encoders, "encoders", encoders)  # ALIAS: pass schema.encoders
         columns = {}
         for name in self.columns:
             if name not in frame.columns:

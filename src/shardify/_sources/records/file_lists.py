@@ -101,7 +101,7 @@ def _from_folders(root: Path) -> Listing:
     names = ["/".join(file.parts[depth:]) for file in files]
     if odd := [name for name in names if not name.isascii() and re.search("[\ud800-\udfff]", name)]:
         raise InputError(f"{root} has file names that are not UTF-8: {listing(odd)}. Rename them.")
-    obs = pd.DataFrame(folders.places(root, files), index=names).dropna(axis=1, how="all")
+    obs = pd.DataFrame(folders.folder_labels(root, files), index=names).dropna(axis=1, how="all")
     if "label" in obs:
         obs["label"] = _labels(obs["label"])
     label, split = (name if name in obs else None for name in ("label", "split"))

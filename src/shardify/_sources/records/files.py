@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import feather
 
-from shardify._core.atomic import aside
+from shardify._core.atomic import temporary_for
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import by_number, counted
 from shardify._schema.fields import Field
@@ -65,7 +65,7 @@ class FilesSource(PathSource):
         """Save the paths, so that no task has to walk the folder or parse the list again."""
         table = pa.table({"path": pa.array(self.obs().index, pa.large_string())})
         workspace.scratch.mkdir(parents=True, exist_ok=True)
-        with aside(workspace.scratch / "paths.arrow") as temporary:
+        with temporary_for(workspace.scratch / "paths.arrow") as temporary:
             feather.write_feather(table, temporary, compression="uncompressed")
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
@@ -120,7 +120,7 @@ def recognises(path: Path) -> bool:
     )
 
 
-def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> list[Source]:
     try:
         found = list_files(path)
         written = found.obs.index.tolist()

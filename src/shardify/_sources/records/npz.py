@@ -135,17 +135,17 @@ SOURCES = (NpzSource,)
 
 
 def recognises(path: Path) -> bool:
-    return folders.mostly(path, (".npz",))
+    return folders.is_mostly(path, (".npz",))
 
 
-def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> list[Source]:
     files = folders.find(path, (".npz",))
     root = path if path.is_dir() else path.parent
-    places = dict(zip(files, folders.places(root, files), strict=True))
+    places = dict(zip(files, folders.folder_labels(root, files), strict=True))
     flat = all(file.parent == root for file in files)
 
     def open_one(file: Path) -> Source:
-        return _open(file, folders.title(file, path), places[file], flat, options)
+        return _open(file, folders.source_name(file, path), places[file], flat, options)
 
     return folders.open_each(files, open_one, bad)
 

@@ -22,11 +22,11 @@ from shardify._core.units import by_number, counted
 from shardify._schema.fields import Field, merge_fields
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
-from shardify._sources.cells.faults import reading
-from shardify._sources.hdf5_links import files_behind
+from shardify._sources.hdf5.files import files_behind, open_checked
 from shardify._sources.options import ReadOptions
+from shardify._sources.read_errors import reading
 from shardify._sources.records.common import PathSource, Record, blocks, constant, field_name
-from shardify._sources.records.signals import Trials, open_hdf5, open_joined, trials_of
+from shardify._sources.records.signals import Trials, open_joined, trials_of
 
 _SUFFIXES = (".hdf5", ".h5")
 _USUAL_NAME = "data.hdf5"
@@ -82,7 +82,7 @@ class SessionSource(PathSource):
     @contextmanager
     def opened(self) -> Iterator[dict[str, Trials]]:
         """Open the session and its joined files, and yield the trials of each signal."""
-        with open_hdf5(self.path) as file, ExitStack() as stack:
+        with open_checked(self.path) as file, ExitStack() as stack:
             signals = _signals(file)
             for signal, path in self.joins.items():
                 if path:
@@ -116,7 +116,7 @@ def recognises(path: Path) -> bool:
     files = islice(folders.walk(path), 5000) if path.is_dir() else [path]
     for file in islice((file for file in files if file.name.lower().endswith(_SUFFIXES)), 20):
         try:
-            with open_hdf5(file) as opened:
+            with open_checked(file) as opened:
                 if file.name == _USUAL_NAME or _signals(opened):
                     return True
         except InputError as error:
@@ -126,7 +126,7 @@ def recognises(path: Path) -> bool:
     return False
 
 
-def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> list[Source]:
     files = folders.find(path, _SUFFIXES)
     if path.is_dir():
         patterns = pairs(options.join).values()
@@ -182,7 +182,7 @@ def _parts(file: Path, given: Path) -> list[str]:
 
 
 def _open(file: Path, given: Path, options: ReadOptions) -> Source:
-    with open_hdf5(file) as opened:
+    with open_checked(file) as opened:
         signals = _signals(opened)
         ignored = [name for name in opened if name not in signals]
     if not signals:
@@ -195,7 +195,7 @@ def _open(file: Path, given: Path, options: ReadOptions) -> Source:
         raise InputError(f"{file} already has the signal {both[0]!r}. Join it by another name.")
     source = SessionSource(
         path=str(file.absolute()),
-        title=folders.title(file, given),
+        title=folders.source_name(file, given),
         parts=_parts(file, given),
         trials=sorted(set[int]().union(*signals.values())),
         signals={},

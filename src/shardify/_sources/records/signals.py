@@ -4,7 +4,6 @@ import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,7 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.units import counted
-from shardify._sources.cells import hdf5
-from shardify._sources.cells.faults import reading
-from shardify._sources.cells.hdf5_guard import rehearse
+from shardify._sources.hdf5.files import load_filters, open_checked
 from shardify._sources.records.npy import open_npz
 
 _TRIAL = re.compile(r"[^0-9]*([0-9]{1,18})")
@@ -32,7 +29,7 @@ class _Datasets(Mapping[int, Any]):
 
     def __getitem__(self, trial: int) -> h5py.Dataset:
         dataset = self._group[self._names[trial]]
-        hdf5.load_filters(dataset)
+        load_filters(dataset)
         return dataset
 
     def __contains__(self, trial: object) -> bool:
@@ -43,21 +40,6 @@ class _Datasets(Mapping[int, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-@contextmanager
-def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
-    """Open a session's file. Damage found in the `with` block raises an InputError."""
-    with reading(str(path)):
-        _probe_once(Path(path), Path(path).stat().st_mtime_ns)
-        with hdf5.open_hdf5(path) as file:
-            yield file
-
-
-@lru_cache(maxsize=1 << 14)
-def _probe_once(path: Path, modified: int) -> None:
-    """Check that HDF5 can walk the file down to its trials. Repeated only if the file changed."""
-    rehearse(path, depth=2)
 
 
 def trials_of(group: Any) -> Trials | None:
@@ -94,7 +76,7 @@ def open_joined(
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     with ExitStack() as stack:
         if h5py.is_hdf5(path):
-            file = stack.enter_context(open_hdf5(path))
+            file = stack.enter_context(open_checked(path))
             found = trials_of(file.get(signal, file)) or _by_trial(file, signal, trials, path)
         elif is_zip:
             with open_npz(path) as arrays:

@@ -98,10 +98,10 @@ _key_hashes: dict[str, np.ndarray] = {}
 
 
 def recognises(path: Path) -> bool:
-    return folders.mostly(path, _SUFFIXES)
+    return folders.is_mostly(path, _SUFFIXES)
 
 
-def open_sources(path: Path, options: ReadOptions, bad: folders.Bad) -> list[Source]:
+def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> list[Source]:
     return folders.open_each(folders.find(path, _SUFFIXES), lambda file: _open(file, path), bad)
 
 
@@ -199,7 +199,7 @@ def _open(file: Path, given: Path) -> Source:
             )
     source = TarSource(
         path=str(file.absolute()),
-        title=folders.title(file, given),
+        title=folders.source_name(file, given),
         rows=len(keys),
         size=size,
         members=dict(members),
