@@ -57,6 +57,7 @@ def assert_holds(back, adata, which):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_a_real_file_comes_back_as_anndata_reads_it(shared_data, tmp_path, name):
     path, (label, which) = shared_data / "h5ad" / f"{name}.h5ad", FILES[name]
     encoding = ("plain", "packed")[list(FILES).index(name) % 2]

@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import anndata as ad
+import pytest
 from builders import files_of, make_adata, run_cli
 
 from shardify import convert
-from shardify._review.hdf5_output import _Stream
+from shardify._review.hdf5_output import _UnfailingStream
 
 # In a process of its own, because HDF5 crashes the one in which a write fails.
 LIMITED_EXPORTS = """
@@ -26,6 +27,7 @@ for limit in (0, 3000, *range(size // 8, size, size // 8), size - 1):
 """
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_point_gives_one_error_and_keeps_the_old_file(tmp_path):
     adata = make_adata((3000,), genes=200)
     convert(adata, tmp_path / "out", encoding="packed")
@@ -40,9 +42,13 @@ def test_a_disk_that_fills_at_any_point_gives_one_error_and_keeps_the_old_file(t
     assert (ad.read_h5ad(folder / "b.h5ad").X != adata.X).nnz == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
     convert(make_adata(), tmp_path / "out")
-    write, previous = _Stream.write, signal.signal(signal.SIGINT, signal.default_int_handler)
+    write, previous = (
+        _UnfailingStream.write,
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
     try:
         for interrupted in itertools.count(0, 11):
             writes = itertools.count()
@@ -52,7 +58,7 @@ def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
                     signal.raise_signal(signal.SIGINT)
                 return write(self, buffer)
 
-            monkeypatch.setattr(_Stream, "write", interrupting)
+            monkeypatch.setattr(_UnfailingStream, "write", interrupting)
             status = run_cli("export", tmp_path / "out", tmp_path / "b.h5ad").status
             if next(writes) <= interrupted:
                 break

@@ -15,7 +15,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 import shardify
-from shardify._review.report.cells import genomes, spread
+from shardify._review.report.cells import distribution, genomes
 from shardify._review.report.origin import overview
 from shardify._review.report.writer import contents
 from shardify._store.shard_set import catalog_of
@@ -113,7 +113,7 @@ def driver():
 
 @pytest.fixture
 def page(driver, tmp_path_factory):
-    """Whatever a test does with it must leave the console silent, and no number undefined."""
+    """A browser page. After the test, the console must be empty and no number may be NaN."""
     page = Page(driver, tmp_path_factory.mktemp("pages"))
     yield page
     assert driver.get_log("browser") == []
@@ -144,6 +144,7 @@ def atlas(tmp_path_factory):
     return shards, pd.concat(kept).assign(split=shards.obs["_split"].astype(str))
 
 
+@pytest.mark.slow
 def test_class_sizes_by_split_equal_a_crosstab(page, atlas):
     shards, obs = atlas
     page.open(shards)
@@ -153,6 +154,7 @@ def test_class_sizes_by_split_equal_a_crosstab(page, atlas):
     assert f"No label: {obs['cell_type'].isna().sum()} cells" in page.each(".cautions")[0]
 
 
+@pytest.mark.slow
 def test_bars_are_on_a_log_scale(page, atlas):
     page.open(atlas[0])
     sizes = [train for train, _, _ in page.numbers("#classes").values()]
@@ -160,6 +162,7 @@ def test_bars_are_on_a_log_scale(page, atlas):
     assert np.corrcoef(np.log(sizes), widths)[0, 1] > 0.9999
 
 
+@pytest.mark.slow
 def test_the_tree_folds_and_counts_a_cell_once_under_two_parents(page, atlas):
     shards, obs = atlas
     page.open(shards)
@@ -179,6 +182,7 @@ def test_the_tree_folds_and_counts_a_cell_once_under_two_parents(page, atlas):
     assert list(page.terms()) == ["right"]
 
 
+@pytest.mark.slow
 def test_a_term_with_many_children_shows_them_a_batch_at_a_time(page, tmp_path):
     adata = make_adata((1,) * 120, genes=3)
     pd.DataFrame({"child": adata.obs["cell_type"], "parent": "all"}).to_csv(
@@ -192,6 +196,7 @@ def test_a_term_with_many_children_shows_them_a_batch_at_a_time(page, tmp_path):
     assert page.terms() == {"all": 120, **adata.obs["cell_type"].value_counts()}
 
 
+@pytest.mark.slow
 def test_each_policy_shows_what_a_loader_given_its_code_delivers(page, atlas):
     shards, obs = atlas
     page.open(shards)
@@ -215,6 +220,7 @@ def test_each_policy_shows_what_a_loader_given_its_code_delivers(page, atlas):
         assert (epoch, most, seen) == pytest.approx(expected, rel=0.005)
 
 
+@pytest.mark.slow
 def test_depth_equals_the_quantiles_of_the_inputs_matrices(page, atlas):
     shards, obs = atlas
     page.open(shards)
@@ -225,6 +231,7 @@ def test_depth_equals_the_quantiles_of_the_inputs_matrices(page, atlas):
         assert obs["genes"].between(low, high).sum() == cells
 
 
+@pytest.mark.slow
 def test_an_append_shows_in_panels_filters_inputs_and_provenance(page, atlas):
     shards, obs = atlas
     page.open(shards)
@@ -247,6 +254,7 @@ def test_an_append_shows_in_panels_filters_inputs_and_provenance(page, atlas):
     assert ["genes", "60"] in page.rows(".findings")
 
 
+@pytest.mark.slow
 def test_real_cells_show_their_ontology_and_chromosomes(page, shared_data, tmp_path):
     table = shared_data / "genes/gene_coordinates_mus_musculus.csv.gz"
     file = shared_data / "h5ad/mouse_cellxgene.h5ad"
@@ -261,6 +269,7 @@ def test_real_cells_show_their_ontology_and_chromosomes(page, shared_data, tmp_p
     assert "neuron\nCL:0000540" in page.terms()
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_and_fits_a_phone(page, tmp_path):
     adata = make_adata((6,) * len(HOSTILE))
     adata.obs["<b>kind"] = adata.obs["cell_type"].cat.rename_categories(HOSTILE)
@@ -285,6 +294,7 @@ def test_users_text_stays_text_and_fits_a_phone(page, tmp_path):
     assert page.value("document.documentElement.scrollWidth") <= 360
 
 
+@pytest.mark.slow
 def test_the_page_loads_nothing_and_its_policy_refuses_other_code(page, atlas):
     page.open(atlas[0])
     assert page.value("performance.getEntriesByType('resource').length") == 0
@@ -297,6 +307,7 @@ def test_the_page_loads_nothing_and_its_policy_refuses_other_code(page, atlas):
     assert "Content Security Policy" in page.driver.get_log("browser")[0]["message"]
 
 
+@pytest.mark.slow
 def test_the_page_follows_the_light_or_dark_setting(page, atlas):
     for theme in "light", "dark":
         page.open(atlas[0], theme=theme)
@@ -307,6 +318,7 @@ def test_the_page_follows_the_light_or_dark_setting(page, atlas):
         assert (ground - text if theme == "light" else text - ground) > 150
 
 
+@pytest.mark.slow
 def test_50000_joint_classes_are_paged_searched_and_sorted(page, tmp_path):
     codes = np.concatenate([np.arange(50_000), np.full(30, 12_345)])
     obs = pd.DataFrame(
@@ -328,6 +340,7 @@ def test_50000_joint_classes_are_paged_searched_and_sorted(page, tmp_path):
     assert page.each("#classes [role=status]") == ["No class matches"]
 
 
+@pytest.mark.slow
 def test_arrays_show_their_fields_and_nothing_about_genes(page, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.ones((30, 4, 5), np.float32), y=np.arange(30) % 3)
     page.open(shardify.convert(tmp_path / "in.npz", tmp_path / "out", label="y"))
@@ -343,12 +356,14 @@ def test_arrays_show_their_fields_and_nothing_about_genes(page, tmp_path):
 
 
 @pytest.mark.parametrize("values", [[[0, 0]], [[-1.5, 0.25], [0.5, 7.5]]])
+@pytest.mark.slow
 def test_cells_without_a_label_show_only_what_applies(page, tmp_path, values):
     adata = ad.AnnData(np.array(values, np.float32), var=pd.DataFrame(index=["a", "b"]))
     page.open(shardify.convert(adata, tmp_path / "out", no_label=True, counts="X"))
     assert page.each("section", "node.id") == ["depth", "inputs", "provenance"]
 
 
+@pytest.mark.slow
 def test_files_that_are_all_held_out_have_no_ratios(page, tmp_path):
     for name in "a.txt", "b.txt":
         (tmp_path / name).write_text(name)
@@ -358,6 +373,7 @@ def test_files_that_are_all_held_out_have_no_ratios(page, tmp_path):
     assert page.each(".cautions li") == ["The train split is empty."]
 
 
+@pytest.mark.slow
 def test_an_unreadable_input_and_an_emptied_one_are_both_listed(page, tmp_path):
     (tmp_path / "bad.h5ad").write_bytes(b"not HDF5")
     for name, genes in ("few", 3), ("many", 40):
@@ -382,7 +398,7 @@ def test_every_cell_is_in_one_bar_or_is_a_zero(seed):
     whole = bool(seed % 4)
     values = rng.lognormal(rng.uniform(-1, 9), rng.uniform(0, 3), rng.integers(1, 300))
     values = np.floor(values) if whole else values - 5
-    found = spread(values, np.array([0, 0, len(values)]), whole=whole)
+    found = distribution(values, np.array([0, 0, len(values)]), whole=whole)
     assert found["zeros"] == (np.count_nonzero(values == 0) if found["log"] else 0)
     assert (np.diff(found["edges"]) > 0).all() and len(found["counts"]) <= 48
     assert found["medians"] == [None, np.median(values)]

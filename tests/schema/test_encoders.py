@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from shardify._core.errors import InputError
-from shardify._schema.encoders import Encoder, text_of
+from shardify import Encoder, InputError
+from shardify._tables.values import text_of
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from shardify._core.errors import InputError
-from shardify._schema.hierarchy import Hierarchy, canonical_id, outline
+from shardify import Hierarchy, InputError
+from shardify._schema.hierarchy import canonical_id, outline
 
 BLOOD = Hierarchy(
     values=("lymphocyte", "CD4 T", "T cell", "B"),
@@ -83,12 +83,12 @@ def test_a_term_with_two_parents_is_drawn_under_both():
 
 def test_terms_are_found_by_name_or_id_and_mistakes_are_named():
     parents = dict.fromkeys(["CL:0000236", "X:1", "X:2"], ())
-    hierarchy = Hierarchy((), parents, {"CL:0000236": "B cell", "X:1": "twin", "X:2": "twin"})
+    hierarchy = Hierarchy((), parents, {"CL:0000236": "B cell", "X:1": "same", "X:2": "same"})
     assert {hierarchy.find(t) for t in ("B cell", "CL_0000236", "CL:0000236")} == {"CL:0000236"}
     with pytest.raises(InputError, match="Did you mean 'B cell'"):
         hierarchy.find("B cells")
     with pytest.raises(InputError, match="'X:1', 'X:2'"):
-        hierarchy.find("twin")
+        hierarchy.find("same")
 
 
 def test_ordinary_labels_are_not_taken_for_ids():
@@ -99,6 +99,7 @@ def test_a_hierarchy_survives_json():
     assert Hierarchy.from_json(json.loads(json.dumps(BLOOD.to_json()))) == BLOOD
 
 
+@pytest.mark.slow
 def test_importing_it_needs_neither_pandas_nor_torch():
     code = "import sys, shardify._schema.hierarchy; print({'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

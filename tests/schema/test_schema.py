@@ -7,11 +7,7 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from shardify._core.errors import DamageError, InputError
-from shardify._schema.encoders import Encoder
-from shardify._schema.fields import Field
-from shardify._schema.hierarchy import Hierarchy
-from shardify._schema.schema import Schema
+from shardify import DamageError, Encoder, Field, Hierarchy, InputError, Schema
 
 B, CD4, CD8, T, LYMPH = "CL:0000236", "CL:0000624", "CL:0000625", "CL:0000084", "CL:0000542"
 NAMES = {B: "B cell", CD4: "CD4", CD8: "CD8", T: "T cell", LYMPH: "lymphocyte"}
@@ -61,6 +57,7 @@ def test_a_saved_schema_loads_equal_and_saves_to_the_same_bytes(schema, tmp_path
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_damage_is_an_error_that_names_the_file_or_changes_nothing(tmp_path):
     path = tmp_path / "model.schema"
     SCHEMA.save(path)

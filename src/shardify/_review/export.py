@@ -1,4 +1,8 @@
-"""A shard set of cells, back to one h5ad file."""
+"""`shardify export`: writing a shard set of cells back to one h5ad file.
+
+anndata writes the tables. It would need whole matrices in memory, so we write those ourselves, a
+block of cells at a time, in its on-disk format.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,23 +17,31 @@ from tqdm import tqdm
 
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._review.hdf5_output import whole_hdf5
-from shardify._schema.encoders import text
 from shardify._schema.fields import MATRIX, Field
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
+from shardify._store.reader import block_samples, read_block
 from shardify._store.shard_set import ShardSet, catalog_of
-from shardify._store.sweep import block_samples, read_block
+from shardify._tables.values import text
 
 _CHUNK = 1 << 16
 _ARRAY = {"encoding-type": "array", "encoding-version": "0.2.0"}
+_DATAFRAME = {"encoding-type": "dataframe", "encoding-version": "0.2.0"}
+
+_BlockWriter = Callable[[SampleBuffer, np.ndarray, int], None]
+"""Writes one field of a block, given the buffer, each cell's index in it, and the first row."""
 
 
 def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
-    """Write it in the inputs' order and in bounded memory. The file appears whole or not at all."""
+    """Write the cells in the inputs' order. The file appears whole or not at all."""
     catalog = catalog_of(shards)
     frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
-    _check_fields(catalog.manifest.fields)
-    elements = {**frames, "layers": {}, "obsm": {}, **_measured(catalog)}
+    for field in catalog.manifest.fields:
+        if field.kind != "sparse" and (field.optional or field.kind != "array"):
+            raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
+        if field.optional:
+            warn(f"Some cells lack the layer {field.name!r}. They are written as zeros.")
+    elements = {**frames, "layers": {}, "obsm": {}, **_measured_genes(catalog)}
     with whole_hdf5(path) as (file, check):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         with (
@@ -43,16 +55,33 @@ def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
         _write_fields(file, catalog, check, quiet)
 
 
-def _check_fields(fields: Iterable[Field]) -> None:
-    for field in fields:
-        if field.kind != "sparse" and (field.optional or field.kind != "array"):
-            raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
-        if field.optional:
-            warn(f"Some cells lack the layer {field.name!r}. They are written as zeros.")
+def _write_fields(
+    file: h5py.File, catalog: Catalog, check: Callable[[], None], quiet: bool
+) -> None:
+    """Write every field of every cell. `check` raises if an earlier write has failed."""
+    writers = []
+    for field in catalog.manifest.fields:
+        create = _table_writer if field.columns else _array_writer
+        create = _sparse_writer if field.kind == "sparse" else create
+        writers.append(create(file, field, catalog))
+    step = block_samples(catalog)
+    bar = tqdm(desc="Export", total=len(catalog), unit="cell", disable=quiet or None)
+    with bar, catalog.storage.fresh() as storage:
+        for first in range(0, len(catalog), step):
+            check()
+            rows = np.arange(first, min(first + step, len(catalog)))
+            positions = catalog.positions_in_order(storage, "all", rows)
+            samples, picks, _ = read_block(catalog, storage, positions)
+            for write in writers:
+                write(samples, picks, first)
+            bar.update(len(rows))
 
 
 def _hdf5_names(names: Iterable[object], what: str) -> list[str]:
-    """HDF5 reads a name as a path, so `CD3/CD28` cannot be stored beside `CD3`."""
+    """Return column names that HDF5 can hold, with a warning for each that had to change.
+
+    HDF5 reads a name as a path, so `CD3/CD28` cannot be stored beside `CD3`.
+    """
     given = [str(name) for name in names]
     taken, usable = set(given), []
     for name in given:
@@ -68,23 +97,26 @@ def _hdf5_names(names: Iterable[object], what: str) -> list[str]:
     return usable
 
 
-def _measured(catalog: Catalog) -> dict[str, Any]:
-    """Where some zeros stand for "not measured", say which."""
+def _measured_genes(catalog: Catalog) -> dict[str, Any]:
+    """Return `varm` and `uns` entries that say which input measured which gene, unless all did."""
     if catalog.panels.all():
         return {}
     sources = [
         source for part in catalog.manifest.parts for source in part.sources if source.samples
     ]
-    firsts = np.cumsum([0, *(source.samples for source in sources)])[:-1]
+    first_rows = np.cumsum([0, *(source.samples for source in sources)])[:-1]
     note('Genes that an input did not measure are zeros in X. varm["measured"] tells them apart.')
     return {
-        "varm": {"measured": catalog.panels[catalog.panels_of(firsts)].T},
+        "varm": {"measured": catalog.panels[catalog.panels_of(first_rows)].T},
         "uns": {"measured_sources": np.array([source.name for source in sources], object)},
     }
 
 
 def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
-    """h5ad has no place for text with gaps, mixed types or dates, except as categories of text."""
+    """Return the table in types that h5ad can hold.
+
+    Text with missing values, mixed types and dates all become categories of text.
+    """
     frame, changed = frame.copy(deep=False), []
     for name, column in frame.items():
         categorical = isinstance(column.dtype, pd.CategoricalDtype)
@@ -99,36 +131,31 @@ def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
         elif column.hasnans:
             frame[name] = column.astype("category")
     if changed:
-        note(f"h5ad cannot hold the types of {what}'s {listing(changed)}, so they become text.")
+        note(
+            f"h5ad cannot hold the types of {what}'s {listing(changed)}, so the values become text."
+        )
     clash = frame.index.name in frame.columns
     frame.index = pd.Index(frame.index.map(text), object, name=None if clash else frame.index.name)
     return frame.set_axis(_hdf5_names(frame.columns, what), axis=1)
 
 
-class _SparseWriter:
-    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
-        self._field, self._width = field, catalog.width
-        stored = [
-            part.dtypes[field.name] for part in catalog.manifest.parts if field.name in part.dtypes
-        ]
-        self._exact = np.result_type(*stored)
-        group = file.create_group("X" if field.name == MATRIX else f"layers/{field.name}")
-        shape = len(catalog), catalog.width
-        group.attrs.update(
-            {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
-        )
-        self._group = group
-        for name, dtype in (("indices", np.int32), ("data", np.dtype(field.dtype))):
-            group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK,))
-        group.create_dataset("indptr", (len(catalog) + 1,), np.int64)
+def _sparse_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
+    """Create `X` or a layer as a CSR matrix that grows with each block."""
+    by_part = [part.dtypes for part in catalog.manifest.parts]
+    stored = np.result_type(*(dtypes[field.name] for dtypes in by_part if field.name in dtypes))
+    group = file.create_group("X" if field.name == MATRIX else f"layers/{field.name}")
+    shape = len(catalog), catalog.width
+    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape})
+    for name, dtype in (("indices", np.int32), ("data", np.dtype(field.dtype))):
+        group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK,))
+    group.create_dataset("indptr", (len(catalog) + 1,), np.int64)
 
-    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
-        rows = scanned.sparse(self._field, picks, self._width, self._exact)
-        group, before = self._group, len(self._group["data"])
+    def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
+        rows, before = samples.sparse(field, picks, catalog.width, stored), len(group["data"])
         values = rows.values.astype(group["data"].dtype)
         if not np.array_equal(values, rows.values, equal_nan=True):
-            # Genes that were summed have outgrown the input's type.
-            values, written = rows.values, group["data"][:].astype(self._exact)
+            # Genes that were summed have outgrown the input's type, so rewrite in the stored one.
+            values, written = rows.values, group["data"][:].astype(stored)
             del group["data"]
             group.create_dataset("data", data=written, maxshape=(None,), chunks=(_CHUNK,))
         for name, block in (("indices", rows.indices), ("data", values)):
@@ -136,68 +163,37 @@ class _SparseWriter:
             group[name][before:] = block
         group["indptr"][first : first + len(picks) + 1] = rows.indptr.astype(np.int64) + before
 
-
-class _ArrayWriter:
-    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
-        self._field = field
-        self._array = file.create_dataset(
-            f"obsm/{field.name}", (len(catalog), *field.shape), field.dtype
-        )
-        self._array.attrs.update(_ARRAY)
-
-    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
-        self._array[first : first + len(picks)] = np.stack(scanned.listed(self._field, picks))
+    return write
 
 
-class _TableWriter:
-    """An obsm entry with named columns, as a DataFrame that is indexed like obs."""
+def _array_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
+    """Create an obsm entry as an array."""
+    array = file.create_dataset(f"obsm/{field.name}", (len(catalog), *field.shape), field.dtype)
+    array.attrs.update(_ARRAY)
 
-    def __init__(self, file: h5py.File, field: Field, catalog: Catalog) -> None:
-        self._field = field
-        names = _hdf5_names(field.columns or (), f"obsm entry {field.name!r}")
-        # Only a group that tracks order has room for the names of over 4,000 columns.
-        group, obs = file.create_group(f"obsm/{field.name}", track_order=True), file["obs"]
-        index = obs.attrs["_index"]
-        # anndata wants the index to have the name of obs's, unless a column has that name.
-        own_index = "_index" if index in {name.split("/")[0] for name in names} else index
-        group[own_index] = obs[index]
-        group.attrs.update(
-            {
-                "encoding-type": "dataframe",
-                "encoding-version": "0.2.0",
-                "_index": own_index,
-                "column-order": names,
-            }
-        )
-        self._columns = [group.create_dataset(name, (len(catalog),), field.dtype) for name in names]
-        for column in self._columns:
-            column.attrs.update(_ARRAY)
+    def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
+        array[first : first + len(picks)] = np.stack(samples.listed(field, picks))
 
-    def add(self, scanned: SampleBuffer, picks: np.ndarray, first: int) -> None:
-        block = np.stack(scanned.listed(self._field, picks), axis=1)
-        for column, values in zip(self._columns, block, strict=True):
+    return write
+
+
+def _table_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
+    """Create an obsm entry with named columns, as a DataFrame that is indexed like obs."""
+    names = _hdf5_names(field.columns or (), f"obsm entry {field.name!r}")
+    # Only a group that tracks order has room for the names of over 4,000 columns.
+    group, obs = file.create_group(f"obsm/{field.name}", track_order=True), file["obs"]
+    obs_index = obs.attrs["_index"]
+    # anndata wants the index to have the name of obs's, unless a column has that name.
+    index = "_index" if obs_index in {name.split("/")[0] for name in names} else obs_index
+    group[index] = obs[obs_index]
+    group.attrs.update(_DATAFRAME | {"_index": index, "column-order": names})
+    columns = [group.create_dataset(name, (len(catalog),), field.dtype) for name in names]
+    for column in columns:
+        column.attrs.update(_ARRAY)
+
+    def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
+        block = np.stack(samples.listed(field, picks), axis=1)
+        for column, values in zip(columns, block, strict=True):
             column[first : first + len(picks)] = values
 
-
-def _write_fields(
-    file: h5py.File, catalog: Catalog, check: Callable[[], None], quiet: bool
-) -> None:
-    writers = [
-        (_SparseWriter if f.kind == "sparse" else _TableWriter if f.columns else _ArrayWriter)(
-            file, f, catalog
-        )
-        for f in catalog.manifest.fields
-    ]
-    storage, step = catalog.storage.fresh(), block_samples(catalog)
-    try:
-        with tqdm(desc="Export", total=len(catalog), unit="cell", disable=quiet or None) as bar:
-            for first in range(0, len(catalog), step):
-                check()
-                rows = np.arange(first, min(first + step, len(catalog)))
-                positions = catalog.positions_in_order(storage, "all", rows)
-                scanned, picks, _ = read_block(catalog, storage, positions)
-                for writer in writers:
-                    writer.add(scanned, picks, first)
-                bar.update(len(rows))
-    finally:
-        storage.close()
+    return write

@@ -1,4 +1,4 @@
-"""What a shard set holds, as data and as text."""
+"""What a shard set holds, as data and as text: for `shardify inspect`, and after a conversion."""
 
 from collections import Counter
 from typing import Any
@@ -11,14 +11,14 @@ from shardify._core.units import counted, in_bytes
 from shardify._schema.classes import SPLITS, display
 from shardify._store.manifest import VERSION, Manifest
 
-_PACK_FROM = 1_000_000
-_MOST_CLASSES = 40
-_MOST_UNSTORED = 30
+_RECOMMEND_PACKED_FROM = 1_000_000
+_MAX_CLASSES = 40
+_MAX_UNSTORED = 30
 _STORING_FLAGS = {"layers": "--layer", "obsm": "--obsm"}
 
 
 def class_sizes(manifest: Manifest) -> np.ndarray:
-    """Samples by class and split, with a last row for those that have no class."""
+    """Count the samples by class and split. An extra last row counts those without a class."""
     sizes = np.zeros((len(manifest.classes) + 1, len(SPLITS)), np.int64)
     for part in manifest.parts:
         np.add.at(sizes, (part.runs["label"], part.runs["split"]), part.runs["samples"])
@@ -26,7 +26,7 @@ def class_sizes(manifest: Manifest) -> np.ndarray:
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
-    """Fit for JSON."""
+    """Return what `shardify inspect --json` prints."""
     sizes, parts = class_sizes(manifest), manifest.parts
     splits = {split: code for code, split in enumerate(SPLITS) if sizes[:, code].any()}
     dropped: Counter[str] = Counter()
@@ -69,30 +69,32 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 
 
 def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
-    """`table` adds the classes' sizes."""
-    cells, classes = summary["values"] is not None, summary["classes"]
-    what = "cells" if cells else "samples"
+    """Format a result of `summarize`, followed by each class's size if `table` is true.
+
+    A dry run adds the key `estimate`, whose sizes are then shown instead of the size on disk.
+    """
+    is_cells, classes = summary["values"] is not None, summary["classes"]
+    noun = "cell" if is_cells else "sample"
     splits = ", ".join(f"{split} {size:,}" for split, size in summary["splits"].items())
-    lines = {
-        what: f"{summary['samples']:,} ({splits}), from {counted(len(summary['sources']), 'input')}"
-    }
-    if cells:
+    inputs = counted(len(summary["sources"]), "input")
+    lines = {f"{noun}s": f"{summary['samples']:,} ({splits}), from {inputs}"}
+    if is_cells:
         kind = "counts" if summary["values"] == "counts" else "values that are not counts"
         lines["genes"] = f"{summary['genes']:,}, holding {kind}"
-    if not cells or len(summary["fields"]) > 1:
+    if not is_cells or len(summary["fields"]) > 1:
         lines["fields"] = ", ".join(f"{f['name']} ({f['kind']})" for f in summary["fields"])
     for kind, names in summary["not_stored"].items():
         if names:
             hint = f"{_STORING_FLAGS[kind]} NAME stores one"
-            lines[kind] = f"not stored: {listing(names, _MOST_UNSTORED)} ({hint})"
+            lines[kind] = f"not stored: {listing(names, _MAX_UNSTORED)} ({hint})"
     by = f", by {' | '.join(summary['label'])}" if summary["label"] else ""
     lines["classes"] = f"{len(classes):,}{by}"
     if filled := [item for item in classes if item["samples"]]:
         for title, choose in (("largest", max), ("smallest", min)):
             item = choose(filled, key=lambda item: item["samples"])
-            lines[title] = f"{_name(item)} ({item['samples']:,})"
+            lines[title] = f"{_printable_name(item)} ({item['samples']:,})"
     if summary["unlabelled"]:
-        lines["no label"] = f"{summary['unlabelled']:,} {what}, kept with label -1"
+        lines["no label"] = f"{counted(summary['unlabelled'], noun)}, kept with label -1"
     if summary["dropped"]:
         lines["dropped"] = ", ".join(
             f"{n:,} by {flag_of(k)}" for k, n in summary["dropped"].items()
@@ -109,25 +111,26 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
         lines["on disk"] = (
             f"{in_bytes(summary['bytes'])} in {counted(summary['shards'], 'tar')} ({encodings})"
         )
-    if cells and summary["samples"] > _PACK_FROM and "plain" in summary["encodings"]:
+    if is_cells and summary["samples"] > _RECOMMEND_PACKED_FROM and "plain" in summary["encodings"]:
         lines["tip"] = "at this size, --encoding packed takes a third of the disk and reads faster"
     text = [f"  {title:<9} {value}" for title, value in lines.items()]
-    return "\n".join(text + (["", *_table(summary)] if table and classes else []))
+    return "\n".join(text + (["", *_class_table(summary)] if table and classes else []))
 
 
-def _name(item: dict[str, Any]) -> str:
+def _printable_name(item: dict[str, Any]) -> str:
     name = display(item["name"])
     return name if name.isprintable() else repr(name)
 
 
-def _table(summary: dict[str, Any]) -> list[str]:
+def _class_table(summary: dict[str, Any]) -> list[str]:
+    """Return a line for each class, largest first. A long table loses its middle."""
     classes = sorted(summary["classes"], key=lambda item: -item["samples"])
     lines = ["".join(f"{split:>12}" for split in summary["splits"]) + "  class"]
     rows = [
-        "".join(f"{item[split]:>12,}" for split in summary["splits"]) + f"  {_name(item)}"
+        "".join(f"{item[split]:>12,}" for split in summary["splits"]) + f"  {_printable_name(item)}"
         for item in classes
     ]
-    if len(rows) > _MOST_CLASSES:
-        half = _MOST_CLASSES // 2
+    if len(rows) > _MAX_CLASSES:
+        half = _MAX_CLASSES // 2
         rows[half:-half] = [f"{'...':>12}  {len(rows) - 2 * half:,} more, which --json lists"]
     return lines + rows

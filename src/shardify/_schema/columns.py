@@ -1,4 +1,4 @@
-"""One field of many samples, in the forms that pass between readers, writers and collators."""
+"""One field of many samples, in the three forms that sources, readers and collators exchange."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,12 +16,12 @@ class SparseRows(NamedTuple):
 
 
 class Arrays(NamedTuple):
-    """C-ordered arrays of one dtype and rank, anywhere in a buffer of bytes.
+    """An array for each sample, all C-ordered and of one dtype, at any offsets in one buffer.
 
     Attributes:
         buffer: uint8.
-        starts: int64 offset of each sample's first value, or -1 where it lacks the field.
-        shapes: int64, samples by axes. Zeros where a sample lacks the field.
+        starts: The int64 byte offset of each sample's array, or -1 if it lacks the field.
+        shapes: int64, samples by axes. A sample that lacks the field has zeros.
     """
 
     buffer: np.ndarray
@@ -31,7 +31,7 @@ class Arrays(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray | None], dtype: np.dtype, axes: int) -> "Arrays":
-        """From C-ordered arrays of that dtype and rank."""
+        """Pack C-ordered arrays that have this dtype and number of axes into one buffer."""
         shapes = np.array([(0,) * axes if a is None else a.shape for a in arrays], np.int64)
         sizes = np.array([0 if array is None else array.nbytes for array in arrays], np.int64)
         starts = np.where([array is None for array in arrays], -1, sizes.cumsum() - sizes)
@@ -40,7 +40,7 @@ class Arrays(NamedTuple):
         return cls(buffer, starts, shapes.reshape(len(arrays), axes), dtype)
 
     def listed(self) -> list[np.ndarray | None]:
-        """A copy of each sample's array."""
+        """Return a copy of each sample's array, or None where it lacks the field."""
         return [
             None if start < 0 else np.ndarray(shape, self.dtype, self.buffer, start).copy()
             for start, shape in zip(self.starts.tolist(), self.shapes.tolist(), strict=True)
@@ -48,13 +48,13 @@ class Arrays(NamedTuple):
 
 
 class Blobs(NamedTuple):
-    """Byte strings, anywhere in a buffer.
+    """A byte string for each sample, at any offsets in one buffer.
 
     Attributes:
         buffer: uint8.
-        starts: int64 offset of each sample's bytes, or -1 where it lacks the field.
-        sizes: int64.
-        extensions: int64 position of each sample's extension in the field's `extensions`.
+        starts: The int64 offset of each sample's bytes, or -1 if it lacks the field.
+        sizes: The int64 number of each sample's bytes.
+        extensions: The int64 index of each sample's extension in `Field.extensions`.
     """
 
     buffer: np.ndarray
@@ -63,6 +63,7 @@ class Blobs(NamedTuple):
     extensions: np.ndarray
 
     def listed(self) -> list[bytes | None]:
+        """Return a copy of each sample's bytes, or None where it lacks the field."""
         view = self.buffer.data
         return [
             None if start < 0 else view[start : start + size].tobytes()

@@ -1,4 +1,4 @@
-"""A sample is a record of fields."""
+"""`Field`, one named part of a sample, and how the fields of several inputs are merged."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,9 +9,10 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing
 from shardify._core.public import public
+from shardify._core.units import by_number
 
 MATRIX = "x"
-"""The name of a cell's own sparse field."""
+"""The name of the sparse field that holds a cell's row of the main matrix."""
 
 RESERVED = ("label", "index", "obs")
 """Keys of every batch, which no field may take."""
@@ -25,14 +26,15 @@ class Field:
     """One named part of a sample.
 
     Attributes:
-        name: Its key in a batch.
-        kind: A `sparse` row over the genes, a fixed `array`, a `ragged` array, or `bytes`.
+        name: The field's key in a batch.
+        kind: A `sparse` row over the genes, a fixed-shape `array`, a `ragged` array, or `bytes`.
         dtype: NumPy's name for the values' type in the input. Empty for bytes.
-        shape: Of one sample's array, with None on each axis where samples differ.
-        extensions: Those under which bytes may be stored, such as `("jpg", "png")`.
-        optional: Some samples lack it.
-        on_request: The loader returns it only when `fields=` names it.
-        stem: Its name inside the tars. `merge_fields` gives it one, but to bytes only on a clash.
+        shape: The shape of one sample's array, with None on each axis where samples differ.
+        extensions: The file extensions that a bytes field may have, such as `("jpg", "png")`.
+        optional: Whether some samples lack the field.
+        on_request: Whether the loader returns the field only when `fields=` names it.
+        stem: The field's name inside the tars, which conversion chooses. A bytes field has none,
+            unless its extension clashes with another field's.
         columns: The names of an array's columns, such as proteins or guides, or None. Inputs that
             have them in another order are matched by name.
     """
@@ -52,7 +54,7 @@ class Field:
             object.__setattr__(self, "columns", tuple(map(str, self.columns)))
 
     def to_json(self) -> dict[str, Any]:
-        """It has the key `columns` only if there are names."""
+        """Return the field as JSON data, with the key `columns` only if there are names."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
     @classmethod
@@ -62,7 +64,10 @@ class Field:
 
 
 def column_orders(own: Iterable[Field], stored: Iterable[Field]) -> dict[str, list[int]]:
-    """For each `own` field whose named columns are not as stored, which ones to take, in order."""
+    """Return, by field name, the indices that put `own` columns into the `stored` order.
+
+    Fields that have no named columns, or have them in that order already, are left out.
+    """
     wanted, orders = {field.name: field.columns for field in stored}, {}
     for field in own:
         if field.columns and (columns := wanted.get(field.name)) and columns != field.columns:
@@ -72,9 +77,9 @@ def column_orders(own: Iterable[Field], stored: Iterable[Field]) -> dict[str, li
 
 
 def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field, ...]:
-    """The fields that hold the samples of all `(source name, fields)` without loss.
+    """Return fields that can hold the samples of every `(source name, fields)` without loss.
 
-    Named columns must already be the same in all of them.
+    Named columns must already be the same in all sources.
     """
     merged: dict[str, Field] = {}
     origin: dict[str, str] = {}
@@ -92,6 +97,7 @@ def merge_fields(sources: Iterable[tuple[str, Sequence[Field]]]) -> tuple[Field,
 
 
 def check_field(field: Field, source: str) -> None:
+    """Raise an error that names `source` if the field cannot be stored."""
     if field.name in RESERVED:
         raise InputError(
             f"{source} has a field named {field.name!r}, a key that every batch already has. "
@@ -118,18 +124,22 @@ def check_field(field: Field, source: str) -> None:
 
 
 def _widen(old: Field, new: Field, first: str, source: str) -> Field:
-    def family(field: Field) -> tuple[str, int]:
+    """Return a field that holds both `old`, from the input `first`, and `new`, from `source`."""
+
+    def layout(field: Field) -> tuple[str, int]:
         return ("array" if field.kind == "ragged" else field.kind), len(field.shape)
 
-    if family(old) != family(new):
+    if layout(old) != layout(new):
         raise InputError(
-            f"Field {old.name!r} is {old.kind} with {len(old.shape)} axes in {first}, but "
-            f"{new.kind} with {len(new.shape)} in {source}. Convert them separately."
+            f"Field {old.name!r} is {old.kind} with {len(old.shape)} "
+            f"{by_number(len(old.shape), 'axis', 'axes')} in {first}, but {new.kind} with "
+            f"{len(new.shape)} in {source}. Convert them separately."
         )
     shape = tuple(a if a == b else None for a, b in zip(old.shape, new.shape, strict=True))
     dtype = old.dtype and np.result_type(old.dtype, new.dtype).name
-    rounds = dtype and np.dtype(dtype).kind in "fc" and {old.dtype, new.dtype} & {"int64", "uint64"}
-    if rounds and old.kind != "sparse":
+    # NumPy promotes a 64-bit integer and a float to float64, which rounds large integers.
+    has_int64 = bool({old.dtype, new.dtype} & {"int64", "uint64"})
+    if dtype and has_int64 and np.dtype(dtype).kind in "fc" and old.kind != "sparse":
         raise InputError(
             f"Field {old.name!r} is {old.dtype} in {first}, but {new.dtype} in {source}, and no "
             "type holds both exactly. Save them with one type."
@@ -145,34 +155,36 @@ def _widen(old: Field, new: Field, first: str, source: str) -> Field:
 
 
 def _with_stems(fields: Iterable[Field]) -> tuple[Field, ...]:
-    """Give each field member names of its own that survive webdataset, which lowers their case.
+    """Give the fields stems, so that their tar members' names differ even in lower case.
 
-    Bytes go by their bare extension, unless another field has that name already.
+    webdataset lowers the case of member names. A bytes field gets no stem, and so goes by its bare
+    extension, unless another field has that member name already.
     """
     fields = list(fields)
-    taken = {field.stem for field in fields}
-    used = {f"{field.stem}.npy" for field in fields if field.stem}
+    taken_stems = {field.stem for field in fields}
+    member_names = {f"{field.stem}.npy" for field in fields if field.stem}
     if any(field.kind == "sparse" for field in fields):
-        taken |= {"genes", "counts"}
-        used |= {"genes.npy", "counts.npy"}
-    taken |= {name.lower().removesuffix(".npy") for f in fields for name in f.extensions}
+        taken_stems |= {"genes", "counts"}
+        member_names |= {"genes.npy", "counts.npy"}
+    taken_stems |= {name.lower().removesuffix(".npy") for f in fields for name in f.extensions}
     named = []
     for field in fields:
         own = {name.lower() for name in field.extensions}
-        if not field.stem and (field.kind != "bytes" or own & used):
-            field = replace(field, stem=_free_stem(field, taken))
-            taken.add(field.stem)
-        used |= {f"{field.stem}.{name}" if field.stem else name for name in own}
+        if not field.stem and (field.kind != "bytes" or own & member_names):
+            field = replace(field, stem=_free_stem(field, taken_stems))
+            taken_stems.add(field.stem)
+        member_names |= {f"{field.stem}.{name}" if field.stem else name for name in own}
         named.append(field)
     return tuple(named)
 
 
-def _free_stem(field: Field, taken: set[str]) -> str:
+def _free_stem(field: Field, taken_stems: set[str]) -> str:
+    """Return the field's name in safe characters, with a number after it if it is taken."""
     # With a key and the longest extension, a member's name must fit in USTAR's 100 bytes.
     length = 16 if field.kind == "bytes" else 48
     base = stem = re.sub(r"[^a-z0-9_-]", "_", field.name.lower())[:length] or "field"
-    copy = 1
-    while stem in taken or (stem == MATRIX and field.kind == "sparse" and field.name != stem):
-        copy += 1
-        stem = f"{base}_{copy}"
+    suffix = 1
+    while stem in taken_stems or (stem == MATRIX and field.kind == "sparse" and field.name != stem):
+        suffix += 1
+        stem = f"{base}_{suffix}"
     return stem

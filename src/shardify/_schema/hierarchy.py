@@ -1,4 +1,7 @@
-"""How the values of one obs column nest. Needs no ontology package, and no pandas."""
+"""`Hierarchy`: how the values of one obs column nest, as cell types do in an ontology.
+
+Conversion builds it and the schema stores it, so using it needs no ontology package, nor pandas.
+"""
 
 import re
 from collections import Counter
@@ -12,6 +15,7 @@ import numpy as np
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.lazy import cached_property
 from shardify._core.public import public
+from shardify._core.units import by_number, counted
 from shardify._schema.classes import UNKNOWN
 
 if TYPE_CHECKING:
@@ -19,20 +23,21 @@ if TYPE_CHECKING:
 
 Graph = Mapping[str, Iterable[str]]
 
-# After an underscore it takes an ontology's seven digits, or `donor_12` would be an id.
+# An ontology id. After an underscore it needs seven digits, so that `donor_12` is not an id.
+# NCBITaxon_9606 and Cellosaurus's CVCL_0030 are the exceptions.
 _ID = re.compile(
     r"([A-Za-z]{2,16})[:_]((?<=:)[0-9]+|[0-9]{7,}|(?<=Taxon_)[0-9]+|(?<=CVCL.)[0-9A-Z]{4})"
 )
 
 
 def canonical_id(text: str) -> str | None:
-    """`CL:0000236` for that or `CL_0000236`, and None for text that is not shaped like an id."""
+    """Return `CL:0000236` for that or for `CL_0000236`, and None for text that is not an id."""
     match = _ID.fullmatch(text.strip())
     return match and f"{match[1]}{'_' if match[1] == 'CVCL' else ':'}{match[2]}"
 
 
-def reach(graph: Graph, starts: Iterable[str]) -> dict[str, int]:
-    """The fewest steps to each term that can be reached, the starts included, nearest first."""
+def distances(graph: Graph, starts: Iterable[str]) -> dict[str, int]:
+    """Return the fewest steps to each term that `starts` reach, from 0 upwards, in that order."""
     steps = dict.fromkeys(starts, 0)
     queue = list(steps)
     for term in queue:
@@ -43,20 +48,24 @@ def reach(graph: Graph, starts: Iterable[str]) -> dict[str, int]:
     return steps
 
 
+reach = distances  # ALIAS
+
+
 @public
 @dataclass(frozen=True, repr=False)
 class Hierarchy:
     """The terms that a column's values stand for, with all their ancestors.
 
     A term is an ontology id, or a label from a child-parent table. Methods take a term, its name,
-    or a value of the column.
+    or a value of the column. The terms of `values` and the `added` terms are *coded*: each has a
+    leaf-first code, which is its index in `terms`.
 
     Attributes:
         values: The column's values, in the order of their stored codes.
-        parents: Of every term. A term may have several.
+        parents: The parents of every term. A term may have several.
         names: The readable name of each term that has one.
         spellings: The term of each value, label or obsolete id that is not itself a term.
-        added: Grouping terms that are coded although no sample need carry them.
+        added: Grouping terms that are coded even if no sample has them.
         releases: The release of each ontology or file that the terms came from.
     """
 
@@ -68,7 +77,7 @@ class Hierarchy:
     releases: dict[str, str] = field(default_factory=dict)
 
     def find(self, name_or_id: str) -> str:
-        """The term that a value, a name or an id stands for."""
+        """Return the one term that a value, a name or an id stands for, or raise `InputError`."""
         terms = self.matches(name_or_id)
         if len(terms) > 1:
             raise InputError(f"{name_or_id!r} names several terms: {listing(terms)}. Give the id.")
@@ -80,7 +89,7 @@ class Hierarchy:
         return terms[0]
 
     def matches(self, name_or_id: str) -> tuple[str, ...]:
-        """The terms that `find` chooses among."""
+        """Return every term that a value, a name or an id may stand for."""
         for spelling in (name_or_id, canonical_id(str(name_or_id))):
             if spelling in self.spellings:
                 return (self.spellings[spelling],)
@@ -89,16 +98,17 @@ class Hierarchy:
         return tuple(self._named.get(name_or_id, ()))
 
     def name(self, term: str) -> str:
+        """Return a term's readable name, or the term itself if it has none."""
         term = term if term in self.parents else self.find(term)
         return self.names.get(term, term)
 
     def ancestors(self, term: str) -> tuple[str, ...]:
-        """Nearest first, without the term itself."""
-        return tuple(reach(self.parents, [self.find(term)]))[1:]
+        """Return the terms above this one, nearest first."""
+        return tuple(distances(self.parents, [self.find(term)]))[1:]
 
     def descendants(self, term: str) -> tuple[str, ...]:
-        """Those that are values or above one, nearest first, without the term itself."""
-        return tuple(reach(self.children, [self.find(term)]))[1:]
+        """Return the terms under this one that the hierarchy holds, nearest first."""
+        return tuple(distances(self.children, [self.find(term)]))[1:]
 
     @cached_property
     def children(self) -> dict[str, tuple[str, ...]]:
@@ -115,30 +125,30 @@ class Hierarchy:
 
     @cached_property
     def internal(self) -> tuple[str, ...]:
-        """The carried and added terms that are ancestors of another."""
+        """The coded terms that are ancestors of another coded term."""
         coded = dict.fromkeys(self.value_terms + self.added)
-        above = reach(self.parents, (parent for term in coded for parent in self.parents[term]))
+        above = distances(self.parents, (parent for term in coded for parent in self.parents[term]))
         return tuple(term for term in coded if term in above)
 
     @cached_property
     def leaves(self) -> tuple[str, ...]:
-        """The other carried and added terms."""
+        """The coded terms that have no coded term under them."""
         internal = set(self.internal)
         return tuple(t for t in dict.fromkeys(self.value_terms + self.added) if t not in internal)
 
     @property
     def terms(self) -> tuple[str, ...]:
-        """The leaf-first coding: a term's code is its position here."""
+        """The coded terms, leaves first. A term's leaf-first code is its index here."""
         return self.leaves + self.internal
 
     @cached_property
     def lookup(self) -> np.ndarray:
-        """The leaf-first code of each stored code. A last entry takes -1 to -1."""
+        """The leaf-first code of each stored code. An extra last entry maps -1 to -1."""
         codes = {term: code for code, term in enumerate(self.terms)}
         return np.array([*(codes[term] for term in self.value_terms), UNKNOWN], np.int64)
 
     def leaf_first(self, codes: Any) -> Any:
-        """Stored codes as leaf-first codes. A tensor gives a tensor, on the same device."""
+        """Convert stored codes to leaf-first codes. A tensor gives a tensor on the same device."""
         if hasattr(codes, "new_tensor"):
             return codes.long().new_tensor(self.lookup)[codes.long()]
         return self.lookup[np.asarray(codes, np.int64)]
@@ -149,22 +159,22 @@ class Hierarchy:
         codes = {term: code for code, term in enumerate(self.internal, len(self.leaves))}
         under: dict[int, list[int]] = {code: [] for code in codes.values()}
         for code, leaf in enumerate(self.leaves):
-            for term in reach(self.parents, [leaf]).keys() & codes.keys():
+            for term in distances(self.parents, [leaf]).keys() & codes.keys():
                 under[codes[term]].append(code)
         return under
 
     def descendant_matrix(self) -> "torch.Tensor":
-        """bool, terms by terms in leaf-first codes: `[i, j]` says that `j` is `i` or under it."""
+        """Return a bool matrix over leaf-first codes: `[i, j]` says that `j` is `i` or under it."""
         import torch
 
         codes = {term: code for code, term in enumerate(self.terms)}
         matrix = np.zeros((len(codes), len(codes)), bool)
         for term, code in codes.items():
-            matrix[[codes[t] for t in reach(self.parents, [term]) if t in codes], code] = True
+            matrix[[codes[t] for t in distances(self.parents, [term]) if t in codes], code] = True
         return torch.from_numpy(matrix)
 
     def over(self, labels: Iterable[str]) -> "Hierarchy":
-        """The same terms, coded for other values. A label that is not known stands alone."""
+        """Return this hierarchy with other `values`. An unknown one gets no parent and no child."""
         values = tuple(labels)
         found = {label: self.matches(label) for label in values}
         placed = {label: terms[0] for label, terms in found.items() if len(terms) == 1}
@@ -176,14 +186,13 @@ class Hierarchy:
         )
 
     def tree(self, counts: Mapping[str, int] | None = None) -> str:
-        """The coded terms and the ancestors where they branch, drawn with `counts` by value."""
-        pass
-
-        return draw(self, counts)
+        """Draw the coded terms and the ancestors where they branch. `counts` are by value."""
+        return _draw_tree(self, counts)
 
     def __repr__(self) -> str:
         origin = ", ".join(f"{name} {release}" for name, release in self.releases.items())
-        sizes = f"{len(self.leaves):,} leaves and {len(self.internal):,} internal terms"
+        leaves = f"{len(self.leaves):,} {by_number(len(self.leaves), 'leaf', 'leaves')}"
+        sizes = f"{leaves} and {counted(len(self.internal), 'internal term')}"
         return f"<Hierarchy of {sizes}{', from ' if origin else ''}{origin}>"
 
     @cached_property
@@ -210,17 +219,26 @@ class Hierarchy:
         return cls(tuple(data["values"]), parents, names, spellings, tuple(data["added"]), releases)
 
 
-def draw(hierarchy: Hierarchy, counts: Mapping[str, int] | None) -> str:
-    """A line for each term. One with several parents is under each, and unfolded only once."""
-    own: Counter[str] = Counter()
-    for label, count in [] if counts is None else counts.items():
-        if terms := hierarchy.matches(label):
-            own[terms[0]] += int(count)
+def count_terms(
+    hierarchy: Hierarchy, counts: Iterable[tuple[str, int]]
+) -> tuple[Counter[str], Counter[str]]:
+    """Add up `(term, samples)` pairs. Return the samples at each term, and at or under each."""
+    own_counts: Counter[str] = Counter()
     totals: Counter[str] = Counter()
-    for term, count in own.items():
-        totals.update(dict.fromkeys(reach(hierarchy.parents, [term]), count))
+    for term, count in counts:
+        own_counts[term] += count
+    for term, count in own_counts.items():
+        totals.update(dict.fromkeys(distances(hierarchy.parents, [term]), count))
+    return own_counts, totals
+
+
+def _draw_tree(hierarchy: Hierarchy, counts: Mapping[str, int] | None) -> str:
+    """Draw a line for each term. One with several parents is under each, but expanded only once."""
+    matched = [] if counts is None else [(hierarchy.matches(k), n) for k, n in counts.items()]
+    own_counts, totals = count_terms(hierarchy, ((t[0], int(n)) for t, n in matched if t))
     roots, children = outline(hierarchy)
 
+    # The stack is popped from its end, so the largest term goes last and is drawn first.
     def last_first(terms: list[str]) -> list[str]:
         return sorted(terms, key=lambda t: (-totals[t], hierarchy.name(t), t), reverse=True)
 
@@ -232,7 +250,9 @@ def draw(hierarchy: Hierarchy, counts: Mapping[str, int] | None) -> str:
         line = branch + (name if name == term else f"{name} ({term})")
         if counts is not None:
             line += f"  {totals[term]:,}"
-            line += f" ({own[term]:,} its own)" if 0 < own[term] < totals[term] else ""
+            line += (
+                f" ({own_counts[term]:,} its own)" if 0 < own_counts[term] < totals[term] else ""
+            )
         lines.append(f"{line}  [also above]" if term in drawn else line)
         if term not in drawn:
             drawn.add(term)
@@ -243,25 +263,26 @@ def draw(hierarchy: Hierarchy, counts: Mapping[str, int] | None) -> str:
 
 
 def outline(hierarchy: Hierarchy) -> tuple[list[str], dict[str, list[str]]]:
-    """The roots and children among the coded terms and the ancestors at which those branch.
+    """Return the roots, and each term's children, in a graph that is small enough to show.
 
-    An ontology has ten ancestors for every label. One is left out if it covers no more coded terms
-    than a single child does, and so is an edge that a longer path implies.
+    An ontology has about ten ancestors for every label. So an ancestor that is not coded is left
+    out, unless it has more coded terms under it than each of its children. An edge that a longer
+    path implies is left out too.
     """
     coded = set(hierarchy.terms)
-    covers = Counter(above for term in coded for above in reach(hierarchy.parents, [term]))
+    n_covered = Counter(above for term in coded for above in distances(hierarchy.parents, [term]))
     kept = coded | {
         term
-        for term in covers
-        if all(covers[child] < covers[term] for child in hierarchy.children[term])
+        for term in n_covered
+        if all(n_covered[child] < n_covered[term] for child in hierarchy.children[term])
     }
     children: dict[str, list[str]] = {term: [] for term in kept}
-    nearest: dict[str, set[str]] = {}
+    nearest: dict[str, set[str]] = {}  # Each term's nearest ancestors that are kept.
     roots = []
-    for term in TopologicalSorter({t: hierarchy.parents[t] for t in covers}).static_order():
+    for term in TopologicalSorter({t: hierarchy.parents[t] for t in n_covered}).static_order():
         above = set().union(*({p} if p in kept else nearest[p] for p in hierarchy.parents[term]))
-        if len(above) > 1:
-            above -= reach(nearest, (far for near in above for far in nearest[near])).keys()
+        if len(above) > 1:  # Drop those that are ancestors of another.
+            above -= distances(nearest, (far for near in above for far in nearest[near])).keys()
         nearest[term] = above
         if term in kept:
             roots += [] if above else [term]

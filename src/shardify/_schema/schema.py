@@ -1,4 +1,4 @@
-"""What a shard set's numbers mean: its fields, classes, genes, encoders and hierarchies."""
+"""`Schema`: what a shard set's numbers mean, and the one file in which users can save that."""
 
 import io
 import json
@@ -22,12 +22,17 @@ from shardify._schema.classes import UNKNOWN, ClassName, display
 from shardify._schema.encoders import Encoder
 from shardify._schema.fields import Field
 from shardify._schema.genes import EMBEDDING, stable_ids, stored_ids, strip_version
-from shardify._schema.hierarchy import Hierarchy, reach
+from shardify._schema.hierarchy import Hierarchy, distances
 from shardify._tables.frames import read_frame, write_frame
 
 _VERSION = 1
 _DOCUMENT = "schema.json"
 _TABLES = ("var", "statistics")
+# What reading a damaged zip, or damaged JSON or parquet inside it, may raise.
+_DAMAGE_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
+    *(KeyError, RuntimeError, TypeError, ValueError),
+)
 
 
 @public
@@ -38,12 +43,12 @@ class Schema:
     Attributes:
         fields: What a sample is made of.
         label: The obs columns that give the class.
-        classes: A class's code is its position here.
-        values: `counts` or `other`, or None where samples are not cells.
+        classes: The classes' names. A class's code is its index here.
+        values: Whether the matrix holds `counts` or `other` values. None if samples are not cells.
         var: A row for each gene, indexed by id.
-        encoders: By obs column.
-        hierarchies: By obs column.
-        statistics: A row for each gene, from the training split.
+        encoders: The `Encoder` of each obs column that has one.
+        hierarchies: The `Hierarchy` of each obs column that has one.
+        statistics: A row for each gene, computed from the training split.
     """
 
     fields: tuple[Field, ...]
@@ -68,16 +73,16 @@ class Schema:
         return "\n".join(["Schema", *(f"  {key:<12} {v}" for key, v in lines.items() if v)])
 
     def gene_columns(self, genes: Iterable[str]) -> np.ndarray:
-        """The int64 column of each gene, given by id or by symbol."""
+        """Return the int64 column of each gene, given by id or by symbol."""
         if isinstance(genes, str):
             raise InputError(f"genes is a list of ids or symbols. Write [{genes!r}].")
         wanted = [str(gene) for gene in genes]
-        known = self._gene_spellings
+        known = self._columns_by_name
         ids = stable_ids(wanted)
-        spellings = zip(wanted, strip_version(wanted), ids, strict=True)
+        # The columns that each gene may be: by name, by name without a version, or by stable id.
         found = [
             known.get(gene) or known.get(bare) or (self._columns_by_id.get(id_, []) if id_ else [])
-            for gene, bare, id_ in spellings
+            for gene, bare, id_ in zip(wanted, strip_version(wanted), ids, strict=True)
         ]
         unknown = [gene for gene, columns in zip(wanted, found, strict=True) if not columns]
         if unknown:
@@ -99,7 +104,7 @@ class Schema:
         return np.array([columns[0] for columns in found], np.int64)
 
     def gene_embeddings(self, genes: Iterable[str] | None = None) -> np.ndarray:
-        """float32 rows of the table that `--genes` was given, for all genes or for these."""
+        """Return the float32 embeddings from the `--genes` table, of all genes or of these."""
         names: list[str] = []
         while (name := f"{EMBEDDING}{len(names)}") in self._genes.columns:
             names.append(name)
@@ -115,8 +120,8 @@ class Schema:
         return self.var
 
     @cached_property
-    def _gene_spellings(self) -> dict[str, list[int]]:
-        """An id wins over a symbol that is spelled like it."""
+    def _columns_by_name(self) -> dict[str, list[int]]:
+        """The columns of each symbol and each name in `var`'s index. The index wins a clash."""
         known: dict[str, list[int]] = {}
         for column, symbol in enumerate(self._genes.get("symbol", ())):
             if isinstance(symbol, str):
@@ -125,17 +130,17 @@ class Schema:
 
     @cached_property
     def _columns_by_id(self) -> dict[str, list[int]]:
-        """By stable id, whether `var` has it in the index or in a column."""
+        """The columns of each stable id, whether `var` has it in its index or in a column."""
         known: dict[str, list[int]] = {}
         for column, id_ in enumerate(stored_ids(self._genes)):
             known.setdefault(id_, []).append(column)
         return known
 
     def class_hierarchy(self, column: str | None = None) -> Hierarchy:
-        """The label's hierarchy with the classes as its values, so that it codes `batch["label"]`.
+        """Return the label's hierarchy with the classes as its values, to code `batch["label"]`.
 
         Args:
-            column: Which part of a joint label, where several have a hierarchy.
+            column: Which column of a joint label, where several have a hierarchy.
         """
         known = self._class_hierarchies
         if column is None and len(known) > 1:
@@ -145,20 +150,20 @@ class Schema:
         return known[column or next(iter(known))]
 
     def subtree(self, term: str) -> tuple[int, ...]:
-        """The codes of the classes at or under a term."""
+        """Return the codes of the classes at or under a term."""
         known = self._class_hierarchies
         columns = [column for column, hierarchy in known.items() if hierarchy.matches(term)]
         if len(columns) > 1:
             raise InputError(f"{term!r} is a term of each of {listing(columns)}. Name classes.")
         hierarchy = known[(columns or list(known))[0]]
-        under = reach(hierarchy.children, [hierarchy.find(term)])
+        under = distances(hierarchy.children, [hierarchy.find(term)])
         return tuple(code for code, own in enumerate(hierarchy.value_terms) if own in under)
 
     def aliases(self) -> dict[str, tuple[int, ...]]:
-        """The classes that go by each other spelling: ids for names, and names for ids."""
+        """Map each other spelling of a class, its ontology id or its name, to the class codes."""
         if not self.label:
             return {}
-        names, ids = zip(*map(self._spellings, range(len(self.label))), strict=True)
+        names, ids = zip(*map(self._names_and_ids, range(len(self.label))), strict=True)
         aliases: dict[str, list[int]] = {}
         for code, name in enumerate(self.classes):
             spellings = {display(tuple(part[code] for part in parts)) for parts in (names, ids)}
@@ -166,19 +171,20 @@ class Schema:
                 aliases.setdefault(spelling, []).append(code)
         return {spelling: tuple(codes) for spelling, codes in aliases.items()}
 
-    def _parts(self, position: int) -> list[str]:
-        return [name if isinstance(name, str) else name[position] for name in self.classes]
+    def _class_values(self, index: int) -> list[str]:
+        """Return each class's value in the label column with this index."""
+        return [name if isinstance(name, str) else name[index] for name in self.classes]
 
-    def _spellings(self, position: int) -> tuple[list[str], list[str]]:
-        """The name and the id of each class in one label column, or its own text for either."""
-        encoder = self.encoders.get(self.label[position], Encoder(()))
-        hierarchy = self.hierarchies.get(self.label[position], Hierarchy((), {}))
+    def _names_and_ids(self, index: int) -> tuple[list[str], list[str]]:
+        """Return each class's name and id in one label column. Both default to its value there."""
+        encoder = self.encoders.get(self.label[index], Encoder(()))
+        hierarchy = self.hierarchies.get(self.label[index], Hierarchy((), {}))
         names, ids = [], []
-        for part in self._parts(position):
-            name = identifier = part
-            if (code := encoder.code(part)) != UNKNOWN and encoder.ids[code]:
-                name, identifier = encoder.names[code], encoder.ids[code] or part
-            elif len(terms := hierarchy.matches(part)) == 1:
+        for value in self._class_values(index):
+            name = identifier = value
+            if (code := encoder.code(value)) != UNKNOWN and encoder.ids[code]:
+                name, identifier = encoder.names[code], encoder.ids[code] or value
+            elif len(terms := hierarchy.matches(value)) == 1:
                 name, identifier = hierarchy.name(terms[0]), terms[0]
             names.append(name)
             ids.append(identifier)
@@ -187,8 +193,8 @@ class Schema:
     @cached_property
     def _class_hierarchies(self) -> dict[str, Hierarchy]:
         known = {
-            column: self.hierarchies[column].over(self._parts(position))
-            for position, column in enumerate(self.label)
+            column: self.hierarchies[column].over(self._class_values(index))
+            for index, column in enumerate(self.label)
             if column in self.hierarchies
         }
         if not known:
@@ -199,7 +205,7 @@ class Schema:
         return known
 
     def annotations(self) -> dict[str, Any]:
-        """The encoders and hierarchies, fit for JSON."""
+        """Return the encoders and hierarchies as JSON data."""
         return {
             "encoders": {column: e.to_json() for column, e in self.encoders.items()},
             "hierarchies": {column: h.to_json() for column, h in self.hierarchies.items()},
@@ -207,6 +213,7 @@ class Schema:
 
     @classmethod
     def from_annotations(cls, annotations: Mapping[str, Any], **others: Any) -> "Schema":
+        """Make a schema from what `annotations` returned, and the other attributes by name."""
         return cls(
             encoders={
                 column: Encoder(e["values"], e["names"], e["ids"])
@@ -217,7 +224,7 @@ class Schema:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, which appears whole or not at all: a zip of JSON and parquet."""
+        """Write the schema as one zip of JSON and parquet, which appears whole or not at all."""
         tables = [name for name in _TABLES if getattr(self, name) is not None]
         document = {
             "shardify_schema": _VERSION,
@@ -228,18 +235,26 @@ class Schema:
             "tables": tables,
             **self.annotations(),
         }
-        # Kept apart from the fields, where earlier releases refuse keys that they do not know.
+        # Column names have a key of their own, since earlier releases refuse a field with new keys.
         if columns := {field.name: field.columns for field in self.fields if field.columns}:
             document["columns"] = columns
         members = {_DOCUMENT: json.dumps(document).encode()}
         for name in tables:
             write_frame(getattr(self, name), buffer := io.BytesIO())
             members[f"{name}.parquet"] = buffer.getvalue()
-        _write_zip(Path(path), members)
+        try:
+            with whole_file(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+                for name, content in members.items():
+                    # A fixed date, system and mode make the bytes the same on every machine.
+                    member = zipfile.ZipInfo(name)
+                    member.create_system, member.external_attr = 3, 0o644 << 16
+                    archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+        except OSError as error:
+            raise InputError(f"Cannot write the schema to {path}: {error.strerror}.") from error
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schema":
-        """Read what `save` wrote."""
+        """Read a file that `save` wrote."""
         try:
             content = Path(path).read_bytes()
         except OSError as error:
@@ -251,7 +266,7 @@ class Schema:
                 return cls._from_zip(archive, path)
         except InputError:
             raise
-        except _DAMAGE as error:
+        except _DAMAGE_ERRORS as error:
             raise DamageError(f"{path} is damaged ({error}). Save the schema again.") from error
 
     @classmethod
@@ -277,26 +292,3 @@ class Schema:
             values=document["values"],
             **tables,
         )
-
-
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-def _write_zip(path: Path, members: Mapping[str, bytes]) -> None:
-    try:
-        with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, content in members.items():
-                member = zipfile.ZipInfo(name)
-                member.create_system, member.external_attr = 3, 0o644 << 16
-                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
-    except OSError as error:
-        raise InputError(f"Cannot write the schema to {path}: {error.strerror}.") from error

@@ -1,4 +1,7 @@
-"""Highly variable genes, as scanpy's `seurat_v3` flavour chooses them."""
+"""Highly variable genes, as scanpy's `seurat_v3` flavour chooses them.
+
+`statistics` stores every gene's rank, so that any number of genes can be chosen here from those.
+"""
 
 import hashlib
 import operator
@@ -16,9 +19,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PURPOSE = "Choosing highly variable genes"
+"""What the error says that scikit-misc is needed for."""
 
-_SPAN = 0.3
-_FEWEST_GENES = 20
+_LOESS_SPAN = 0.3
+_MIN_GENES = 20
 
 
 @public
@@ -60,7 +64,7 @@ class HighlyVariable:
             shown = f", where=<mask of {where.size:,} rows, {digest}>"
         return f"HighlyVariable(n={self.n}, batch={self.batch!r}{shown})"
 
-    # A mask is an array, which has neither a hash nor one truth value. The repr holds its digest.
+    # A mask is an array, so it cannot be hashed or compared with ==. The repr has its digest.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HighlyVariable) and repr(self) == repr(other)
 
@@ -69,22 +73,22 @@ class HighlyVariable:
 
 
 def rank_column(batch: str | None, code: int = 0) -> str:
-    """The column of each gene's rank in its organism: 0 for the most variable, -1 for none."""
+    """Name the column of each gene's rank in its organism: 0 for the most variable, -1 for none."""
     return "variable_rank" if batch is None else f"variable_rank:{batch}:{code}"
 
 
 def has_ranks(statistics: "pd.DataFrame | None", batch: str | None) -> bool:
-    """Whether these statistics can serve `HighlyVariable(n, batch)`."""
+    """Return whether these statistics hold the ranks that `HighlyVariable(n, batch)` needs."""
     return statistics is not None and bool(_rank_columns(statistics, batch))
 
 
 def variable_columns(
     which: HighlyVariable, statistics: "pd.DataFrame", var: "pd.DataFrame"
 ) -> np.ndarray:
-    """The chosen genes' int64 columns, ascending.
+    """Return the chosen genes' int64 columns, ascending.
 
-    Genes go by their median rank over the batches that have them in the top `n`, and then by the
-    number of those batches.
+    Genes are sorted by their median rank over the batches that have them in the top `n`. A tie goes
+    to the gene that more batches have there.
     """
     names = _rank_columns(statistics, which.batch)
     if not names:
@@ -98,11 +102,11 @@ def variable_columns(
             f"Too few genes vary{within} to fit a trend of variance against mean. "
             "Name the genes instead."
         )
-    batches = top[genes].sum(axis=1)
+    n_batches = top[genes].sum(axis=1)
     ordered = np.sort(np.where(top[genes], ranks[genes], np.iinfo(np.int32).max), axis=1)
     rows = np.arange(len(genes))
-    middles = ordered[rows, (batches - 1) // 2] + ordered[rows, batches // 2]
-    genes = genes[np.lexsort((-batches, middles))]
+    twice_median = ordered[rows, (n_batches - 1) // 2] + ordered[rows, n_batches // 2]
+    genes = genes[np.lexsort((-n_batches, twice_median))]
     groups = organism_groups(var)[genes]
     chosen = [genes[groups == group][: which.n] for group in np.unique(groups)]
     if (fewest := min(map(len, chosen))) < which.n:
@@ -111,15 +115,15 @@ def variable_columns(
 
 
 def expected_variance(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """The variance that a loess fit on log scales expects of each mean. NaN if none can be made."""
+    """Return the variance that a loess fit on log scales expects at each mean, or NaN if none."""
     varies = (variance > 0) & (mean > 0) & np.isfinite(variance)
     x, y = np.log10(mean[varies]), np.log10(variance[varies])
     expected = np.where(np.isfinite(variance), 1.0, np.nan)
     # On fewer points the Fortran code may crash rather than fail.
-    if len(x) < _FEWEST_GENES or len(np.unique(x)) < 4:
+    if len(x) < _MIN_GENES or len(np.unique(x)) < 4:
         return expected * np.nan
     try:
-        model = require("skmisc.loess", "hvg", PURPOSE).loess(x, y, span=_SPAN, degree=2)
+        model = require("skmisc.loess", "hvg", PURPOSE).loess(x, y, span=_LOESS_SPAN, degree=2)
         model.fit()
     except ValueError:
         return expected * np.nan

@@ -1,8 +1,8 @@
-"""What `--genes` asks for: a share of the inputs, or a file that lists a vocabulary."""
+"""Reading the value of `--genes`: a share of the inputs, or a file that lists the vocabulary."""
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,22 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note
-from shardify._resolve.genes.annotations import ID_NAMES, SYMBOL_NAMES, is_parquet
-from shardify._resolve.genes.table import GeneTable, texts
+from shardify._resolve.genes.annotations import ID_NAMES, SYMBOL_NAMES
+from shardify._resolve.genes.table import GeneTable, as_texts
 from shardify._schema.genes import matches, stable_ids
-from shardify._tables.text import read_bytes
-from shardify._tables.user_tables import find_column, read_table, read_text
+from shardify._tables.text import read_bytes, read_text
+from shardify._tables.user_tables import find_column, is_parquet, read_table
 
-_PLAIN_NAMES = ("genes", "feature", "features", "var names", "token", "index", "x")
+_GENERIC_NAMES = ("genes", "feature", "features", "var names", "token", "index", "x")
 _JSON = re.compile(r'^[ \t]*(?:\{|\[\s*["\]])', re.MULTILINE)
-_SPECIAL = r"^(?:<[^>]*>|\[[^\]]*\])$"
+_SPECIAL_TOKEN = r"^(?:<[^>]*>|\[[^\]]*\])$"
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class GeneList:
-    """A vocabulary, and a float32 row of `embeddings` for each gene if the file has them."""
-
-    genes: GeneTable
-    embeddings: np.ndarray | None
-
-
-def share_of(which: str | None) -> float | None:
-    """The share of inputs that must measure a gene: 0 for the union, and None for a file."""
-    if which is None or which.lower() in ("union", "intersection"):
-        return float(which is not None and which.lower() == "intersection")
+def required_share(which: str) -> float | None:
+    """Return the share of inputs that must have a gene: 0 for the union, and None for a file."""
+    if which.lower() in ("union", "intersection"):
+        return float(which.lower() == "intersection")
     if Path(which).exists():
         return None
     try:
@@ -48,8 +40,11 @@ def share_of(which: str | None) -> float | None:
     return share
 
 
-def read_gene_list(path: str) -> GeneList:
-    """Read a list, a table, a JSON list or token dictionary, or a parquet table of embeddings."""
+def read_gene_list(path: str) -> tuple[GeneTable, np.ndarray | None]:
+    """Read a list, a table, a JSON list or token dictionary, or a parquet table of embeddings.
+
+    Return the genes in the file's order, and a float32 embedding for each if the file has them.
+    """
     if re.match(rb"\x80[\x02-\x05]", next(read_bytes(path), b"")):
         raise InputError(f"{path} is a pickle, which could run code. Save it with json.dump.")
     parquet = is_parquet(path)
@@ -57,15 +52,16 @@ def read_gene_list(path: str) -> GeneList:
     if not parquet and _JSON.search(text := read_text(path)):
         ids = _from_json(text, path)
     else:
-        frame = read_table(path, expect=(*ID_NAMES, *SYMBOL_NAMES, *_PLAIN_NAMES))
+        frame = read_table(path, expect=(*ID_NAMES, *SYMBOL_NAMES, *_GENERIC_NAMES))
+        # The columns are numbered if the first row has none of the expected names.
         if frame.columns[0] == 0 and _starts_with_header(frame):
             note(f"{path}: the first row ({listing(frame.iloc[0].dropna())}) is taken as a header.")
             frame = frame.iloc[1:]
         ids, symbols = _from_table(frame, path)
         embeddings = _embeddings(frame, path) if parquet else None
-    special = matches(ids, _SPECIAL)
+    special = matches(ids, _SPECIAL_TOKEN)
     if special.any():
-        note(f"{path}: the tokens {listing(ids[special])} are not genes, and are left out.")
+        note(f"{path}: special tokens are not genes, and are left out: {listing(ids[special])}.")
     rows = np.flatnonzero(~special)
     if len(rows) and _TOTAL.fullmatch(ids[rows[-1]]):
         note(f"{path}: the last row, {str(ids[rows[-1]])!r}, is not a gene, and is left out.")
@@ -78,10 +74,26 @@ def read_gene_list(path: str) -> GeneList:
     repeated = pd.unique(genes.names[pd.Index(genes.names).duplicated()])
     if len(repeated):
         raise InputError(f"{path} lists {listing(repeated)} more than once. Keep one of each.")
-    return GeneList(genes, None if embeddings is None else embeddings[rows])
+    return genes, None if embeddings is None else embeddings[rows]
+
+
+def with_input_kinds(listed: GeneTable, features: GeneTable) -> GeneTable:
+    """Give each listed name the kind that it has among the inputs' features.
+
+    A name that the inputs give only to an antibody, say, is that antibody. If the inputs have no
+    genes at all, a name that they lack is not taken for a gene either.
+    """
+    others, genes = features[~features.is_gene], features[features.is_gene]
+    kind_of = dict(zip([*others.symbols, *others.names], [*others.kinds] * 2, strict=True))
+    names = pd.Series(listed.names, dtype=object)
+    kinds = as_texts(names.map(kind_of).mask(names.isin(genes.names) | names.isin(genes.symbols)))
+    if not len(genes):
+        kinds = np.where((kinds == "") & ~listed.stable, "other", kinds)
+    return replace(listed, kinds=np.where(listed.is_gene, kinds, listed.kinds))
 
 
 def _from_json(text: str, path: str) -> np.ndarray:
+    """Return the names in a JSON list, or the keys of a token dictionary in the tokens' order."""
     try:
         tokens: Any = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -96,57 +108,66 @@ def _from_json(text: str, path: str) -> np.ndarray:
 
 
 def _starts_with_header(frame: pd.DataFrame) -> bool:
-    """A header of unknown names shows by its blank corner, or by the ids under a word."""
+    """Return whether the first row is a header: it starts blank, or has a word above stable ids."""
     if len(frame) < 3:
         return False
     if pd.isna(frame.iloc[0, 0]):
         return True
-    columns = (GeneTable.of(texts(column)) for _, column in frame.iloc[:, :3].items())
+    columns = (GeneTable.of(as_texts(column)) for _, column in frame.iloc[:, :3].items())
     return any(
         genes.stable[1:].all()
         and genes.is_gene[0]
         and not genes.stable[0]
-        and not matches(genes.ids[:1], f"{_SPECIAL}|^(?:ENS|FBgn|WBGene).*[0-9]")[0]
+        and not matches(genes.ids[:1], f"{_SPECIAL_TOKEN}|^(?:ENS|FBgn|WBGene).*[0-9]")[0]
         for genes in columns
     )
 
 
 def _from_table(frame: pd.DataFrame, path: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """The column that holds ids, and the one of symbols where there is another."""
-    if len(frame) == 1 and frame.columns[0] == 0 and frame.shape[1] > 1:
-        return texts(frame.iloc[0].dropna()), None
-    worded = frame[[name for name, column in frame.items() if _holds_names(column)]]
-    if worded.columns.empty:
-        # Entrez ids are numbers, and so are row names.
+    """Return the column that names the genes, and the symbols if another column has those.
+
+    The best column holds stable ids or is named for ids. Next come symbols, a generic name such as
+    `genes`, and the first column of text.
+    """
+    if len(frame) == 1 and frame.columns[0] == 0 and frame.shape[1] > 1:  # All on one line.
+        return as_texts(frame.iloc[0].dropna()), None
+    candidates = frame[[name for name, column in frame.items() if _holds_names(column)]]
+    if candidates.columns.empty:
+        # Numbers may be Entrez ids or row numbers, so the column must be named or the only one.
         named = find_column(frame, ID_NAMES, path, required=False)
         if named is None and frame.shape[1] != 1:
             raise InputError(f"{path} has no column of genes. Call it 'gene_id' or 'symbol'.")
-        return texts(frame.iloc[:, 0] if named is None else frame[named]), None
-    symbol = find_column(worded, SYMBOL_NAMES, path, required=False)
-    stable = [name for name, column in worded.items() if _holds_ids(column)]
-    chosen = find_column(worded[stable] if stable else worded, ID_NAMES, path, required=False)
-    plain = find_column(worded, _PLAIN_NAMES, path, required=False)
-    chosen = next(c for c in (chosen, *stable, symbol, plain, worded.columns[0]) if c is not None)
-    if symbol is None and chosen == 0 and stable and 1 in worded:
-        symbol = 1  # Cell Ranger's features.tsv
-    if worded.shape[1] > 1:
+        return as_texts(frame.iloc[:, 0] if named is None else frame[named]), None
+    symbol = find_column(candidates, SYMBOL_NAMES, path, required=False)
+    id_columns = [name for name, column in candidates.items() if _holds_ids(column)]
+    chosen = find_column(
+        candidates[id_columns] if id_columns else candidates, ID_NAMES, path, required=False
+    )
+    generic = find_column(candidates, _GENERIC_NAMES, path, required=False)
+    chosen = next(
+        c for c in (chosen, *id_columns, symbol, generic, candidates.columns[0]) if c is not None
+    )
+    if symbol is None and chosen == 0 and id_columns and 1 in candidates:
+        symbol = 1  # As in Cell Ranger's features.tsv.
+    if candidates.shape[1] > 1:
         where = f"column {chosen + 1}" if isinstance(chosen, int) else repr(chosen)
         note(f"{path}: the genes are those in {where}.")
-    return texts(frame[chosen]), None if symbol in (None, chosen) else texts(frame[symbol])
+    return as_texts(frame[chosen]), None if symbol in (None, chosen) else as_texts(frame[symbol])
 
 
 def _holds_names(column: pd.Series) -> bool:
+    """Return whether any of a column's first values is text that is not a number."""
     sample = column.dropna().iloc[:100].tolist() if column.dtype.kind == "O" else []
     words = [value for value in sample if isinstance(value, str)]
     return not matches(words, r"^[-+0-9.,eE]*$").all()
 
 
 def _holds_ids(column: pd.Series) -> bool:
-    return bool((stable_ids(texts(column.dropna())) != "").mean() > 0.5)
+    return bool((stable_ids(as_texts(column.dropna())) != "").mean() > 0.5)
 
 
 def _embeddings(frame: pd.DataFrame, path: str) -> np.ndarray | None:
-    """One column of vectors, or else two or more columns of floats."""
+    """Return a table's embeddings: its one column of vectors, or two or more columns of floats."""
     vectors = [c for _, c in frame.items() if len(c) and isinstance(c.iloc[0], np.ndarray)]
     vectors = [column for column in vectors if column.iloc[0].dtype.kind == "f"]
     floats = frame.select_dtypes("floating")
@@ -158,5 +179,5 @@ def _embeddings(frame: pd.DataFrame, path: str) -> np.ndarray | None:
     if vectors and len({np.shape(vector) for vector in vectors[0]}) > 1:
         raise InputError(f"{path}: the vectors in {vectors[0].name!r} must be of one length.")
     matrix = np.stack(vectors[0].tolist()) if vectors else floats.to_numpy(na_value=np.nan)
-    note(f"{path}: embeddings of {matrix.shape[1]:,} dimensions are stored with the genes.")
+    note(f"{path}: embeddings of length {matrix.shape[1]:,} are stored with the genes.")
     return matrix.astype(np.float32)

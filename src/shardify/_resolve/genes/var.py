@@ -1,16 +1,17 @@
-"""The stored `var`: the inputs' own columns, with ours beside them."""
+"""Building the stored `var`: the inputs' own columns, followed by the columns that we add."""
 
 import numpy as np
 import pandas as pd
 
 from shardify._core.errors import listing, note
-from shardify._resolve.genes.positions import COLUMNS
+from shardify._core.units import by_number
+from shardify._resolve.genes.inputs import INPUT_NAME, InputVarColumns
+from shardify._resolve.genes.positions import LOCUS_COLUMNS
 from shardify._resolve.genes.table import GeneTable, or_missing
-from shardify._resolve.genes.var_columns import NAME, OwnColumns
 from shardify._schema.genes import EMBEDDING
 from shardify._tables.frames import merge_frames, with_default_text
 
-_POSITIONS = [*COLUMNS, "genomic_order", "position_bin"]
+_POSITION_COLUMNS = [*LOCUS_COLUMNS, "genomic_order", "position_bin"]
 # The loader would take an input's column of one of these names for ours.
 _RESERVED = ("organism", "genomic_order", "position_bin")
 
@@ -18,6 +19,7 @@ _RESERVED = ("organism", "genomic_order", "position_bin")
 def our_columns(
     genes: GeneTable, flags: pd.DataFrame, embeddings: np.ndarray | None
 ) -> pd.DataFrame:
+    """Return the columns that we add, but for positions, indexed by the genes' names."""
     columns = {"symbol": or_missing(genes.symbols)}
     if (genes.organisms != "").any():
         columns["organism"] = pd.Categorical(or_missing(genes.organisms))
@@ -28,32 +30,34 @@ def our_columns(
 
 
 def build_var(
-    ours: pd.DataFrame, own: OwnColumns, targets: np.ndarray, stored: pd.DataFrame | None
+    ours: pd.DataFrame, given: InputVarColumns, targets: np.ndarray, stored: pd.DataFrame | None
 ) -> pd.DataFrame:
-    """Join the two, given each feature's row. Rows that are already `stored` stay as they are.
+    """Join the inputs' columns and ours. `targets` gives each feature's row, or -1.
 
-    Only their positions are taken anew, since a new gene may fall between two of them.
+    Rows that are already `stored` stay as they are. Only their position columns are replaced,
+    since a new gene may fall between two of them.
     """
-    if own.left_out:
-        note(
-            f"var is full, so these columns of later inputs are left out: {listing(own.left_out)}."
-        )
-    first = 0 if stored is None else len(stored)
-    theirs = own.frame(own.names, np.maximum(targets - first, -1), len(ours) - first)
-    var = _beside(theirs.set_axis(ours.index[first:]), ours.iloc[first:])
+    if given.left_out:
+        left_out = listing(given.left_out)
+        note(f"var has too many columns to take these from later inputs: {left_out}.")
+    n_stored = 0 if stored is None else len(stored)
+    theirs = given.frame(given.pieces, np.maximum(targets - n_stored, -1), len(ours) - n_stored)
+    var = _join_columns(theirs.set_axis(ours.index[n_stored:]), ours.iloc[n_stored:])
     if stored is None:
-        named = len(set(own.index_names)) == 1 and NAME not in var and own.index_names[0] not in var
-        return var.rename_axis(own.index_names[0] if named else None)
-    placed = ours[_POSITIONS] if "position_bin" in ours else ours[[]]
+        # The index keeps its name if it is the inputs' own index, and all give it that name.
+        name = given.index_names[0]
+        keeps_name = len(set(given.index_names)) == 1 and INPUT_NAME not in var and name not in var
+        return var.rename_axis(name if keeps_name else None)
+    positions = ours[_POSITION_COLUMNS] if "position_bin" in ours else ours[[]]
     if "position_bin" not in stored:
-        stored = _beside(stored, placed.iloc[:first].set_axis(stored.index))
+        stored = _join_columns(stored, positions.iloc[:n_stored].set_axis(stored.index))
     if len(var):
         stored = with_default_text(merge_frames([stored, var])).rename_axis(stored.index.name)
-    return stored.assign(**{name: column.array for name, column in placed.items()})
+    return stored.assign(**{name: column.array for name, column in positions.items()})
 
 
 def _unique_names(genes: GeneTable) -> pd.Index:
-    """The names. A later feature that shares one says what it is: `CD4 (Antibody Capture)`."""
+    """Return the names. A repeat gets its kind or organism added: `CD4 (Antibody Capture)`."""
     index = pd.Index(genes.names)
     if index.is_unique:
         return index
@@ -66,33 +70,40 @@ def _unique_names(genes: GeneTable) -> pd.Index:
     return pd.Index(ids)
 
 
-def _beside(theirs: pd.DataFrame, ours: pd.DataFrame) -> pd.DataFrame:
-    if NAME in theirs:
-        names = theirs[NAME].to_numpy(object, na_value=None)
+def _join_columns(theirs: pd.DataFrame, ours: pd.DataFrame) -> pd.DataFrame:
+    """Put our columns after the inputs'.
+
+    An input's column that has the name of one of ours is kept once if the values are the same,
+    and is otherwise renamed to `NAME_input`. `INPUT_NAME` is dropped if it only repeats the index.
+    """
+    if INPUT_NAME in theirs:
+        names = theirs[INPUT_NAME].to_numpy(object, na_value=None)
         if ((names == ours.index.to_numpy(object)) | pd.isna(names)).all():
-            theirs = theirs.drop(columns=NAME)
+            theirs = theirs.drop(columns=INPUT_NAME)
     renamed = {}
     for name in theirs.columns:
-        if name in ours and _same(theirs[name], ours[name]):
+        if name in ours and _same_values(theirs[name], ours[name]):
             if ours[name].dtype.kind in "bif":
                 theirs = theirs.assign(**{name: ours[name]})
             ours = ours.drop(columns=name)
-        elif name in ours or (name != NAME and _is_reserved(name, ours)):
+        elif name in ours or (name != INPUT_NAME and _is_reserved(name, ours)):
             renamed[name] = f"{name}_input".lstrip("_")
             while renamed[name] in theirs:
                 renamed[name] += "_"
     if renamed:
+        columns = by_number(len(renamed), "column", "columns")
         note(
-            f"The var columns {listing(renamed)} differ from shardify's own of the same names, "
-            f"and are kept as {listing(renamed.values())}."
+            f"Renamed the inputs' var {columns} {listing(renamed)} to {listing(renamed.values())}, "
+            "since shardify uses such names for other content."
         )
     return pd.concat([theirs.rename(columns=renamed), ours], axis=1) if theirs.shape[1] else ours
 
 
 def _is_reserved(name: str, ours: pd.DataFrame) -> bool:
+    """Return whether the name is reserved. It is only when `ours` is more than the positions."""
     return "is_gene" in ours and (name in _RESERVED or name.startswith(EMBEDDING))
 
 
-def _same(first: pd.Series, second: pd.Series) -> bool:
+def _same_values(first: pd.Series, second: pd.Series) -> bool:
     a, b = (column.to_numpy(object, na_value=None) for column in (first, second))
     return bool((a == b).all())

@@ -1,4 +1,7 @@
-"""The report's numbers on cells and genes. All are binned, so the page's size is bounded."""
+"""The report's numbers on cells and genes, which `page/cells.js` draws.
+
+All are binned, so that the page's size does not grow with the cells.
+"""
 
 import itertools
 import re
@@ -13,30 +16,37 @@ from shardify._store.tables import read_obs
 _BARS = 48
 _GENE_BINS = 200
 _GENOME_BINS = 160
-_MOST_SEQUENCES = 64
+_MAX_SEQUENCES = 64
 _CHROMOSOME = re.compile(r"(chr)?(\d{1,2}[A-Z]?|[IVX]+|[YZWM]|MT)", re.IGNORECASE)
 
 
 def depth(catalog: Catalog) -> dict[str, Any] | None:
-    """How the cells' totals and numbers of genes are spread, and their medians in each input."""
+    """Return the distributions of the cells' totals and of their numbers of genes."""
     manifest = catalog.manifest
     if not manifest.values:
         return None
     obs = read_obs(catalog, ["_total_counts", "_n_genes"])
     edges = _input_edges(catalog)
     return {
-        "total": spread(obs["_total_counts"].to_numpy(), edges, whole=manifest.values == "counts"),
-        "genes": spread(obs["_n_genes"].to_numpy(), edges, whole=True),
+        "total": distribution(
+            obs["_total_counts"].to_numpy(), edges, whole=manifest.values == "counts"
+        ),
+        "genes": distribution(obs["_n_genes"].to_numpy(), edges, whole=True),
     }
 
 
 def _input_edges(catalog: Catalog) -> np.ndarray:
+    """Return the first row of each input, and then the number of rows."""
     parts = catalog.manifest.parts
     return np.cumsum([0, *(source.samples for part in parts for source in part.sources)])
 
 
-def spread(values: np.ndarray, input_edges: np.ndarray, *, whole: bool) -> dict[str, Any]:
-    """A histogram and quantiles. `zeros` are those that a log scale has no place for."""
+def distribution(values: np.ndarray, input_edges: np.ndarray, *, whole: bool) -> dict[str, Any]:
+    """Return a histogram of the values, their quantiles, and their median in each input.
+
+    `whole` says that the values are whole numbers. In the result, `zeros` counts the values that
+    the histogram leaves out because its scale is logarithmic.
+    """
     # Values that are not counts can overflow when they are summed.
     values = np.nan_to_num(values, posinf=1e300, neginf=-1e300) if not whole else values
     medians = [
@@ -46,11 +56,12 @@ def spread(values: np.ndarray, input_edges: np.ndarray, *, whole: bool) -> dict[
     quantiles = np.quantile(values, [0, 0.05, 0.5, 0.95, 1])
     low, high = quantiles[0], quantiles[-1]
     least = float(values.min(where=values > 0, initial=values.max()))
+    # Whole numbers get whole edges, on a log scale if they span a factor of 20.
     log = bool(whole and high > 0 and high >= 20 * least)
     if log:
         edges = np.unique(np.rint(np.geomspace(least, high + 1, _BARS + 1)))
     elif whole:
-        step = -(-(high + 1 - low) // _BARS)
+        step = -(-(high + 1 - low) // _BARS)  # Rounded up.
         edges = low + step * np.arange((high - low) // step + 2)
     else:
         margin = 0 if high - low > 1e-6 * abs(high) else max(abs(high) / 100, 0.5)
@@ -68,22 +79,23 @@ def spread(values: np.ndarray, input_edges: np.ndarray, *, whole: bool) -> dict[
 
 
 def panels(catalog: Catalog) -> dict[str, Any] | None:
-    """Which genes each input measured, unless all measured all.
+    """Return which genes each input measured, or None if every input measured every gene.
 
-    Genes run from the most widely measured to the least, with those of the same inputs together.
-    A strip has a digit for each bin of them: 0 for none measured, 9 for all.
+    Genes are sorted from the most widely measured to the least, with those of the same inputs
+    together, and then binned. A panel's strip has a digit for each bin, from 0 if it has none of
+    the bin's genes to 9 if it has all.
     """
     if not catalog.manifest.values:
         return None
     rows = _input_edges(catalog)
     filled = np.flatnonzero(np.diff(rows))
-    used, owners = np.unique(catalog.panels_of(rows[filled]), return_inverse=True)
+    used, input_panels = np.unique(catalog.panels_of(rows[filled]), return_inverse=True)
     table = catalog.panels[used]
     if table.all():
         return None
-    inputs = np.zeros(catalog.width, np.int64)
-    for row, users in zip(table, np.bincount(owners), strict=True):
-        inputs += users * row
+    inputs = np.zeros(catalog.width, np.int64)  # For each gene, how many inputs measured it.
+    for row, n_inputs in zip(table, np.bincount(input_panels), strict=True):
+        inputs += n_inputs * row
     order = np.lexsort((*np.packbits(~table, axis=0)[::-1], -inputs))
     edges = np.unique(np.linspace(0, catalog.width, _GENE_BINS + 1).astype(np.int64))
     strips = []
@@ -92,7 +104,7 @@ def panels(catalog: Catalog) -> dict[str, Any] | None:
         strips.append("".join(map(str, (np.ceil(8 * share) + (share == 1)).astype(int).tolist())))
     return {
         "inputs": filled.tolist(),
-        "panels": owners.tolist(),
+        "panels": input_panels.tolist(),
         "genes": table.sum(axis=1).tolist(),
         "strips": strips,
         "in_all": int((inputs == len(filled)).sum()),
@@ -102,7 +114,7 @@ def panels(catalog: Catalog) -> dict[str, Any] | None:
 
 
 def genomes(var: pd.DataFrame | None) -> list[dict[str, Any]] | None:
-    """For each organism, how many genes start in each stretch of each chromosome."""
+    """Return, for each organism, how many genes start in each bin of each chromosome."""
     if var is None or "position_bin" not in var:
         return None
     genes = var.loc[var["is_gene"].to_numpy(bool), var.columns.isin(["chromosome", "start"])]
@@ -118,8 +130,9 @@ def _genome(organism: str, genes: pd.DataFrame) -> dict[str, Any]:
     # An assembly has hundreds of scaffolds with a gene or two, which would bury its chromosomes.
     ranked = sorted(starts, key=lambda name: (not _CHROMOSOME.fullmatch(name), -len(starts[name])))
     main = [n for n in ranked if _CHROMOSOME.fullmatch(n) or len(starts[n]) >= len(placed) / 100]
-    shown = sorted((main or ranked)[:_MOST_SEQUENCES], key=_karyotype_order)
+    shown = sorted((main or ranked)[:_MAX_SEQUENCES], key=_karyotype_order)
     longest = max(int(starts[name].max()) for name in shown) + 1
+    # A bin's length in bases, rounded to two significant digits.
     step = int(float(f"{-(-longest // _GENOME_BINS):.2g}"))
     return {
         "organism": organism,
@@ -134,6 +147,7 @@ def _genome(organism: str, genes: pd.DataFrame) -> dict[str, Any]:
 
 
 def _karyotype_order(name: str) -> tuple[bool, bool, list[Any]]:
+    """Return a key that sorts as chr2, chr10, chrX, chrM, and then the scaffolds."""
     pieces = re.split(r"([0-9]{1,18})", re.sub("(?i)^chr", "", name))
     numbered = [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)]
     return not _CHROMOSOME.fullmatch(name), pieces[0].upper() in ("M", "MT"), numbered

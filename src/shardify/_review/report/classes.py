@@ -1,8 +1,7 @@
-"""The report's numbers on classes: their sizes, their hierarchy, and what ratios do to them."""
+"""The report's numbers on classes, which `page/classes.js` draws: sizes, hierarchy and ratios."""
 
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,17 +21,21 @@ from shardify._sampling.policies import (
 )
 from shardify._sampling.population import Population
 from shardify._schema.classes import SPLITS, display
-from shardify._schema.hierarchy import Hierarchy, canonical_id, outline, reach
+from shardify._schema.hierarchy import Hierarchy, canonical_id, count_terms, outline
 from shardify._schema.schema import Schema
 from shardify._store.catalog import Catalog
 from shardify._store.manifest import Manifest
 
 
 def sizes(manifest: Manifest, schema: Schema) -> dict[str, Any] | None:
-    """Lists by class code. `readable` is empty but for a class that is named by an ontology id."""
+    """Return the classes' names and their sizes in each split, as lists by class code.
+
+    `readable` has the term's name for a class that is named by an ontology id, and is else empty.
+    """
     if not manifest.label or not manifest.classes:
         return None
     table, names = class_sizes(manifest), [display(name) for name in manifest.classes]
+    # Split the names by label column, so that an ontology id in any of them can be replaced.
     joint = [(name,) if isinstance(name, str) else name for name in manifest.classes]
     columns = [list(values) for values in zip(*joint, strict=True)]
     for column, hierarchy in _label_hierarchies(schema).items():
@@ -49,7 +52,7 @@ def sizes(manifest: Manifest, schema: Schema) -> dict[str, Any] | None:
 
 
 def hierarchies(manifest: Manifest, schema: Schema) -> list[dict[str, Any]] | None:
-    """A tree for each column of the label whose terms nest."""
+    """Return a tree for each column of the label whose terms nest."""
     totals = class_sizes(manifest)[:-1].sum(axis=1).tolist()
     trees = [_tree(column, found, totals) for column, found in _label_hierarchies(schema).items()]
     return [tree for tree in trees if any(tree["children"])] or None
@@ -60,13 +63,8 @@ def _label_hierarchies(schema: Schema) -> dict[str, Hierarchy]:
 
 
 def _tree(column: str, hierarchy: Hierarchy, class_totals: list[int]) -> dict[str, Any]:
-    """Lists by term, largest first. A sample counts once in each term that it is under."""
-    own: Counter[str] = Counter()
-    for term, samples in zip(hierarchy.value_terms, class_totals, strict=True):
-        own[term] += samples
-    totals: Counter[str] = Counter()
-    for term, samples in own.items():
-        totals.update(dict.fromkeys(reach(hierarchy.parents, [term]), samples))
+    """Return a tree as lists by term, largest first. `children` and `roots` index those lists."""
+    own, totals = count_terms(hierarchy, zip(hierarchy.value_terms, class_totals, strict=True))
     roots, children = outline(hierarchy)
     terms = sorted(children, key=lambda term: (-totals[term], hierarchy.name(term), term))
     places = {term: place for place, term in enumerate(terms)}
@@ -83,7 +81,7 @@ def _tree(column: str, hierarchy: Hierarchy, class_totals: list[int]) -> dict[st
 
 
 def ratios(catalog: Catalog) -> dict[str, Any] | None:
-    """The first epoch of the training split, as the loader's own plan draws it for each policy."""
+    """Return what the loader's own plan draws in the first epoch of `train`, for each policy."""
     manifest = catalog.manifest
     if "train" not in catalog.splits():
         return None
@@ -111,7 +109,10 @@ def ratios(catalog: Catalog) -> dict[str, Any] | None:
 
 
 def _policies(mean_size: float, joint: bool) -> Iterator[tuple[str, str, Ratios]]:
-    """What to type, what it means, and the policy. Sizes are the mean class's, to one digit."""
+    """Yield each policy's code, its description, and the policy itself.
+
+    Those that take a size are given the mean class size, rounded to one significant digit.
+    """
     n = int(float(f"{mean_size:.1g}"))
     yield '"natural"', "each sample once", "natural"
     yield "Temperature(0.5)", "by the square root of size", Temperature(0.5)
@@ -125,7 +126,7 @@ def _policies(mean_size: float, joint: bool) -> Iterator[tuple[str, str, Ratios]
 
 @contextlib.contextmanager
 def _without_notes() -> Iterator[None]:
-    """A plan's notes are about ratios that the user chose, and nobody chose these."""
+    """Hide a plan's notes, which are meant for a user who has chosen the ratios."""
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO

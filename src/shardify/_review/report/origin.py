@@ -1,4 +1,4 @@
-"""The report's account of where a shard set came from: inputs, options, filters and findings."""
+"""The report's account of where a shard set came from, which `page/origin.js` draws."""
 
 import re
 import shlex
@@ -12,13 +12,14 @@ from shardify._review.summary import summarize
 from shardify._store.manifest import Manifest
 from shardify._write.options import Options
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
-def overview(manifest: Manifest, place: str) -> dict[str, Any]:
-    """Only the last name of `place` is kept, since a URL may hold a password or a signature."""
+def overview(manifest: Manifest, location: str) -> dict[str, Any]:
+    """Return the figures at the top of the page. `location` is the shard set's path or URL."""
     summary, findings = summarize(manifest), [p.provenance["findings"] for p in manifest.parts]
-    path = re.sub(r"^.*://[^/]*|\?.*", "", place) if "://" in place else place
+    # Only the last name of the location is shown, since a URL may hold a password or a signature.
+    path = re.sub(r"^.*://[^/]*|\?.*", "", location) if "://" in location else location
     keys = ("samples", "genes", "values", "fields", "label", "splits", "unlabelled", "encodings")
     return {key: summary[key] for key in (*keys, "shards", "format_version")} | {
         "name": re.split(r"[/\\]", path.rstrip("/\\"))[-1] or "Shard set",
@@ -30,15 +31,16 @@ def overview(manifest: Manifest, place: str) -> dict[str, Any]:
 
 
 def filters(manifest: Manifest) -> list[tuple[str, int]] | None:
-    """Each filter as it was typed, and the samples that it dropped, in the order applied."""
+    """Return each filter as it was typed, and how many samples it dropped, in the order applied."""
     dropped: Counter[str] = Counter()
     for part in manifest.parts:
         for name, samples in part.provenance["dropped"].items():
-            dropped[_typed(name, part.provenance["options"].get(name, True))] += samples
+            dropped[_as_flag(name, part.provenance["options"].get(name, True))] += samples
     return list(dropped.items()) or None
 
 
 def inputs(manifest: Manifest) -> list[dict[str, Any]]:
+    """Return a record for each input, with the number of its samples read and kept."""
     return [
         {
             "name": source.name,
@@ -55,6 +57,7 @@ def inputs(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def parts(manifest: Manifest) -> list[dict[str, Any]]:
+    """Return a record for each conversion or append, with its findings and non-default options."""
     defaults = Options().flat()
     return [
         {
@@ -64,18 +67,18 @@ def parts(manifest: Manifest) -> list[dict[str, Any]]:
             "samples": part.samples,
             "inputs": len(part.sources),
             "options": [
-                _typed(name, value)
+                _as_flag(name, value)
                 for name, value in part.provenance["options"].items()
                 if value != defaults.get(name)
             ],
-            "findings": list(_flattened(part.provenance["findings"], ())),
+            "findings": list(_finding_lines(part.provenance["findings"], ())),
         }
         for part in manifest.parts
     ]
 
 
-def _typed(name: str, value: Any) -> str:
-    """An option as it goes on the command line."""
+def _as_flag(name: str, value: Any) -> str:
+    """Return an option as it is typed on the command line."""
     if value is True:
         return flag_of(name)
     if name == "split_blocks":
@@ -85,23 +88,25 @@ def _typed(name: str, value: Any) -> str:
     return " ".join(f"{flag_of(name)} {shlex.quote(str(text))}" for text in texts)
 
 
-def _flattened(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """A title and a line for each finding that is not empty."""
+def _finding_lines(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Yield a title and a text for each finding that is not empty. `keys` lead to `value`."""
     if isinstance(value, dict) and (not keys or any(isinstance(v, dict) for v in value.values())):
         for key, item in value.items():
-            yield from _flattened(item, (*keys, key if keys else key.replace("_", " ")))
+            yield from _finding_lines(item, (*keys, key if keys else key.replace("_", " ")))
     elif any(value.values()) if isinstance(value, dict) else value:
-        yield " › ".join(keys), _line(value)
+        yield " › ".join(keys), _as_text(value)
 
 
-def _line(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, dict):
-        return _joined([f"{key}: {_line(item)}" for key, item in value.items()], "; ")
+        return _joined([f"{key}: {_as_text(item)}" for key, item in value.items()], "; ")
     if isinstance(value, list):
-        return _joined([f"({_line(v)})" if isinstance(v, list) else _line(v) for v in value], ", ")
+        return _joined(
+            [f"({_as_text(v)})" if isinstance(v, list) else _as_text(v) for v in value], ", "
+        )
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def _joined(texts: list[str], separator: str) -> str:
-    more = len(texts) - _MOST_LISTED
-    return separator.join(texts[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(texts) - _MAX_LISTED
+    return separator.join(texts[:_MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,7 +1,7 @@
-"""One self-contained page that shows a shard set.
+"""`shardify report`: writing one self-contained HTML page that shows a shard set.
 
-The numbers are worked out here and travel as JSON. The scripts in `page/` draw them, and put
-users' text only in text nodes, so no name is ever parsed as markup.
+The other modules of this package compute the numbers, which go into the page as JSON. The scripts
+in `page/` draw them. They put users' text only in text nodes, so no name is parsed as markup.
 """
 
 import base64
@@ -17,7 +17,7 @@ from shardify._core.errors import InputError
 from shardify._review.report import cells, classes, origin
 from shardify._store.shard_set import ShardSet, catalog_of
 
-_SCRIPTS = ("parts.js", "plots.js", "classes.js", "cells.js", "origin.js", "main.js")
+_SCRIPTS = ("elements.js", "plots.js", "classes.js", "cells.js", "origin.js", "main.js")
 
 
 def write_report(shards: ShardSet, path: Path) -> None:
@@ -31,7 +31,7 @@ def write_report(shards: ShardSet, path: Path) -> None:
 
 
 def contents(shards: ShardSet) -> dict[str, Any]:
-    """All that the page shows, fit for JSON. What does not apply is None."""
+    """Return all that the page shows, as JSON data. A section that does not apply is None."""
     catalog, schema = catalog_of(shards), shards.schema
     manifest = catalog.manifest
     return {
@@ -49,6 +49,7 @@ def contents(shards: ShardSet) -> dict[str, Any]:
 
 
 def _page(data: dict[str, Any]) -> str:
+    """Return the HTML, with a Content-Security-Policy that allows only its own style and script."""
     style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "

@@ -2,10 +2,10 @@
 
 function depthSection({ total, genes }) {
   const counts = DATA.overview.values === "counts";
-  const figure = (title, spread) => div("",
-    histogram(title, spread),
-    facts(["least", "5%", "median", "95%", "most"].map((name, i) => [name, number(spread.quantiles[i])])),
-    spread.zeros > 0 && muted(`Off the scale: ${counted(spread.zeros, "cell")} with none.`));
+  const figure = (title, distribution) => div("",
+    histogram(title, distribution),
+    definitions(["least", "5%", "median", "95%", "most"].map((name, i) => [name, number(distribution.quantiles[i])])),
+    distribution.zeros > 0 && muted(`Off the scale: ${counted(distribution.zeros, "cell")} with none.`));
   return [
     muted("Over all the genes of a cell's input, before any were left out. ",
       !counts && "These values are not counts."),
@@ -21,7 +21,7 @@ function panelsSection({ inputs, panels, genes, strips, in_all, in_one, in_none 
   return [
     muted("Which input measured which genes, from the most widely measured gene to the least. ",
       "A gene that an input did not measure is 0 in its cells."),
-    facts([
+    definitions([
       ["genes", whole(width)],
       ["in every input", whole(in_all)],
       ...(inputs.length > 1 ? [["in only one", whole(in_one)]] : []),
@@ -33,7 +33,7 @@ function panelsSection({ inputs, panels, genes, strips, in_all, in_one, in_none 
       noun: "input",
       text: name,
       columns: [
-        { title: "Input", kind: "name", key: name, cell: (row) => named(name(row)) },
+        { title: "Input", kind: "name", key: name, cell: (row) => userText(name(row)) },
         { title: axis(linearScale(0, width, compact, 1)), kind: "plot", cell: (row) => strip(levels(row)) },
         numberColumn("genes", (row) => genes[panels[row]]),
         numberColumn("cells", (row) => DATA.inputs[inputs[row]].kept),
@@ -49,23 +49,23 @@ function genome({ organism, genes, placed, step, chromosomes, other_sequences })
     const [size, unit] = [[1e6, "Mb"], [1e3, "kb"], [1, "bases"]].find(([s]) => count >= s || s === 1);
     return count ? `${+(count / size).toFixed(2)} ${unit}` : "0";
   };
-  const bins = most(chromosomes.map(({ counts }) => counts.length));
-  const fullest = most(chromosomes.map(({ counts }) => most(counts)));
+  const bins = largestOf(chromosomes.map(({ counts }) => counts.length));
+  const fullest = largestOf(chromosomes.map(({ counts }) => largestOf(counts)));
   const elsewhere = placed - sum(chromosomes.map(({ counts }) => sum(counts)));
-  const track = ({ counts }) => fill(
+  const track = ({ counts }) => populate(
     strip(counts.map((count) => Math.sqrt(count / fullest)),
       (i) => `${bases(i * step)} to ${bases((i + 1) * step)}: ${counted(counts[i], "gene")}`),
-    { style: { width: along(counts.length / bins) } }, []);
+    { style: { width: cssPercent(counts.length / bins) } }, []);
   return [
     muted(`${whole(placed)} of ${counted(genes, "gene")}`, organism && [" of ", el("bdi", {}, organism)],
-      ` have a position. The darkest stretch of ${bases(step)} has ${counted(fullest, "gene")}, `,
+      ` ${placed === 1 ? "has" : "have"} a position. The darkest bin of ${bases(step)} has ${counted(fullest, "gene")}, `,
       "and a chromosome is drawn up to its last gene. ",
       elsewhere > 0 && `Not drawn: ${counted(elsewhere, "gene")} on ${counted(other_sequences, "other sequence")}.`),
     table({
       rows: chromosomes,
       size: chromosomes.length,
       columns: [
-        { title: "", kind: "name", cell: ({ name }) => named(name) },
+        { title: "", kind: "name", cell: ({ name }) => userText(name) },
         { title: axis(linearScale(0, bins * step, bases, 1)), kind: "plot", cell: track },
         numberColumn("genes", ({ counts }) => sum(counts)),
       ],

@@ -9,7 +9,7 @@ function classColumn() {
     title: "Class",
     kind: "name",
     key: (code) => readable[code] || names[code],
-    cell: (code) => (readable[code] ? named(readable[code], names[code]) : named(names[code])),
+    cell: (code) => (readable[code] ? userText(readable[code], names[code]) : userText(names[code])),
   };
 }
 
@@ -27,15 +27,15 @@ function classesSection({ names, splits }) {
   const ranked = range(names.length).sort((a, b) => totals[b] - totals[a]);
   const filled = ranked.map((code) => totals[code]).filter((total) => total);
   const [largest, smallest] = [filled[0] ?? 0, filled.at(-1) ?? 0];
-  const scale = logScale(0.7, Math.max(most(bySplit.map(([, sizes]) => most(sizes))), 7) * 1.1);
+  const scale = logScale(0.7, Math.max(largestOf(bySplit.map(([, sizes]) => largestOf(sizes))), 7) * 1.1);
   const series = bySplit.map(([name, sizes]) =>
     ({ name, colour: colourOf(name), values: sizes.toSorted((a, b) => b - a) }));
   return [
-    muted(`${capital(NOUN)}s of each class, on a log scale. `, largest > smallest &&
+    muted(`${capitalized(NOUN)}s of each class, on a log scale. `, largest > smallest &&
       `The largest class has ${whole(largest)}, which is ${number(largest / smallest)} times the smallest.`),
     bySplit.length > 1 && legend(bySplit.map(([split]) => [split, colourOf(split)])),
     filled.length > 25 && rankPlot({
-      title: `${capital(NOUN)}s in a class`,
+      title: `${capitalized(NOUN)}s in a class`,
       xTitle: "classes of each split, largest first",
       series,
       floor: 0.7,
@@ -54,15 +54,15 @@ function classesSection({ names, splits }) {
 
 const hierarchySection = (trees) => tabs(trees, (tree) => tree.column, hierarchyTree);
 
-// A term's children are drawn when it is first unfolded, a batch at a time.
+// Draws a tree that folds. A term's children are created when it is first unfolded, 50 at a time.
 function hierarchyTree({ column, releases, names, ids, own, totals, children, roots }) {
-  const [BATCH, FIRST_ROWS, MOST_ROWS] = [50, 20, 500];
+  const [GROUP_SIZE, FIRST_ROWS, MOST_ROWS] = [50, 20, 500];
   const scale = { at: (value) => value / (totals[0] || 1), ticks: [] };
   const view = div("tree");
 
   function branch(term, depth) {
     const row = [
-      named(names[term], ids[term]),
+      userText(names[term], ids[term]),
       own[term] > 0 && own[term] < totals[term] && el("small", {}, `${whole(own[term])} its own`),
       bars(scale, [[totals[term], own[term] ? ACCENT : "var(--gap)"]]),
       span("count", whole(totals[term])),
@@ -71,26 +71,27 @@ function hierarchyTree({ column, releases, names, ids, own, totals, children, ro
     if (!children[term].length) return el("div", attributes, row);
     const node = el("details", {}, el("summary", attributes, row));
     node.term = term;
-    node.grow = () => node.children.length > 1 || node.append(...batch(children[term], depth + 1));
-    node.firstChild.addEventListener("click", node.grow);
-    node.addEventListener("toggle", node.grow);
+    node.addChildren = () => node.children.length > 1 || node.append(...branches(children[term], depth + 1));
+    node.firstChild.addEventListener("click", node.addChildren);
+    node.addEventListener("toggle", node.addChildren);
     return node;
   }
 
-  function batch(terms, depth) {
-    const rest = terms.slice(BATCH);
-    const more = button(`${whole(rest.length)} more`, () => more.replaceWith(...batch(rest, depth)),
+  function branches(terms, depth) {
+    const rest = terms.slice(GROUP_SIZE);
+    const more = button(`${whole(rest.length)} more`, () => more.replaceWith(...branches(rest, depth)),
       { class: "more", style: { "--depth": depth } });
-    return [...terms.slice(0, BATCH).map((term) => branch(term, depth)), ...(rest.length ? [more] : [])];
+    return [...terms.slice(0, GROUP_SIZE).map((term) => branch(term, depth)), ...(rest.length ? [more] : [])];
   }
 
-  // Unfolds the largest terms while the rows fit: with several parents, a whole tree can be vast.
+  // Shows these terms, and unfolds the largest until there are about `rows` rows. It never unfolds
+  // everything, since terms with several parents can make the whole tree huge.
   function show(terms, rows) {
-    view.replaceChildren(...(terms.length ? batch(terms, 0) : [muted("No term matches.")]));
+    view.replaceChildren(...(terms.length ? branches(terms, 0) : [muted("No term matches.")]));
     const folded = [...view.querySelectorAll("details")];
     for (let room = rows - view.children.length; room > 0 && folded.length; ) {
       const node = folded.sort((a, b) => b.term - a.term).pop();
-      node.grow();
+      node.addChildren();
       node.open = true;
       room -= node.children.length - 1;
       folded.push(...node.querySelectorAll("details"));
@@ -119,7 +120,7 @@ function ratiosSection({ policies, samples, many }) {
   const shares = new Map(policies.map((p) => [p, ranked.map((code) => p.shares[code])]));
   const repeats = new Map(policies.map((p) => [p, ranked.map((code) => p.draws[code] / sizes[code])]));
   const all = [...shares.values()];
-  const scale = logScale(least(all.map(least)) / 1.5, most(all.map(most)) * 1.1, percent);
+  const scale = logScale(smallestOf(all.map(smallestOf)) / 1.5, largestOf(all.map(largestOf)) * 1.1, percent);
   const [natural, plots, usage] = [policies[0], div("pair"), el("code")];
   let chosen = policies.at(-1);
 
@@ -162,21 +163,21 @@ function ratiosSection({ policies, samples, many }) {
   return [
     muted(`One epoch of the ${counted(samples, `training ${NOUN}`)}, as the loader plans it. `,
       "Choose a policy to see it class by class."),
-    fill(table({
+    populate(table({
       rows: policies,
       columns: [
         { title: "Policy", kind: "name", cell: option },
         ...[
           numberColumn("epoch", (p) => p.epoch),
-          numberColumn("largest share", (p) => most(shares.get(p)), percent),
-          numberColumn("smallest share", (p) => least(shares.get(p)), percent),
-          numberColumn("most repeats", (p) => most(repeats.get(p)), flagged),
+          numberColumn("largest share", (p) => largestOf(shares.get(p)), percent),
+          numberColumn("smallest share", (p) => smallestOf(shares.get(p)), percent),
+          numberColumn("most repeats", (p) => largestOf(repeats.get(p)), flagged),
           numberColumn(`${NOUN}s seen`, (p) => p.seen / samples, percent),
         ].map(unsorted),
       ],
     }), { id: "policies" }, []),
     plots,
     div("tools", usage, legend([["this policy", ACCENT], ["the others (as a bar, natural)", "var(--gap)"]])),
-    fill(byClass, { id: "shares" }, []),
+    populate(byClass, { id: "shares" }, []),
   ];
 }

@@ -1,4 +1,4 @@
-// The page: a summary, then each section that applies.
+// Builds the page: a summary, and then each section that applies.
 
 function cautions({ unlabelled, identical, not_primary, skipped, splits }) {
   const sizes = DATA.classes?.splits ?? {};
@@ -8,7 +8,7 @@ function cautions({ unlabelled, identical, not_primary, skipped, splits }) {
     !splits.train && "The train split is empty.",
     untrained && `The train split lacks ${counted(untrained, "class")}.`,
     unlabelled && `No label: ${counted(unlabelled, NOUN)}. Only natural ratios draw them, with the label -1.`,
-    identical && `${capital(counted(identical, NOUN))} are identical to one in another split.`,
+    identical && `${capitalized(counted(identical, NOUN))} ${identical === 1 ? "is" : "are"} identical to one in another split.`,
     not_primary && `is_primary_data is false for ${counted(not_primary, NOUN)}, which may be here twice.`,
     skipped.length && `Left out as unreadable: ${counted(skipped.length, "file")}.`,
   ].filter((line) => line);
@@ -18,10 +18,10 @@ function cautions({ unlabelled, identical, not_primary, skipped, splits }) {
 function summary(overview) {
   const { name, samples, genes, label, splits, size, shards, encodings, values } = overview;
   const tile = (title, value, aside) =>
-    el("div", {}, el("dt", {}, title), el("dd", {}, value), el("dd", { class: "muted" }, named(aside)));
+    el("div", {}, el("dt", {}, title), el("dd", {}, value), el("dd", { class: "muted" }, userText(aside)));
   const bySplit = Object.entries(splits);
   return el("header", {},
-    el("h1", {}, named(name, "shardify report")),
+    el("h1", {}, userText(name, "shardify report")),
     el("dl", { class: "tiles" },
       tile(`${NOUN}s`, whole(samples), `from ${counted(DATA.inputs.length, "input")}`),
       values && tile("genes", whole(genes), values === "counts" ? "holding counts" : "not counts"),

@@ -13,7 +13,7 @@ function fieldsSection(fields) {
       noun: "field",
       text: ({ name }) => name,
       columns: [
-        { title: "Field", kind: "name", cell: ({ name }) => named(name) },
+        { title: "Field", kind: "name", cell: ({ name }) => userText(name) },
         { title: "kind", kind: "prose", cell: ({ kind }) => kind },
         { title: "type", kind: "prose", cell: ({ dtype }) => dtype ?? "–" },
         { title: "shape", kind: "prose", cell: shape },
@@ -29,7 +29,7 @@ function filtersSection(filters) {
   const rows = [
     { title: "in the inputs", size: read, colour: "var(--gap)" },
     ...filters.map(([flag, size]) =>
-      ({ title: el("code", {}, named(flag)), size, from: (left -= size), colour: "var(--alert)" })),
+      ({ title: el("code", {}, userText(flag)), size, from: (left -= size), colour: "var(--alert)" })),
     { title: "kept", size: DATA.overview.samples, colour: ACCENT },
   ];
   return [
@@ -51,7 +51,7 @@ function inputsSection(inputs) {
   const { depth, parts, overview } = DATA;
   const input = (i) => {
     const { name, path, digest } = inputs[i];
-    return fill(named(name), { title: `${path ?? name}\ndigest ${digest}` }, []);
+    return populate(userText(name), { title: `${path ?? name}\ndigest ${digest}` }, []);
   };
   const counts = overview.values === "counts" ? "counts" : "sum";
   return [
@@ -70,16 +70,16 @@ function inputsSection(inputs) {
         depth && numberColumn("median genes", (i) => depth.genes.medians[i], number),
       ].filter((column) => column),
     }),
-    overview.skipped.length > 0 && [el("h3", {}, "Left out as unreadable"), pairs(overview.skipped, "file")],
+    overview.skipped.length > 0 && [el("h3", {}, "Left out as unreadable"), pairTable(overview.skipped, "file")],
   ];
 }
 
-const pairs = (rows, noun) => table({
+const pairTable = (rows, noun) => table({
   rows,
   noun,
   text: (row) => row.join(" "),
   columns: [
-    { title: capital(noun), kind: "name", cell: ([title]) => named(title) },
+    { title: capitalized(noun), kind: "name", cell: ([title]) => userText(title) },
     { title: "", kind: "prose", cell: ([, text]) => text },
   ],
 });
@@ -87,10 +87,10 @@ const pairs = (rows, noun) => table({
 function provenanceSection(parts) {
   const part = ({ id, version, encoding, samples, inputs, options, findings }, i) => {
     const details = el("details", { class: "findings" }, el("summary", {}, "What the conversion found"));
-    details.addEventListener("toggle", () => details.append(pairs(findings, "finding")), { once: true });
+    details.addEventListener("toggle", () => details.append(pairTable(findings, "finding")), { once: true });
     return div("part",
       el("h3", {}, `Part ${i + 1}: ${i ? "an append" : "the conversion"}`),
-      facts([["id", id], ["shardify", version], ["encoding", encoding], ["inputs", whole(inputs)],
+      definitions([["id", id], ["shardify", version], ["encoding", encoding], ["inputs", whole(inputs)],
         [`${NOUN}s`, whole(samples)]]),
       options.length
         ? el("p", { class: "options" }, options.map((option) => [el("code", {}, option), " "]))

@@ -1,6 +1,6 @@
-// Scales and plots. Marks are stretched SVG and labels are HTML, so any width needs no redrawing.
+// Scales and plots. Marks are SVG that stretches and labels are HTML, so a resize needs no redraw.
 
-// A scale maps a value to a fraction of its axis.
+// A scale has `at(value)`, the value's place on the axis from 0 to 1, `ticks` and their `format`.
 function logScale(low, high, format = compact) {
   if (high < low * 2) [low, high] = [low / 1.5, high * 1.5];
   const [first, decades] = [Math.log10(low), Math.log10(high / low)];
@@ -24,42 +24,44 @@ function linearScale(low, high, format = compact, leastStep = 0) {
 
 const axis = (scale, side = "left") =>
   div(`axis from-${side}`, scale.ticks.map((tick) =>
-    el("span", { style: { [side]: along(scale.at(tick)) } }, scale.format(tick))));
+    el("span", { style: { [side]: cssPercent(scale.at(tick)) } }, scale.format(tick))));
 
-const stretched = (width, height, ...marks) =>
+const stretchedSvg = (width, height, ...marks) =>
   svg("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" }, marks);
 
 // Bars in a table's cell: each is [value, colour], and may have a value to start from.
 const bars = (scale, items) =>
   div("bars",
-    scale.ticks.map((tick) => el("b", { style: { left: along(scale.at(tick)) } })),
+    scale.ticks.map((tick) => el("b", { style: { left: cssPercent(scale.at(tick)) } })),
     items.map(([value, colour, from]) => el("i", {
       class: value ? null : "none",
       style: {
         "--colour": colour,
-        "margin-left": along(from ? scale.at(from) : 0),
-        width: along(from ? scale.at(from + value) - scale.at(from) : scale.at(value)),
+        "margin-left": cssPercent(from ? scale.at(from) : 0),
+        width: cssPercent(from ? scale.at(from + value) - scale.at(from) : scale.at(value)),
       },
     })));
 
 const SIZE = 1000;
 
-// `draw` is given functions from values to the marks' coordinates.
+// A figure with the scales `x` and `y`. `draw(px, py)` returns its marks, given the two functions
+// that turn values into coordinates from 0 to SIZE.
 function plot({ title, x, y, xTitle, draw }) {
   const px = (value) => +(SIZE * x.at(value)).toFixed(1);
   const py = (value) => +(SIZE * (1 - y.at(value))).toFixed(1);
   const grid = y.ticks.map((tick) => `M0 ${py(tick)}H${SIZE}`).join("");
-  const marks = stretched(SIZE, SIZE, svg("path", { class: "grid", d: grid }), draw(px, py));
-  fill(marks, { role: "img", "aria-label": title }, []);
+  const marks = stretchedSvg(SIZE, SIZE, svg("path", { class: "grid", d: grid }), draw(px, py));
+  populate(marks, { role: "img", "aria-label": title }, []);
   return el("figure", {}, el("figcaption", {}, title),
     div("frame", axis(y, "bottom"), marks, axis(x), div("axis-title", xTitle)));
 }
 
-// Values by rank, each series as a line. Many ranks are binned, keeping each bin's extremes.
+// Plots each series as a line of its values against their rank. Ranks that fall close together
+// share a bin, of which only the lowest and the highest value are drawn.
 function rankPlot({ title, series, format, xTitle, floor }) {
   const count = series[0].values.length;
   const positive = series.flatMap(({ values }) => values.filter((value) => value > 0));
-  const y = logScale(floor ?? least(positive) / 1.5, most(positive) * 1.5, format);
+  const y = logScale(floor ?? smallestOf(positive) / 1.5, largestOf(positive) * 1.5, format);
   const x = count > 200 ? logScale(1, count) : linearScale(1, count, compact, 1);
   const line = (px, py) => ({ values, colour, faint, name }) => {
     const bins = new Map();
@@ -83,7 +85,7 @@ function histogram(title, { edges, counts, log, whole: isWhole, quantiles }) {
   const x = log ? logScale(low, high) : linearScale(low, high, compact, isWhole ? 1 : 0);
   const widths = counts.map((_, i) => x.at(edges[i + 1]) - x.at(edges[i]));
   const heights = counts.map((count, i) => (count * widths.at(-1)) / widths[i]);
-  const y = linearScale(0, most(heights) * 1.05, compact, 1);
+  const y = linearScale(0, largestOf(heights) * 1.05, compact, 1);
   const bounds = (i) => (isWhole
     ? `${whole(edges[i])} to ${whole(edges[i + 1] - 1)}`
     : `${number(edges[i])} to ${number(edges[i + 1])}`);
@@ -110,5 +112,5 @@ function strip(levels, tooltip) {
     }
     first = stop;
   }
-  return fill(stretched(levels.length, 1, marks), { class: "strip" }, []);
+  return populate(stretchedSvg(levels.length, 1, marks), { class: "strip" }, []);
 }

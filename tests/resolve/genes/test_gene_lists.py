@@ -6,9 +6,8 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, resolve
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, Schema, ShardifyWarning
 from shardify._resolve.genes.lists import read_gene_list
-from shardify._schema.schema import Schema
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -40,17 +39,17 @@ def saved(tmp_path, text):
 def test_every_form_of_list_gives_the_genes_in_its_order(tmp_path, form):
     windows = LISTS[form].replace("\n", "\r\n").encode("utf-16")
     for text in (LISTS[form], windows, gzip.compress(windows)):
-        assert read_gene_list(saved(tmp_path, text)).genes.ids.tolist() == IDS
+        assert read_gene_list(saved(tmp_path, text))[0].ids.tolist() == IDS
 
 
 @pytest.mark.parametrize("genes", [["NA", "None", "nan"], ["7157", "01", "1"], ["TP53"]])
 def test_names_stay_text(tmp_path, genes):
-    assert read_gene_list(saved(tmp_path, "\n".join(genes))).genes.ids.tolist() == genes
+    assert read_gene_list(saved(tmp_path, "\n".join(genes)))[0].ids.tolist() == genes
 
 
 def test_a_listed_gene_that_no_input_has_keeps_its_place_unmeasured(tmp_path):
     source = GeneSource(human([1, 2, 4]), ["A", "B", "MT-ND1"])
-    with pytest.warns(ShardifyWarning, match="1 of the 3 genes of .*genes are in no input.*'Z'"):
+    with pytest.warns(ShardifyWarning, match="1 of the 3 genes of .*genes is in no input.*'Z'"):
         vocabulary = resolve(source, genes=saved(tmp_path, "B\nZ\nA\n"))
     assert list(vocabulary.var.index) == ["B", "Z", "A"]
     assert vocabulary.maps[0]["x"].targets.tolist() == [2, 0, -1]

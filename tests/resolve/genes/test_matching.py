@@ -66,6 +66,7 @@ def test_any_two_spellings_of_the_same_genes_meet(tmp_path, first, second):
 
 
 @pytest.mark.parametrize("stored", LEFT)
+@pytest.mark.slow
 def test_like_append_and_queries_meet_a_shard_set_by_id(tmp_path, stored):
     model = shard(spelled(stored), tmp_path / "model")
     var = model.var
@@ -80,6 +81,7 @@ def test_like_append_and_queries_meet_a_shard_set_by_id(tmp_path, stored):
     assert np.array_equal(rows(grown), np.vstack([COUNTS, COUNTS + 1]))
 
 
+@pytest.mark.slow
 def test_inputs_of_symbols_keep_their_var_and_are_found_by_id(tmp_path):
     shards = shard([spelled("new symbols"), spelled("old symbols", name="b")], tmp_path / "out")
     assert list(shards.var.index) == SYMBOLS
@@ -146,7 +148,7 @@ def test_columns_that_share_an_id_stay_apart_and_meet_by_name(tmp_path):
     names, ids = ["CD99", "CD99-1", "CD4", "CD8A"], [IDS[0], f"{IDS[0]}_PAR_Y", *IDS[1:3]]
     model = shard(cells(names, gene_ids=ids), tmp_path / "out")
     assert list(model.var.index) == names
-    with pytest.warns(ShardifyWarning, match="1 ids each belong to several columns"):
+    with pytest.warns(ShardifyWarning, match="1 id belongs to several columns"):
         assert np.array_equal(rows(cells(names, gene_ids=ids, reverse=True), like=model), COUNTS)
 
 

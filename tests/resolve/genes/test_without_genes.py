@@ -65,7 +65,7 @@ def test_a_matrix_without_genes_is_normalised_and_ranked_over_its_features(tmp_p
 
 def test_totals_of_peaks_from_an_earlier_release_are_refused(tmp_path, monkeypatch):
     # Earlier releases did not write this finding.
-    monkeypatch.setattr("shardify._resolve.genes.findings.WITHOUT_GENES", "unrelated")
+    monkeypatch.setattr("shardify._resolve.genes.vocabulary.WITHOUT_GENES", "unrelated")
     adata = cells(PEAKS)
     adata.obs["fragments"] = COUNTS.sum(axis=1)
     shards = shard(adata, tmp_path / "out")

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, mouse, resolve
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._resolve.genes.vocabulary import resolve_genes
 from shardify._resolve.options import GeneOptions
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL
@@ -207,7 +207,7 @@ def test_each_var_column_comes_from_the_first_input_that_has_it():
 
 def test_a_layer_with_its_own_columns_gets_its_own_map():
     layers = {"spliced": np.array(["C", "A", "Z"], object)}
-    with pytest.warns(ShardifyWarning, match="'spliced' lose"):
+    with pytest.warns(ShardifyWarning, match="left out of 'spliced'"):
         vocabulary = resolve(GeneSource("ABC", layers=layers))
     assert targets(vocabulary, field="spliced") == [2, 0, -1]
 
@@ -238,7 +238,7 @@ def test_appending_unrelated_genes_is_refused():
 def test_like_aligns_by_id_or_by_symbol_and_reports_what_is_missing():
     model = resolve(GeneSource(human(range(4)), "ABCD"))
     for source in (GeneSource(human([2, 9, 0, 1])), GeneSource("CXAB")):
-        with pytest.warns(ShardifyWarning, match="1 of the 4 genes of model/ are in no input"):
+        with pytest.warns(ShardifyWarning, match="1 of the 4 genes of model/ is in no input"):
             aligned = resolve(source, like=model)
         assert aligned.var is model.var
         assert targets(aligned) == [2, -1, 0, 1]

@@ -4,7 +4,7 @@ import random
 import pandas as pd
 import pytest
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._resolve.genes.annotations import read_annotation
 from shardify._resolve.genes.lists import read_gene_list
 
@@ -130,7 +130,7 @@ def damaged(data, rng):
     return data
 
 
-@pytest.mark.filterwarnings("ignore::shardify._core.errors.ShardifyWarning")
+@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 @pytest.mark.parametrize("form", [*FORMS, "JSON"])
 def test_a_damaged_file_is_read_soundly_or_refused_by_name(tmp_path, form):
     rng = random.Random(form)
@@ -143,7 +143,7 @@ def test_a_damaged_file_is_read_soundly_or_refused_by_name(tmp_path, form):
         except InputError as error:
             assert path in str(error)
         try:
-            ids = read_gene_list(path).genes.ids
+            ids = read_gene_list(path)[0].ids
             assert all(ids) and len(set(ids)) == len(ids)
         except InputError as error:
             assert path in str(error)

@@ -9,10 +9,11 @@ import pytest
 import scanpy
 from scipy import sparse
 
-from shardify._core.errors import InputError, MissingExtraError, ShardifyWarning
+from shardify import HighlyVariable, InputError, ShardifyWarning
+from shardify._core.errors import MissingExtraError
 from shardify._schema.columns import SparseRows
 from shardify._stats.statistics import CellBlock, gene_statistics
-from shardify._stats.variable_genes import HighlyVariable, has_ranks, variable_columns
+from shardify._stats.variable_genes import has_ranks, variable_columns
 
 
 def counts(seed, cells=300, genes=400, level=2.5):
@@ -127,6 +128,7 @@ def test_any_number_of_variable_genes_are_scanpys(batched):
     assert not has_ranks(frame, "don")
 
 
+@pytest.mark.slow
 def test_variable_genes_of_a_real_file_are_scanpys(shared_data):
     matrix = anndata.read_h5ad(shared_data / "h5ad/mouse_cellxgene.h5ad").X
     for batches in (None, np.arange(1000) % 2):

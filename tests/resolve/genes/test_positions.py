@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from gene_sources import GeneSource, human, mouse, resolve
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
@@ -19,6 +19,7 @@ def annotation(path, *rows):
     return path
 
 
+@pytest.mark.slow
 def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
     file = shared_data / "h5ad/mouse_cellxgene.h5ad"
     path = shared_data / "genes/gene_coordinates_mus_musculus.csv.gz"
@@ -40,6 +41,7 @@ def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
     assert (var.drop(genes.index)["position_bin"] == -1).all()
 
 
+@pytest.mark.slow
 def test_real_symbols_find_the_table_of_their_own_organism(shared_data):
     paths = [
         shared_data / f"genes/gene_coordinates_{name}.csv.gz"
