@@ -1,13 +1,61 @@
-"""Sources that have genes and no cells, for the tests of the vocabulary."""
+"""Inputs for the tests of the vocabulary.
 
+Most tests convert `cells`. Those of the maps that the writer gets `resolve` a `GeneSource`.
+"""
+
+import itertools
+import json
+import warnings
+from pathlib import Path
+
+import anndata
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 
+from shardify import Dense, convert, wds_loader
 from shardify._resolve.genes.vocabulary import resolve_genes
 from shardify._resolve.options import GeneOptions
 from shardify._schema.fields import Field
 from shardify._schema.schema import Schema
 from shardify._sources.base import Genes, Source
+
+_NUMBERS = itertools.count()
+
+
+def cells(ids, symbols=None, *, organism=None, **var):
+    """An AnnData whose cell `k` expresses only gene `k`, so that `columns_of` can find the gene."""
+    ids, number = list(ids), next(_NUMBERS)
+    if symbols is not None:
+        var["gene_name"] = list(symbols)
+    obs = pd.DataFrame(index=[f"cell{number}-{k}" for k in range(len(ids))])
+    with warnings.catch_warnings(action="ignore"):  # Of repeated gene names.
+        adata = anndata.AnnData(
+            sp.identity(len(ids), np.float32, "csr"),
+            obs,
+            pd.DataFrame(var, pd.Index(ids, dtype=str)),
+        )
+    if organism:
+        adata.uns["organism"] = organism
+    return adata
+
+
+def converted(folder, *inputs, **options):
+    """Convert the inputs, without a label, into the shard set `out` in this folder."""
+    return convert(list(inputs), folder / "out", no_label=True, quiet=True, **options)
+
+
+def columns_of(shards):
+    """Where each gene of each `cells` input went, in order: a column of `var`, or -1."""
+    loader = wds_loader(shards, batch_size=1024, shuffle=False, collate=Dense(measured=False))
+    (batch,) = loader
+    x = batch["x"].numpy()[batch["index"].numpy().argsort()]
+    return np.where(x.any(axis=1), x.argmax(axis=1), -1).tolist()
+
+
+def findings_of(shards):
+    manifest = json.loads((Path(shards.path) / "manifest.json").read_text())
+    return manifest["parts"][-1]["provenance"]["findings"]
 
 
 class GeneSource(Source):

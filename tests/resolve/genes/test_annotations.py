@@ -3,6 +3,7 @@ import random
 
 import pandas as pd
 import pytest
+from gene_sources import cells, converted
 
 from shardify import InputError
 from shardify._resolve.genes.annotations import read_annotation
@@ -104,7 +105,7 @@ def test_real_annotations_give_what_pandas_reads_from_their_gene_lines(shared_da
 )
 def test_a_bad_annotation_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
-        read_annotation(saved(tmp_path, text))
+        converted(tmp_path, cells("AB"), gene_positions=saved(tmp_path, text))
 
 
 def damaged(data, rng):

@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from gene_sources import GeneSource, human, resolve
+from gene_sources import GeneSource, cells, columns_of, converted, human, resolve
 
-from shardify import InputError, Schema, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._resolve.genes.lists import read_gene_list
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -59,15 +59,15 @@ def test_a_listed_gene_that_no_input_has_keeps_its_place_unmeasured(tmp_path):
 
 def test_a_list_may_name_antibodies_and_a_shared_name_means_the_gene(tmp_path):
     types = ["Antibody Capture", "Antibody Capture", "Gene Expression"]
-    source = GeneSource(["CD4", "IgG1", "CD4"], feature_types=types)
-    vocabulary = resolve(source, genes=saved(tmp_path, "CD4\nIgG1\n"))
-    assert vocabulary.maps[0]["x"].targets.tolist() == [-1, 1, 0]
-    assert vocabulary.var["is_gene"].tolist() == [True, False]
+    source = cells(["CD4", "IgG1", "CD4"], feature_types=types)
+    shards = converted(tmp_path, source, genes=saved(tmp_path, "CD4\nIgG1\n"))
+    assert columns_of(shards) == [-1, 1, 0]
+    assert shards.var["is_gene"].tolist() == [True, False]
 
 
 def test_a_list_that_the_inputs_do_not_match_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"a.h5ad has 'X', 'Y'; .*genes has 'ENSG"):
-        resolve(GeneSource("XY"), genes=saved(tmp_path, LISTS["lines"]))
+    with pytest.raises(InputError, match=r"AnnData( 1)? has 'X', 'Y'; .*genes has 'ENSG"):
+        converted(tmp_path, cells("XY"), genes=saved(tmp_path, LISTS["lines"]))
 
 
 @pytest.mark.parametrize("layout", ["columns", "vectors"])
@@ -77,8 +77,8 @@ def test_embeddings_come_back_aligned_to_the_genes(tmp_path, layout):
     if layout == "vectors":
         table = pd.DataFrame({"gene": IDS, "embedding": list(matrix)})
     table.to_parquet(tmp_path / "genes.parquet")
-    var = resolve(GeneSource(human(range(5))), genes=tmp_path / "genes.parquet").var
-    embeddings = Schema((), (), (), "counts", var, {}, {}).gene_embeddings([A, C])
+    shards = converted(tmp_path, cells(human(range(5))), genes=tmp_path / "genes.parquet")
+    embeddings = shards.schema.gene_embeddings([A, C])
     np.testing.assert_array_equal(embeddings, matrix[[1, 0]].astype(np.float32))
 
 
@@ -98,4 +98,4 @@ def test_embeddings_come_back_aligned_to_the_genes(tmp_path, layout):
 )
 def test_a_bad_list_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
-        read_gene_list(saved(tmp_path, text))
+        converted(tmp_path, cells("AB"), genes=saved(tmp_path, text))

@@ -2,12 +2,18 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from gene_sources import GeneSource, human, mouse, resolve
+from gene_sources import (
+    GeneSource,
+    cells,
+    converted,
+    findings_of,
+    human,
+    mouse,
+    resolve,
+)
 
 from shardify import InputError, ShardifyWarning
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL
-from shardify._sources.discover import discover
-from shardify._sources.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -20,11 +26,10 @@ def annotation(path, *rows):
 
 
 @pytest.mark.slow
-def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
+def test_bins_of_a_real_file_equal_a_plain_pandas_computation(tmp_path, shared_data):
     file = shared_data / "h5ad/mouse_cellxgene.h5ad"
     path = shared_data / "genes/gene_coordinates_mus_musculus.csv.gz"
-    sources = discover([file], ReadOptions()).sources
-    var = resolve(*sources, gene_positions=path).var
+    var = converted(tmp_path, file, gene_positions=path).var
 
     table = pd.read_csv(path)
     table.index = [name.partition(".")[0] for name in table["gene_id"]]
@@ -42,14 +47,17 @@ def test_bins_of_a_real_file_equal_a_plain_pandas_computation(shared_data):
 
 
 @pytest.mark.slow
-def test_real_symbols_find_the_table_of_their_own_organism(shared_data):
+def test_real_symbols_find_the_table_of_their_own_organism(tmp_path, shared_data):
     paths = [
         shared_data / f"genes/gene_coordinates_{name}.csv.gz"
         for name in ("mus_musculus", "homo_sapiens")
     ]
-    sources = discover([shared_data / "h5ad/zheng68k.h5ad"], ReadOptions()).sources
-    with pytest.warns(ShardifyWarning, match="mus_musculus.csv.gz gives none"):
-        var = resolve(*sources, gene_positions=paths).var
+    file = shared_data / "h5ad/zheng68k.h5ad"
+    with (
+        pytest.warns(ShardifyWarning, match="disagree on"),
+        pytest.warns(ShardifyWarning, match="mus_musculus.csv.gz gives none"),
+    ):
+        var = converted(tmp_path, file, counts="X", gene_positions=paths).var
     unique = pd.read_csv(paths[1]).drop_duplicates("gene_name", keep=False).set_index("gene_name")
     assert var["start"].tolist() == unique["start"].reindex(var.index, fill_value=-1).tolist()
 
@@ -58,13 +66,13 @@ def test_ids_come_first_then_symbols_and_nothing_is_guessed(tmp_path):
     ids = human(range(9))
     rows = [(ids[0], "OLD", "1", 5), (ids[5], "A", "2", 6), (ids[6], "B", "3", 7)]
     rows += [(ids[7], "CD99", "X", 8), (ids[8], "CD99", "Y", 8)]
-    source = GeneSource(ids[:4], ["A", "B", "CD99", "D"])
-    vocabulary = resolve(source, gene_positions=annotation(tmp_path / "a.csv", *rows))
-    var = vocabulary.var
+    source = cells(ids[:4], ["A", "B", "CD99", "D"])
+    shards = converted(tmp_path, source, gene_positions=annotation(tmp_path / "a.csv", *rows))
+    var = shards.var
     assert var["chromosome"].tolist()[:2] == ["1", "3"]
     assert var[["chromosome", "strand"]].iloc[2:].isna().all(axis=None)
     assert (var[["start", "end", "genomic_order", "position_bin"]].iloc[2:] == -1).all(axis=None)
-    assert vocabulary.findings["positions"] == {"genes": 4, "placed": 2, "by_id": 1, "by_symbol": 1}
+    assert findings_of(shards)["positions"] == {"genes": 4, "placed": 2, "by_id": 1, "by_symbol": 1}
 
 
 def test_a_bin_opens_only_past_the_tolerance_and_never_spans_organisms(tmp_path):
@@ -73,8 +81,9 @@ def test_a_bin_opens_only_past_the_tolerance_and_never_spans_organisms(tmp_path)
         annotation(tmp_path / name, *((i, "", "1", s) for i, s in zip(ids, starts, strict=True)))
         for name, ids in (("mouse.csv", mouse(range(3))), ("human.csv", human(range(3))))
     ]
-    var = resolve(
-        GeneSource([*mouse(range(3)), *human(range(3))]),
+    var = converted(
+        tmp_path,
+        cells([*mouse(range(3)), *human(range(3))]),
         gene_positions=paths,
         position_tolerance=100,
     ).var
@@ -85,7 +94,7 @@ def test_a_bin_opens_only_past_the_tolerance_and_never_spans_organisms(tmp_path)
 def test_an_annotation_of_another_organism_is_refused_despite_equal_symbols(tmp_path):
     path = annotation(tmp_path / "mouse.csv", (mouse([1])[0], "C3", "17", 5))
     with pytest.raises(InputError, match=r"mouse.csv gives none .*'ENSMUSG.*'ENSG"):
-        resolve(GeneSource(human([1]), ["C3"]), gene_positions=path)
+        converted(tmp_path, cells(human([1]), ["C3"]), gene_positions=path)
 
 
 def test_an_annotation_tells_symbols_and_mitochondrial_genes_even_for_dropped_genes(tmp_path):
@@ -98,9 +107,9 @@ def test_an_annotation_tells_symbols_and_mitochondrial_genes_even_for_dropped_ge
     assert vocabulary.knows_mito == (True, False)
 
 
-def test_positions_in_var_are_used_by_themselves():
+def test_positions_in_var_are_used_by_themselves(tmp_path):
     own = {"chromosome_name": [2.0, 1.0, np.nan], "start_position": [11, 21, np.nan]}
-    var = resolve(GeneSource("ABC", **own, strand=[1, -1, 0])).var
+    var = converted(tmp_path, cells("ABC", **own, strand=[1, -1, 0])).var
     assert var["start"].tolist() == [10, 20, -1]
     assert var["genomic_order"].tolist() == [1, 0, -1]
     assert var[["chromosome", "strand"]].values.tolist()[:2] == [["2", "+"], ["1", "-"]]
@@ -123,8 +132,8 @@ def test_appending_keeps_old_positions_and_orders_new_genes_among_them(tmp_path)
 
 
 def test_appending_can_bring_the_first_positions(tmp_path):
-    old = resolve(GeneSource("AB", start=["early", "late"]))
+    converted(tmp_path, cells("AB", start=["early", "late"]))
     path = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
-    var = resolve(GeneSource("ABC"), after=old, gene_positions=path).var
+    var = converted(tmp_path, cells("ABC"), append=True, gene_positions=path).var
     assert var["start"].tolist() == [10, 30, -1]
     assert var["start_input"].tolist()[:2] == ["early", "late"]

@@ -7,7 +7,15 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from gene_sources import GeneSource, human, mouse, resolve
+from gene_sources import (
+    GeneSource,
+    cells,
+    columns_of,
+    converted,
+    human,
+    mouse,
+    resolve,
+)
 
 from shardify import InputError, ShardifyWarning
 from shardify._resolve.genes.vocabulary import resolve_genes
@@ -92,12 +100,12 @@ def test_duplicates_are_summed_and_reported_once():
     assert vocabulary.findings["genes_summed"]["examples"] == ["ENSG00000002586", "Tex19.1"]
 
 
-def test_two_ids_with_one_symbol_stay_two_genes_and_the_bare_symbol_joins_neither():
-    with_ids = GeneSource(human(range(4)), ["CD99", "CD99", "A", "B"])
+def test_two_ids_with_one_symbol_stay_two_genes_and_the_bare_symbol_joins_neither(tmp_path):
+    with_ids = cells(human(range(4)), ["CD99", "CD99", "A", "B"])
     with pytest.warns(ShardifyWarning, match="'CD99'"):
-        vocabulary = resolve(GeneSource(["B", "CD99", "A"]), with_ids)
-    assert list(vocabulary.var.index) == [*human([3]), "CD99", *human([2, 0, 1])]
-    assert targets(vocabulary, 1) == [3, 4, 2, 0]
+        shards = converted(tmp_path, cells(["B", "CD99", "A"]), with_ids)
+    assert list(shards.var.index) == [*human([3]), "CD99", *human([2, 0, 1])]
+    assert columns_of(shards) == [0, 1, 2, 3, 4, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -105,11 +113,13 @@ def test_two_ids_with_one_symbol_stay_two_genes_and_the_bare_symbol_joins_neithe
     [names("GENE", range(20)), mouse(range(20)), [*names("GENE", range(11)), *human(range(9))]],
     ids=["symbols", "mouse", "symbols, of which many are ids"],
 )
-def test_a_poor_overlap_stops_the_run_with_examples_from_both_sides(other):
-    sources = GeneSource(human(range(30))), GeneSource(other, name="b.h5ad")
-    with pytest.raises(InputError, match=rf"b.h5ad has '{other[0]}'.*a.h5ad has 'ENSG.*--genes"):
-        resolve(*sources)
-    assert len(resolve(*sources, genes="union").var) > 40
+def test_a_poor_overlap_stops_the_run_with_examples_from_both_sides(tmp_path, other):
+    sources = cells(human(range(30))), cells(other)
+    with pytest.raises(
+        InputError, match=rf"AnnData 2 has '{other[0]}'.*AnnData 1 has 'ENSG.*--genes"
+    ):
+        converted(tmp_path, *sources)
+    assert len(converted(tmp_path, *sources, genes="union").var) > 40
 
 
 def test_small_panels_need_only_overlap_the_whole_transcriptome():
@@ -125,9 +135,9 @@ def test_stated_organisms_share_a_vocabulary_and_intersect_apart():
     assert var["organism"].tolist() == ["Homo sapiens"] * 3 + ["Mus musculus"] * 3
 
 
-def test_an_input_of_symbols_is_of_the_organism_that_most_of_them_match():
-    known = GeneSource(human(range(3)), "ABC", organism="human")
-    var = resolve(known, GeneSource(mouse([1]), organism="mouse"), GeneSource("ABZ")).var
+def test_an_input_of_symbols_is_of_the_organism_that_most_of_them_match(tmp_path):
+    known = cells(human(range(3)), "ABC", organism="human")
+    var = converted(tmp_path, known, cells(mouse([1]), organism="mouse"), cells("ABZ")).var
     assert var.loc["Z", "organism"] == "Homo sapiens"
 
 
@@ -137,11 +147,12 @@ def test_a_feature_with_a_blank_id_goes_by_its_name():
     assert list(resolve(source).var.index) == ["A", "B", "C"]
 
 
-def test_one_symbol_in_two_organisms_is_two_genes():
-    sources = [GeneSource(["C3", "F8"], organism=name) for name in ("Homo sapiens", "Mus musculus")]
-    first = resolve(*sources)
+def test_one_symbol_in_two_organisms_is_two_genes(tmp_path):
+    sources = [cells(["C3", "F8"], organism=name) for name in ("Homo sapiens", "Mus musculus")]
+    first = converted(tmp_path, *sources)
     assert list(first.var.index) == ["C3", "F8", "C3 (Mus musculus)", "F8 (Mus musculus)"]
-    assert targets(resolve(sources[1], after=first)) == [2, 3]
+    later = cells(["C3", "F8"], organism="Mus musculus")
+    assert columns_of(converted(tmp_path, later, append=True)) == [0, 1, 2, 3, 2, 3]
 
 
 def test_antibodies_peaks_and_spike_ins_are_columns_but_not_genes(caplog):
@@ -157,9 +168,9 @@ def test_antibodies_peaks_and_spike_ins_are_columns_but_not_genes(caplog):
     assert targets(resolve(source, after=vocabulary)) == list(range(6))
 
 
-def test_biotypes_are_genes():
-    source = GeneSource("ABC", feature_type=["protein_coding", "lncRNA", None])
-    assert resolve(source).var["is_gene"].all()
+def test_biotypes_are_genes(tmp_path):
+    source = cells("ABC", feature_type=["protein_coding", "lncRNA", None])
+    assert converted(tmp_path, source).var["is_gene"].all()
 
 
 @pytest.mark.parametrize("organism", ["homo_sapiens", "mus_musculus"])
@@ -173,9 +184,11 @@ def test_mitochondrial_genes_are_known_from_ids_alone_and_from_symbols_alone(sha
     assert resolve(GeneSource(["A", "MTOR", "MT1A"])).knows_mito == (False,)
 
 
-def test_ribosomal_and_haemoglobin_flags_leave_out_their_namesakes():
+def test_ribosomal_and_haemoglobin_flags_leave_out_genes_with_similar_names(tmp_path):
     ribo, hb = ["RPL13A", "Rps4x", "RPLP0", "RPSA"], ["HBB", "HBA1", "Hbb-bs", "Hba-a1"]
-    var = resolve(GeneSource([*ribo, *hb, "RPS6KA1", "RPL13AP5", "HBEGF", "HBP1", "HBS1L"])).var
+    var = converted(
+        tmp_path, cells([*ribo, *hb, "RPS6KA1", "RPL13AP5", "HBEGF", "HBP1", "HBS1L"])
+    ).var
     assert (list(var.index[var["ribo"]]), list(var.index[var["hb"]])) == (ribo, hb)
 
 
@@ -185,10 +198,10 @@ def test_a_gene_that_is_left_out_still_counts_towards_the_totals():
     assert (columns.targets[2], columns.flags[2]) == (-1, GENE | MITOCHONDRIAL)
 
 
-def test_an_inputs_column_of_one_of_our_names_is_kept_under_another(caplog):
-    source = GeneSource("AB", symbol=["A", "B"], mito=[0.5, 0.1], position_bin=[7, 8])
+def test_an_inputs_column_of_one_of_our_names_is_kept_under_another(tmp_path, caplog):
+    source = cells("AB", symbol=["A", "B"], mito=[0.5, 0.1], position_bin=[7, 8])
     with caplog.at_level(logging.INFO, "shardify"):
-        var = resolve(source).var
+        var = converted(tmp_path, source).var
     assert list(var.columns[:3]) == ["symbol", "mito_input", "position_bin_input"]
     assert (var["mito_input"].tolist(), var["mito"].tolist()) == ([0.5, 0.1], [False, False])
     assert "'mito_input'" in caplog.text
@@ -223,16 +236,17 @@ def test_appending_keeps_old_rows_and_puts_new_genes_after_them():
 
 
 @pytest.mark.parametrize("which", ["intersection", 0.5, "a file that has since gone.txt"])
-def test_appending_to_a_closed_vocabulary_adds_no_gene(which):
+def test_appending_to_a_fixed_vocabulary_adds_no_gene(which):
     old = resolve(GeneSource("ABC"))
     new = resolve(GeneSource("DCBA"), after=old, genes=which)
     pd.testing.assert_frame_equal(new.var, old.var)
     assert targets(new) == [-1, 2, 1, 0]
 
 
-def test_appending_unrelated_genes_is_refused():
+def test_appending_unrelated_genes_is_refused(tmp_path):
+    converted(tmp_path, cells("ABC"))
     with pytest.raises(InputError, match="of the shard set"):
-        resolve(GeneSource("XYZ"), after=resolve(GeneSource("ABC")))
+        converted(tmp_path, cells("XYZ"), append=True)
 
 
 def test_like_aligns_by_id_or_by_symbol_and_reports_what_is_missing():
@@ -247,10 +261,10 @@ def test_like_aligns_by_id_or_by_symbol_and_reports_what_is_missing():
     assert targets(resolve(GeneSource(human([5, 6]), "BA"), like=by_symbol)) == [1, 0]
 
 
-def test_like_refuses_another_organism_even_with_the_same_symbols():
-    model = resolve(GeneSource(human(range(4)), "ABCD"))
+def test_like_refuses_another_organism_even_with_the_same_symbols(tmp_path):
+    model = converted(tmp_path / "model", cells(human(range(4)), "ABCD"))
     with pytest.raises(InputError, match="only 0 are among the 4"):
-        resolve(GeneSource(mouse(range(4)), "ABCD", organism="mouse"), like=model)
+        converted(tmp_path, cells(mouse(range(4)), "ABCD", organism="mouse"), like=model.path)
 
 
 def test_sources_without_genes_have_no_vocabulary_or_no_maps():
@@ -263,6 +277,6 @@ def test_sources_without_genes_have_no_vocabulary_or_no_maps():
 
 
 @pytest.mark.parametrize("which", ["0", "2000", "nan", "intersect", "missing.txt"])
-def test_genes_that_is_no_choice_and_no_file_is_refused(which):
+def test_a_value_of_genes_that_is_no_keyword_share_or_file_is_refused(tmp_path, which):
     with pytest.raises(InputError, match="is not a file, 'union', 'intersection', or a share"):
-        resolve(GeneSource("AB"), genes=which)
+        converted(tmp_path, cells("AB"), genes=which)
