@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, suggest, warn
-from shardify._tables.values import distinct, is_placeholder, text
+from shardify._core.placeholders import is_placeholder
+from shardify._tables.values import distinct, text
 
 Literal = str | bool | int | float
 

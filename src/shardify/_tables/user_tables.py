@@ -22,12 +22,7 @@ import pyarrow.parquet as pq
 
 from shardify._core.errors import InputError, listing, note, suggest
 from shardify._core.units import by_number, counted
-from shardify._tables.text import (
-    normalize,
-    read_bytes,
-    read_lines,  # noqa: F401  # ALIAS
-    read_text,
-)
+from shardify._tables.text import normalize, read_bytes, read_text
 
 _SPACES = " "
 """As a separator, this stands for any run of spaces and tabs."""

@@ -6,18 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_PLACEHOLDERS = frozenset({"", "unknown", "na", "nan", "n/a", "<na>"})
-
-
-def is_placeholder(value: object, column: str) -> bool:
-    """Return whether a value of the obs column named `column` stands for "not known".
-
-    Only `unknown` is matched in any letter case, because `NA` and `NaN` may be real names.
-    In CELLxGENE's `suspension_type`, `na` is a real category.
-    """
-    if not isinstance(value, str) or (value == "na" and column == "suspension_type"):
-        return False
-    return value.strip() in _PLACEHOLDERS or value.strip().lower() == "unknown"
+from shardify._core.placeholders import is_placeholder
 
 
 def text(value: object) -> str:
