@@ -70,3 +70,9 @@ def test_verify_reads_every_byte_through_the_wrapper_and_finds_damage(wrapper, c
     assert wrapper.tar_bytes() == sum(tar.stat().st_size for tar in tars)
     shutil.copy(tars[1], tars[0])
     assert list(verify(wrapper, quiet=True)[1]) == [tars[0].relative_to(copy).as_posix()]
+
+
+def test_verify_reports_a_lost_manifest_through_the_wrapper(copy):
+    (copy / "manifest.json").unlink()
+    wrapper = Counting(open_storage(copy, None), [])
+    assert list(verify(wrapper, quiet=True)[1]) == ["manifest.json"]

@@ -15,9 +15,7 @@ from shardify._native.crc import crc32
 from shardify._schema.classes import SPLITS
 from shardify._store import entries
 from shardify._store.manifest import ORDER, PANELS, Manifest, StoredFile, parse
-from shardify._store.storage import MANIFEST, LostManifestError, Storage
-
-NoManifestError = LostManifestError  # ALIAS
+from shardify._store.storage import MANIFEST, Storage
 
 _BLOCK_BYTES = 16 << 20
 

@@ -12,7 +12,7 @@ Reading takes two steps, so that the bytes can travel while the caller does othe
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -117,12 +117,3 @@ class Storage(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def insist(self, attempt: Callable[[], T]) -> T:  # ALIAS of retry_on_damage
-        return self.retry_on_damage(attempt)
-
-
-def __getattr__(name: str) -> Any:  # ALIAS: LocalStorage is in local, the others in shard_set
-    if name not in ("LocalStorage", "open_storage", "is_url"):
-        raise AttributeError(name)
-    return getattr(__import__("shardify._store.shard_set", fromlist=[name]), name)
