@@ -18,7 +18,7 @@ from shardify._loading.selection import Selection
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.policies import Ratios
 from shardify._stats.variable_genes import HighlyVariable
-from shardify._store.shard_set import open_shards, review_mask
+from shardify._store.shard_set import open_shards, warn_if_mask_is_reordered
 
 _ANNDATA_BUFFER = 2048
 
@@ -127,7 +127,7 @@ def wds_loader(
     else:
         _refuse("an AnnData, not shards", like=like, layer=layer)
         shards = open_shards(shards, storage_options=storage_options)
-        review_mask(shards, where)
+        warn_if_mask_is_reordered(shards, where)
 
     if shuffle is None:
         shuffle = not is_anndata

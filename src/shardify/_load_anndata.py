@@ -35,7 +35,7 @@ from shardify._schema.encoders import text_of
 from shardify._schema.fields import MATRIX, Field, column_orders
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source, Workspace
-from shardify._sources.cells.objects import Live
+from shardify._sources.cells.formats.anndata_object import LiveAnnData
 from shardify._sources.cells.source import CellObject
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
@@ -44,7 +44,7 @@ from shardify._store.codec.decode import SLACK, SampleBuffer
 from shardify._store.codec.members import MemberSlots
 from shardify._store.codec.pieces import Piece, join
 from shardify._store.edits import check_gene_rows
-from shardify._store.gene_passes import serves
+from shardify._store.gene_passes import statistics_suffice
 from shardify._store.shard_set import ShardSet, check_gene_tables, open_shards
 from shardify._write.records import encode_block, reordered
 
@@ -133,7 +133,7 @@ def _model_statistics(
             "HighlyVariable(where=) chooses among the model's cells, and a schema has none. Pass "
             "the shard set as like=, or the training loader's genes: genes=loader.var.index."
         )
-    if like.statistics is None or not serves(like.statistics, batch):
+    if like.statistics is None or not statistics_suffice(like.statistics, batch):
         raise InputError(
             "This schema was saved without those gene statistics. Run `shardify stats`, or call "
             "shards.gene_statistics(), before saving it."
@@ -167,7 +167,7 @@ def _read_obs(obs: pd.DataFrame, known: Schema, columns: list[str]) -> dict[str,
     return arrays
 
 
-class _RowMajorAnnData(Live):
+class _RowMajorAnnData(LiveAnnData):
     """Turns a CSC matrix into CSR once, in memory, since every window reads a few of its rows."""
 
     def __reduce__(self) -> tuple[Any, ...]:

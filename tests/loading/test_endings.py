@@ -16,7 +16,7 @@ from builders import make_adata
 from loader_cases import epoch_of, leaving_nothing, plain, saved
 
 from shardify import DamageError, ShardifyError, convert, wds_loader
-from shardify._store.reader import Reading
+from shardify._store.reader import SampleRead
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -190,8 +190,8 @@ def test_a_fork_during_iteration(shards, unbroken):
 def test_the_last_reads_may_outlast_the_start_of_the_last_task(
     shards, unbroken, prefix, monkeypatch
 ):
-    read = Reading._read_chunk
-    monkeypatch.setattr(Reading, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
+    read = SampleRead._read_chunk
+    monkeypatch.setattr(SampleRead, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
     loader = wds_loader(f"{prefix}{shards.path}", **ARGUMENTS | {"threads": 8})
     with contextlib.nullcontext() if prefix else leaving_nothing():
         assert epoch_of(loader) == unbroken

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardify._collate.base import ShardSetInfo
-from shardify._collate.matrices import Dense
+from shardify._collate.dense import Dense
 from shardify._core.errors import InputError, suggest, warn
 from shardify._loading import checks
 from shardify._loading.batches import BatchMaker, obs_arrays
@@ -28,7 +28,7 @@ from shardify._sampling.options import SamplingOptions
 from shardify._sampling.state import Cursor
 from shardify._schema.fields import Field
 from shardify._stats.variable_genes import HighlyVariable, variable_columns
-from shardify._store.shard_set import ShardSet, catalog_of, review_edits, stored_obs
+from shardify._store.shard_set import ShardSet, catalog_of, check_edits, stored_obs
 from shardify._store.totals import check_totals
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def shard_loader(
 ) -> Loader:
     catalog = catalog_of(shards)
     manifest = catalog.manifest
-    review_edits(shards)
+    check_edits(shards)
     # Reading the schema needs pandas, so it waits until it is used. A lambda would not pickle.
     schema = partial(getattr, shards, "schema")
     genes, digest = choose_genes(batch.genes, schema, shards.gene_statistics)

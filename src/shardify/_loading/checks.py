@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardify._collate.base import ShardSetInfo
-from shardify._collate.matrices import Dense, Sparse
-from shardify._collate.pad import Pad
+from shardify._collate.dense import Dense
+from shardify._collate.padding import Pad
+from shardify._collate.sparse import Sparse
 from shardify._core.cgroups import memory_limit
 from shardify._core.cores import ranks_on_node
 from shardify._core.errors import InputError, listing, warn

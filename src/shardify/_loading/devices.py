@@ -12,7 +12,8 @@ import torch
 
 from shardify._collate.base import Collation, Collator, ShardSetInfo
 from shardify._collate.collators import as_collator
-from shardify._collate.matrices import Dense, Sparse
+from shardify._collate.dense import Dense
+from shardify._collate.sparse import Sparse
 from shardify._core.errors import ShardifyWarning
 from shardify._loading.prefetch import Tasks
 

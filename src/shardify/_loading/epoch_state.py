@@ -16,7 +16,8 @@ from shardify._core.errors import InputError
 from shardify._loading.stages import PlanStage
 from shardify._loading.worker_sync import IterationId, WorkerSync
 from shardify._sampling.ranks import RankLookup
-from shardify._sampling.state import Checkpoint, Cursor, Progress
+from shardify._sampling.state import Checkpoint, Cursor
+from shardify._sampling.steps import Progress
 
 
 class EpochState:

@@ -18,7 +18,7 @@ from shardify._loading.epoch_state import EpochState
 from shardify._loading.options import RuntimeOptions
 from shardify._loading.stages import PlanStage, ReadStage, collate_stage, worker_and_count
 from shardify._loading.workers import batches_from_workers
-from shardify._sampling.plan import Window
+from shardify._sampling.orders.base import Window
 from shardify._sampling.state import checked_epoch
 
 if TYPE_CHECKING:

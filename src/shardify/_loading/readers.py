@@ -19,7 +19,7 @@ from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.members import MemberSlots
-from shardify._store.reader import Reading, read_totals
+from shardify._store.reader import SampleRead, read_totals
 
 StartedRead = tuple[SampleBuffer, Sequence[Callable[[], None]]]
 """A buffer, and the calls that fill it. They may run on several threads at once."""
@@ -102,7 +102,7 @@ class ShardReader(Reader):
         catalog, storage = self._catalog, self._storage
         positions = self._selection.positions(catalog, storage, numbers)
         distinct, picks = np.unique(positions, return_inverse=True)
-        reading = Reading(catalog, storage, distinct)
+        reading = SampleRead(catalog, storage, distinct)
         self.reads.requests += reading.requests
         self.reads.bytes += reading.nbytes
         self.reads.samples += len(distinct)

@@ -20,7 +20,8 @@ from shardify._core.cores import ranks_on_node, usable_cores
 from shardify._loading.batches import BatchMaker, BatchSamples, MakeBatches
 from shardify._loading.prefetch import Failure, PrefetchTask, Tasks, prefetch
 from shardify._loading.readers import Reader
-from shardify._sampling.plan import Plan, Window
+from shardify._sampling.orders.base import Window
+from shardify._sampling.plan import Plan
 from shardify._sampling.state import Checkpoint
 
 _MAX_THREADS = 8

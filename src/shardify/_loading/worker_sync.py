@@ -31,7 +31,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardify._sampling.state import Checkpoint, Progress
+from shardify._sampling.state import Checkpoint
+from shardify._sampling.steps import Progress
 
 _ITERATIONS_KEPT = 16
 
