@@ -21,7 +21,7 @@ FailureKind = Literal["missing", "size", "refused", "invalid", "busy", "broken"]
 READ_BYTES = 1 << 20
 
 
-class Failure(Exception):
+class RequestError(Exception):
     """Why a request failed. Only `busy` and `broken` are worth another try.
 
     The file is `missing` or has the wrong `size`. Access is `refused`. The URL or an option is
@@ -33,7 +33,7 @@ class Failure(Exception):
         self.kind, self.cause = kind, cause
 
     @classmethod
-    def of_status(cls, status: int, name: str | None = None) -> "Failure":
+    def of_status(cls, status: int, name: str | None = None) -> "RequestError":
         """Classify an HTTP status. `name` is S3's error code, if there is one."""
         cause = f"the server answers {status} {name or responses.get(status, '')}".strip()
         if status == 416:
@@ -46,9 +46,9 @@ class Failure(Exception):
         return cls("busy" if is_temporary else "invalid", cause)
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "RequestError":
         """Classify any exception. The result keeps no reference to it."""
-        if isinstance(error, Failure):
+        if isinstance(error, RequestError):
             return cls(error.kind, error.cause)
         cause = f"{type(error).__name__}: {error}".rstrip(": .")
         if isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -82,10 +82,10 @@ class Reply(NamedTuple):
             length = "" if "content-encoding" in headers else headers.get("content-length", "")
             return cls(0, int(length) if length.isdecimal() else None, True, read)
         if status not in (200, 206):
-            raise Failure.of_status(status)
+            raise RequestError.of_status(status)
         match = re.fullmatch(r"bytes[ =](\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         if not match:
-            raise Failure("broken", "the server does not say which bytes it sends")
+            raise RequestError("broken", "the server does not say which bytes it sends")
         return cls(int(match[1]), None if match[2] == "*" else int(match[2]), False, read)
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from shardify._core.units import counted
 from shardify._native.forks import NETWORK
-from shardify._store.remote.client import Client, Failure
+from shardify._store.remote.client import Client, RequestError
 
 WHOLE = -1
 """Stands for a file's size if that is unknown, and the whole file is wanted: the manifest."""
@@ -63,7 +63,7 @@ class _Waiter:
     """A waiting thread. Its `outcome` gets a failure, or None when no request is `left`."""
 
     left: int = 0
-    outcome: SimpleQueue[tuple[RangeRequest, Failure] | LoopClosedError | None] = field(
+    outcome: SimpleQueue[tuple[RangeRequest, RequestError] | LoopClosedError | None] = field(
         default_factory=SimpleQueue
     )
 
@@ -104,7 +104,7 @@ class RequestLoop:
         """Queue the requests, and return at once."""
         self._call(lambda: self._enqueue(self._queue.extend, requests))
 
-    def wait(self, requests: list[RangeRequest]) -> tuple[RangeRequest, Failure] | None:
+    def wait(self, requests: list[RangeRequest]) -> tuple[RangeRequest, RequestError] | None:
         """Wait for the requests, started or not. If one fails for good, return it and why."""
         if all(request.is_done for request in requests):
             return None
@@ -190,7 +190,7 @@ class RequestLoop:
             for request in group:
                 self._finish(request, failure)
 
-    def _finish(self, request: RangeRequest, failure: Failure | None) -> None:
+    def _finish(self, request: RangeRequest, failure: RequestError | None) -> None:
         waiter, request.waiter = request.waiter, None
         # A failed request is reset. If nobody waits for it yet, it is tried again when somebody
         # does, since the outage may be over by then.
@@ -202,7 +202,7 @@ class RequestLoop:
             if not waiter.left:
                 waiter.outcome.put(None)
 
-    async def _fetch_with_retries(self, group: list[RangeRequest]) -> Failure | None:
+    async def _fetch_with_retries(self, group: list[RangeRequest]) -> RequestError | None:
         """Try with exponential backoff. Return the last failure, or None after a success."""
         tries, limits = 0, self._limits
         while True:
@@ -210,10 +210,12 @@ class RequestLoop:
             try:
                 await self._fetch_once(group)
             except TimeoutError:
-                failure = Failure("broken", f"the server stalls for {limits.request_timeout:g} s")
+                failure = RequestError(
+                    "broken", f"the server stalls for {limits.request_timeout:g} s"
+                )
             except (Exception, asyncio.CancelledError) as error:
                 # A library may raise CancelledError too. It must not leave a waiter unanswered.
-                failure = Failure.of(error)
+                failure = RequestError.of(error)
             else:
                 return None
             if failure.kind not in ("busy", "broken") or self._is_closed:
@@ -221,7 +223,7 @@ class RequestLoop:
             is_opening = group[0].file_size == WHOLE and failure.kind == "broken"
             if tries > limits.request_retries or (is_opening and tries > _OPENING_RETRIES):
                 suffix = f" (tried {tries} times)" if tries > 1 else ""
-                return Failure(failure.kind, failure.cause + suffix)
+                return RequestError(failure.kind, failure.cause + suffix)
             pause = min(_FIRST_PAUSE * 2 ** min(tries - 1, 20), _LONGEST_PAUSE)
             await asyncio.sleep(pause * self._jitter.uniform(0.5, 1))
 
@@ -233,9 +235,9 @@ class RequestLoop:
             request.chunks = []
         async with asyncio.timeout(timeout) as deadline, self._client.get(path, span) as reply:
             if span and reply.file_size is not None and reply.file_size != size:
-                raise Failure("size", f"has {counted(reply.file_size, 'byte')}, not {size:,}")
+                raise RequestError("size", f"has {counted(reply.file_size, 'byte')}, not {size:,}")
             if reply.start > group[0].start:
-                raise Failure("broken", "the server sends other bytes than those asked for")
+                raise RequestError("broken", "the server sends other bytes than those asked for")
             if span and reply.is_whole and span != (0, size):
                 self.ignores_ranges = True
             at = last_progress = reply.start
@@ -257,4 +259,4 @@ class RequestLoop:
                     deadline.reschedule(self._loop.time() + timeout)
                     last_progress = at
             if due and (span or reply.file_size not in (None, at)):
-                raise Failure("broken", "the body ends early")
+                raise RequestError("broken", "the body ends early")

@@ -14,7 +14,7 @@ from typing import Any
 
 import fsspec
 
-from shardify._store.remote.client import Client, Failure, Reply, Span
+from shardify._store.remote.client import Client, Reply, RequestError, Span
 from shardify._store.remote.location import RemoteLocation
 
 _MAX_BLOCKING_CALLS = 8
@@ -58,7 +58,7 @@ class FsspecClient(Client):
             try:
                 future.set_result(self._read(path, span))
             except BaseException as error:
-                future.set_exception(Failure.of(error))
+                future.set_exception(RequestError.of(error))
 
     @asynccontextmanager
     async def get(self, path: str, span: Span) -> AsyncIterator[Reply]:

@@ -19,7 +19,14 @@ from botocore import exceptions
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.loaders import create_loader
 
-from shardify._store.remote.client import READ_BYTES, Client, Failure, Reply, Span, range_header
+from shardify._store.remote.client import (
+    READ_BYTES,
+    Client,
+    Reply,
+    RequestError,
+    Span,
+    range_header,
+)
 from shardify._store.remote.location import RemoteLocation
 
 _service_models = cache(create_loader)
@@ -84,10 +91,10 @@ class S3Client(Client):
             response = await self._get_presigned(path, span) if span else None
             result = await self._get_object(path, span) if response is None else {}
         except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
-            raise Failure("invalid", str(error)) from None
+            raise RequestError("invalid", str(error)) from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             # This is retried: a machine's role comes from a service, which can fail briefly.
-            raise Failure("broken", "no AWS credentials were found") from None
+            raise RequestError("broken", "no AWS credentials were found") from None
         if response is not None:
             async with response:
                 yield Reply.of(response.status, response.headers, response.content.readany)
@@ -112,7 +119,7 @@ class S3Client(Client):
         response = (await self._http_session.send(request)).raw
         if response.status in (200, 206):
             self._ordinary_calls = 0
-        elif Failure.of_status(response.status).kind != "busy":
+        elif RequestError.of_status(response.status).kind != "busy":
             response.release()
             return None
         return response
@@ -128,7 +135,7 @@ class S3Client(Client):
         except exceptions.ClientError as error:
             code = error.response["Error"].get("Code", "")
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            raise Failure.of_status(status, None if code.isdecimal() else code) from None
+            raise RequestError.of_status(status, None if code.isdecimal() else code) from None
         self._presigned_urls.clear()  # They may have expired, or name the wrong region.
         self._ordinary_calls += 1
         return result

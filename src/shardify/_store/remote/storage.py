@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardify._core.errors import DamageError, InputError, warn
-from shardify._store.remote.client import Client, Failure
+from shardify._store.remote.client import Client, RequestError
 from shardify._store.remote.event_loop import WHOLE, LoopClosedError, RangeRequest, RequestLoop
 from shardify._store.remote.location import HTTP, S3, RemoteError, RemoteLocation
 from shardify._store.storage import MANIFEST, Collect, Ranges, Storage, T
@@ -147,7 +147,7 @@ class RemoteStorage(Storage):
     def _closed(self) -> RemoteError:
         return RemoteError(f"{self.url()} was closed while it was being read.")
 
-    def _error(self, request: RangeRequest, failure: Failure) -> Exception:
+    def _error(self, request: RangeRequest, failure: RequestError) -> Exception:
         """Return the user's error. It has no `__cause__`, which could quote credentials."""
         if failure.kind == "missing":
             if request.file_size == WHOLE:
