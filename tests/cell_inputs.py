@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from shardify._core.errors import ShardifyWarning
+from shardify import ShardifyWarning, Workspace
 from shardify._schema.columns import SparseRows
-from shardify._sources.base import Workspace
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
 

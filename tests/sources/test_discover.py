@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of, written
 
-from shardify._core.errors import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning
 from shardify._sources.discover import describe, discover, revive
 from shardify._sources.options import ReadOptions
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from other_inputs import write_files
 
-from shardify._core.errors import InputError
+from shardify import InputError
 from shardify._sources.folders import folder_labels, split_in_name, walk
 
 

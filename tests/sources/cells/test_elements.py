@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of, written
 
-from shardify._core.errors import InputError
+from shardify import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

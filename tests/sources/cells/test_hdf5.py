@@ -109,6 +109,7 @@ def test_a_file_that_this_process_has_open_already_opens(tmp_path):
         assert theirs["X/data"].size == counts().nnz
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_plugins_on_demand_and_nothing_else_that_is_heavy(tmp_path):
     path = written(tmp_path / "a.h5ad")
     with h5py.File(path, "a") as file:

@@ -14,6 +14,7 @@ from shardify._sources.hdf5 import guard
 from shardify._sources.options import ReadOptions
 
 
+@pytest.mark.slow
 def test_damage_that_hangs_or_crashes_hdf5_is_an_error_even_with_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(guard, "CPU_SECONDS", 0.3)
     path = written(tmp_path / "whole.h5ad")
@@ -34,6 +35,7 @@ def test_damage_that_hangs_or_crashes_hdf5_is_an_error_even_with_threads(tmp_pat
     assert [source.name for source in found.sources] == ["whole.h5ad"]
 
 
+@pytest.mark.slow
 def test_a_read_that_never_returns_is_given_up(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "pipe")
     with h5py.File(path := written(tmp_path / "a.h5ad"), "a") as file:

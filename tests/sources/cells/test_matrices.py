@@ -16,8 +16,7 @@ from cell_inputs import (
 )
 from scipy import sparse
 
-from shardify._core.errors import InputError
-from shardify._sources.base import Workspace
+from shardify import InputError, Workspace
 
 FORMS = {"csr": sparse.csr_matrix, "csc": sparse.csc_matrix, "dense": lambda m: m.toarray()}
 
@@ -138,6 +137,7 @@ def test_a_csc_row_outside_the_matrix_is_refused(tmp_path, index):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("compression", [None, "gzip", "lzf"])
+@pytest.mark.slow
 def test_reading_stays_within_its_memory(tmp_path, form, compression):
     matrix, memory = counts(3000, 400, density=0.6), 1_500_000
     path = tmp_path / "a.h5ad"

@@ -32,8 +32,8 @@ def converted(item, tmp_path, **options):
         warnings.simplefilter("always", ShardifyWarning)
         convert(item, tmp_path / "out", no_label=True, **options)
     run_cli("export", tmp_path / "out", tmp_path / "back.h5ad")
-    said = "\n".join(str(w.message) for w in caught if w.category is ShardifyWarning)
-    return ad.read_h5ad(tmp_path / "back.h5ad").X, said
+    reported = "\n".join(str(w.message) for w in caught if w.category is ShardifyWarning)
+    return ad.read_h5ad(tmp_path / "back.h5ad").X, reported
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -45,9 +45,9 @@ def test_counts_that_lack_cells_give_way_to_counts_that_have_all(tmp_path, form,
     else:
         adata.layers["counts"] = form(COUNTS * KEPT)
     adata.write_h5ad(tmp_path / "a.h5ad")
-    matrix, said = converted(tmp_path / "a.h5ad", tmp_path)
+    matrix, reported = converted(tmp_path / "a.h5ad", tmp_path)
     assert_same(matrix, COUNTS)
-    assert f"3 of 60 cells have values in X but none in {key}, so X is taken" in said
+    assert f"3 of 60 cells have values in X but none in {key}, so X is taken" in reported
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -57,26 +57,26 @@ def test_cells_that_stay_empty_get_one_warning(tmp_path, monkeypatch, form, larg
     if large:
         monkeypatch.setattr(matrix_choice, "_READ_WHOLE", 0)
     path = written(tmp_path / "a.h5ad", form(x), layers={"counts": form(COUNTS * KEPT)})
-    matrix, said = converted(path, tmp_path, counts=asked)
+    matrix, reported = converted(path, tmp_path, counts=asked)
     assert_same(matrix, COUNTS * KEPT)
-    assert said.count("a.h5ad, 3 of 60 cells have values in X but none in layers/counts") == 1
+    assert reported.count("a.h5ad, 3 of 60 cells have values in X but none in layers/counts") == 1
 
 
 def test_cells_that_really_are_empty_change_nothing(tmp_path):
     counts = COUNTS * KEPT
     scaled = (counts - counts.mean(0)) / counts.std(0)
-    matrix, said = converted(annotated(scaled, layers={"counts": counts}), tmp_path)
+    matrix, reported = converted(annotated(scaled, layers={"counts": counts}), tmp_path)
     assert_same(matrix, counts)
-    assert said == ""
+    assert reported == ""
 
 
 def test_a_cell_without_any_of_a_subset_of_genes_does_not_change_the_matrix(tmp_path):
     subset = (COUNTS * KEPT)[:, :2]
     adata = annotated(np.log1p(subset), layers={"counts": subset})
     adata.raw = annotated(COUNTS)
-    matrix, said = converted(adata, tmp_path)
+    matrix, reported = converted(adata, tmp_path)
     assert_same(matrix, subset)
-    assert "3 of 60 cells have values in raw.X" in said
+    assert "3 of 60 cells have values in raw.X" in reported
 
 
 @pytest.mark.parametrize("x", [*(form(0 * COUNTS) for form in FORMS), np.nan * COUNTS])
@@ -89,9 +89,9 @@ def test_a_placeholder_x_is_an_error_that_names_the_layer(tmp_path, monkeypatch,
 
 
 def test_a_placeholder_counts_layer_gives_way_even_to_other_values(tmp_path):
-    matrix, said = converted(annotated(LOGGED, layers={"counts": 0 * COUNTS}), tmp_path)
+    matrix, reported = converted(annotated(LOGGED, layers={"counts": 0 * COUNTS}), tmp_path)
     assert_same(matrix, LOGGED)
-    assert "none in layers/counts, so X is taken" in said
+    assert "none in layers/counts, so X is taken" in reported
 
 
 def test_an_input_without_any_value_gets_a_warning(tmp_path):
@@ -106,8 +106,8 @@ def test_masked_values_are_refused(tmp_path):
 def test_genes_that_a_layer_loses_to_raw_are_named(tmp_path):
     adata = annotated(LOGGED, layers={"spliced": COUNTS})
     adata.raw = annotated(COUNTS, var=pd.DataFrame(index=[*adata.var_names[:3], "other"]))
-    said = converted(adata, tmp_path, layer="spliced")[1]
-    assert f"layer 'spliced' loses the genes that raw.X lacks: '{adata.var_names[3]}'" in said
+    reported = converted(adata, tmp_path, layer="spliced")[1]
+    assert f"layer 'spliced' loses the genes that raw.X lacks: '{adata.var_names[3]}'" in reported
 
 
 def test_the_summaries_list_what_is_not_stored(tmp_path):
@@ -137,5 +137,5 @@ def test_a_missing_chunk_of_an_obsm_array_gets_a_warning(tmp_path):
     adata.write_zarr(path := tmp_path / "a.zarr")
     chunks = [file for file in (path / "obsm/X_pca").rglob("*[0-9]") if file.is_file()]
     chunks[0].unlink()
-    said = converted(path, tmp_path, obsm=["X_pca", "table"])[1]
-    assert "chunk files of obsm 'X_pca' are missing" in said
+    reported = converted(path, tmp_path, obsm=["X_pca", "table"])[1]
+    assert "chunk files of obsm 'X_pca' are missing" in reported

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from cell_inputs import annotated, counts, read_matrix, source_of, written
 
-from shardify._core.errors import InputError
+from shardify import InputError
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.3, 0.99])

@@ -4,7 +4,7 @@ import pytest
 import zarr
 from cell_inputs import assert_same, prepared, read_fields, read_matrix, source_of
 
-from shardify._core.errors import InputError
+from shardify import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,6 +46,7 @@ def assert_reads_as(path, adata, scratch):
 
 
 @pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.slow
 def test_every_matrix_and_table_reads_as_anndata_reads_it(shared_data, tmp_path, name):
     path = shared_data / "h5ad" / f"{name}.h5ad"
     genes = source_of(path).genes()
@@ -58,12 +59,14 @@ def test_the_file_without_a_matrix_is_refused_with_the_cause(shared_data):
         source_of(shared_data / "h5ad/soma_no_x.h5ad")
 
 
+@pytest.mark.slow
 def test_a_zipped_zarr_store_reads_as_anndata_reads_it(shared_data, tmp_path):
     path = shared_data / "other/anndata_v0_7_8.zarr.zip"
     with zarr.storage.ZipStore(path, mode="r") as store:
         assert_reads_as(path, ad.read_zarr(store), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_cell_ranger_file_reads_as_scanpy_reads_it(shared_data, tmp_path):
     import scanpy as sc
 

@@ -7,9 +7,7 @@ import pytest
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of, written
 from scipy import sparse
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._sources.discover import discover
-from shardify._sources.options import ReadOptions
+from shardify import InputError, ShardifyWarning, preview
 
 LOGGED = counts().log1p()
 
@@ -64,14 +62,14 @@ def test_counts_are_judged_from_all_over_the_matrix(form):
     assert source_of(annotated(form(values))).genes().values == "other"
 
 
-def test_choices_are_said_once_for_all_files(tmp_path, caplog):
+def test_choices_are_reported_once_for_all_files(tmp_path, caplog):
     for name in "abcd":
         written(tmp_path / f"{name}.h5ad", LOGGED, layers={"umis": counts()})
     with pytest.warns(ShardifyWarning, match="no counts .* in all 4 inputs.*'umis'") as caught:
-        discover([tmp_path], ReadOptions())
+        preview(tmp_path, no_label=True)
     assert len(caught) == 1
     with caplog.at_level(logging.INFO, "shardify"):
-        discover([tmp_path], ReadOptions(counts="umis"))
+        preview(tmp_path, no_label=True, counts="umis")
     assert caplog.messages == ["Taking counts from layers/umis of all 4 inputs."]
 
 
@@ -125,6 +123,6 @@ def test_a_named_id_column_leaves_the_index_as_symbols_and_for_its_blanks():
 
 def test_genes_that_are_only_numbered_get_a_warning_and_nameless_ones_an_error():
     with pytest.warns(ShardifyWarning, match="only numbered"):
-        discover([annotated(counts(5, 2), var=pd.DataFrame(index=["0", "1"]))], ReadOptions())
+        preview(annotated(counts(5, 2), var=pd.DataFrame(index=["0", "1"])), no_label=True)
     with pytest.raises(InputError, match="1 gene with no id"):
         genes_of(["A", ""])

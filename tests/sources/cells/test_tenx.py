@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 from cell_inputs import assert_same, counts, read_matrix, source_of
 
-from shardify._core.errors import InputError
+from shardify import InputError
 
 HEADER = "%%MatrixMarket matrix coordinate integer general\n% a comment\n"
 
@@ -27,6 +27,7 @@ def write_folder(folder, matrix, *, prefix="", version=3):
 
 @pytest.mark.parametrize(("version", "prefix"), [(2, ""), (3, ""), (3, "GSM1_")])
 @pytest.mark.parametrize("memory", [5000, 10**8])
+@pytest.mark.slow
 def test_a_folder_reads_as_scanpy_reads_it(tmp_path, version, prefix, memory):
     import scanpy as sc
 
@@ -115,6 +116,7 @@ def add_genome(path, genome, matrix):
             group[name] = np.array([f"{genome}_{name}{i}" for i in range(count)], "S")
 
 
+@pytest.mark.slow
 def test_cell_ranger_2_files_have_a_matrix_for_each_genome(tmp_path):
     import scanpy as sc
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from cell_inputs import annotated, assert_same, counts, prepared, read_fields, source_of
 
-from shardify._core.errors import InputError, ShardifyError
-from shardify._sources.base import Workspace
+from shardify import InputError, ShardifyError, Workspace
 from shardify._sources.cells.transpose import sort_by_row
 
 

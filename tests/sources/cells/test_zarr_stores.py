@@ -5,9 +5,7 @@ import pytest
 import zarr
 from cell_inputs import annotated, assert_same, counts, read_matrix, source_of
 
-from shardify._core.errors import InputError, ShardifyWarning
-from shardify._sources.discover import discover
-from shardify._sources.options import ReadOptions
+from shardify import InputError, ShardifyWarning, preview
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,7 +44,7 @@ def test_a_lost_chunk_file_is_reported_and_a_damaged_one_refused(tmp_path):
     assert path / "X/data/1" in source_of(path).files()
     (path / "X/indices/1").unlink()
     with pytest.warns(ShardifyWarning, match=r"chunk files .* in a\.zarr are missing"):
-        discover([path], ReadOptions())
+        preview(path, no_label=True)
     (path / "X/data/1").write_bytes(b"damage" * 9)
     with pytest.raises(InputError, match=r"a\.zarr cannot be read"):
         source_of(path)
@@ -56,4 +54,4 @@ def test_a_lost_chunk_file_of_a_dense_matrix_is_reported(tmp_path):
     path = write_store(tmp_path / "a.zarr", 3, counts().toarray(), chunks=(16, 16))
     (path / "X/c/1/2").unlink()
     with pytest.warns(ShardifyWarning, match=r"chunk files .* in a\.zarr are missing"):
-        discover([path], ReadOptions())
+        preview(path, no_label=True)
