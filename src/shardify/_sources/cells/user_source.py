@@ -43,7 +43,7 @@ def adapt(source: Source, gene_ids: str | None) -> Source:
 class UserCells(Source):
     """A user's source, with its genes worked out and its sparse blocks checked and converted."""
 
-    def __init__(self, source: Source, var: object, gene_ids: str | None) -> None:
+    def __init__(self, source: Source, var: Any, gene_ids: str | None) -> None:
         self._source = source
         self._fields = [_checked(f) if f.kind == "sparse" else f for f in source.fields()]
         self._dtypes = {f.name: np.dtype(f.dtype) for f in self._fields if f.kind == "sparse"}
