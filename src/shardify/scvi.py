@@ -56,7 +56,7 @@ def _combinations(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     columns = [text_of(column) for _, column in frame.items()]
     codes = np.zeros(len(frame), np.int64)
     for name, column in zip(frame.columns, columns, strict=True):
-        if unknown := np.count_nonzero(column.codes < 0):
+        if unknown := int(np.count_nonzero(column.codes < 0)):
             warn(
                 f"{unknown:,} of {counted(len(frame), 'cell')} {by_number(unknown, 'has', 'have')} "
                 f"no known {name!r}, so batch_key gives {by_number(unknown, 'it', 'them')} the "
