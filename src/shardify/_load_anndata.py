@@ -46,7 +46,7 @@ from shardify._store.codec.pieces import Piece, join
 from shardify._store.edits import check_gene_rows
 from shardify._store.gene_passes import statistics_suffice
 from shardify._store.shard_set import ShardSet, check_gene_tables, open_shards
-from shardify._write.records import encode_block, reordered
+from shardify._write.passes.records import encode_block, reordered
 
 _WORKSPACE = Workspace(2**30, Path())
 """Its folder is never used, since a matrix that can be read by row needs no scratch files."""
@@ -210,7 +210,7 @@ class _AnnDataReader(Reader):
                     ordered, fields, self._column_maps, self._info.n_genes, source.name
                 )
                 buffers.append(join(records.pieces).buffer)
-                measures.append(records.facts)
+                measures.append(records.info)
         per_row = np.concatenate(measures)
         not_counts = per_row["needs"][:, 0] & (row_codec.NEGATIVE | row_codec.FRACTIONAL)
         if self._info.values == "counts" and not_counts.any():
