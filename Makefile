@@ -1,5 +1,6 @@
 # make shards [INPUT=atlas.h5ad] [OUT=out] [OPTIONS='--val 0.1']    convert, unless up to date
 # make test                                                         lint, types and tests
+# make quick                                                        the tests that are not marked slow
 # make bench, make bench-scale, make bench-remote [OPTIONS=...]     docs/performance.md, scale.md
 # make faults                                                       docs/reliability.md
 # make check-install                                                empty environments, old and new
@@ -11,13 +12,16 @@ BIN := $(VENV)/bin
 
 export INPUT OUT OPTIONS
 
-.PHONY: shards test lint bench bench-scale bench-remote faults check-install
+.PHONY: shards test quick lint bench bench-scale bench-remote faults check-install
 
 shards: $(VENV)/.core
 	@$(BIN)/python tools/make_shards.py
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'not slow'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
