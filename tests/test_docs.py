@@ -53,6 +53,7 @@ def run_shell(code):
 
 @pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 @pytest.mark.parametrize("page", [p for p in PAGES if examples_of(p)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, template, tmp_path, monkeypatch, request):
     examples, folder = examples_of(page), tmp_path / "page"
     shutil.copytree(template, folder)

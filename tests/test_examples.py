@@ -16,7 +16,7 @@ from sklearn.metrics import f1_score, recall_score
 
 from shardify import convert
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")]
 
 EXAMPLES = ROOT / "examples"
 

@@ -7,6 +7,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["npz_chunks", "sessions", "image_list", "webdataset_tars", "own_source"]
 )

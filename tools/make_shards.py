@@ -58,14 +58,14 @@ def main():
         draft = write_atlas(BUILD / "draft.h5ad", DEMO_CELLS, classes=12, genes=2_000, depth=800)
         draft.replace(source)
     words = [source, *shlex.split(os.environ.get("OPTIONS", ""))]
-    stamp = BUILD / f"shards-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:12]}.json"
-    if stamp.exists() and stamp.read_text() == state(words, out):
+    record = BUILD / f"shards-{hashlib.sha256(bytes(out.resolve())).hexdigest()[:12]}.json"
+    if record.exists() and record.read_text() == state(words, out):
         print(f"{out} is up to date.")
         return
     # Only shards that an earlier `make shards` wrote are replaced unasked.
-    replace = ["--overwrite"] if stamp.exists() and "--append" not in words else []
+    replace = ["--overwrite"] if record.exists() and "--append" not in words else []
     shardify(["convert", source, str(out), *words[1:], *replace])
-    stamp.write_text(state(words, out))
+    record.write_text(state(words, out))
     if not given:
         show_batches(out)
 

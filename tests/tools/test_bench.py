@@ -18,6 +18,7 @@ def part(monkeypatch):
     return lambda name: importlib.import_module(f"benchmark.{name}")
 
 
+@pytest.mark.slow
 def test_shardify_alone_is_measured_and_compared_with_saved_figures_of_a_peer(tmp_path, part):
     saved = tmp_path / "results-1000.json"
 
@@ -71,6 +72,7 @@ def test_quality_tells_a_shuffled_epoch_from_a_sorted_and_a_repetitive_one(part)
     assert (evens["class_error"], evens["missed"]) == (128, 0.5)
 
 
+@pytest.mark.slow
 def test_the_peers_collators_give_what_scanpy_and_a_sort_give(part, shared_data):
     adata = ad.read_h5ad(shared_data / "h5ad" / "scp1884.h5ad")[:50].copy()
     outputs, x = part("loaders.outputs"), adata.X.copy()

@@ -21,11 +21,13 @@ def make_shards(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_with_no_input_it_shows_balanced_batches_once(make_shards):
     assert make_shards().count(str([8] * 12)) == 3
     assert make_shards() == "out is up to date.\n"
 
 
+@pytest.mark.slow
 def test_a_changed_input_or_option_converts_again(make_shards):
     write_adata("my cells.h5ad", (6, 4))
     write_adata("older.h5ad", (3, 2))
@@ -40,6 +42,7 @@ def test_a_changed_input_or_option_converts_again(make_shards):
     assert len(open_shards("out")) == 6
 
 
+@pytest.mark.slow
 def test_shards_from_elsewhere_are_not_replaced(make_shards):
     write_adata("a.h5ad")
     make_shards(INPUT="a.h5ad", OUT="first")
