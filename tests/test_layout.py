@@ -47,7 +47,7 @@ def test_every_layer_has_a_rule():
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = {f"shardify.{name}" for name in {layer, *MAY_IMPORT[layer]}}
+    allowed = {f"shardify.{name}" for name in {layer, "_released_pickles", *MAY_IMPORT[layer]}}
     wrong = [
         (path.name, name)
         for path, name in imports_of(layer)

@@ -6,10 +6,13 @@ Names are imported when first used, so that `--help` and converting never import
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardify import _released_pickles
+
 if TYPE_CHECKING:
-    from shardify._collate.matrices import Dense, Sparse
-    from shardify._collate.pad import Pad
+    from shardify._collate.dense import Dense
+    from shardify._collate.padding import Pad
     from shardify._collate.soft_labels import SoftLabels
+    from shardify._collate.sparse import Sparse
     from shardify._collate.tokens.collator import Tokens
     from shardify._convert import convert, preview
     from shardify._core.errors import DamageError, InputError, ShardifyError, ShardifyWarning
@@ -37,8 +40,9 @@ if TYPE_CHECKING:
     from shardify._store.shard_set import ShardSet, open_shards
 
 _HOMES = {
-    "_collate.matrices": "Dense Sparse",
-    "_collate.pad": "Pad",
+    "_collate.dense": "Dense",
+    "_collate.sparse": "Sparse",
+    "_collate.padding": "Pad",
     "_collate.soft_labels": "SoftLabels",
     "_collate.tokens.collator": "Tokens",
     "_convert": "convert preview",
@@ -95,6 +99,8 @@ __all__ = [
     "unpack",
     "wds_loader",
 ]
+
+_released_pickles.install()
 
 
 def __getattr__(name: str) -> Any:

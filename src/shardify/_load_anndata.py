@@ -31,7 +31,6 @@ from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.state import Cursor
 from shardify._schema.classes import UNKNOWN
-from shardify._schema.encoders import text_of
 from shardify._schema.fields import MATRIX, Field, column_orders
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source, Workspace
@@ -46,6 +45,7 @@ from shardify._store.codec.pieces import Piece, join
 from shardify._store.edits import check_gene_rows
 from shardify._store.gene_passes import statistics_suffice
 from shardify._store.shard_set import ShardSet, check_gene_tables, open_shards
+from shardify._tables.values import text_of
 from shardify._write.passes.records import encode_block, reordered
 
 _WORKSPACE = Workspace(2**30, Path())

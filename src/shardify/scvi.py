@@ -11,9 +11,9 @@ import torch
 from shardify._core.errors import InputError, require, warn
 from shardify._core.units import by_number, counted
 from shardify._schema.classes import display
-from shardify._schema.encoders import text_of
 from shardify._schema.fields import MATRIX
 from shardify._store.shard_set import Shards, catalog_of, stored_obs
+from shardify._tables.values import text_of
 
 # Import scvi first, so that if Lightning is missing too, the error names the extra `scvi`.
 _VERSION = require("scvi", "scvi", "shardify.scvi").__version__

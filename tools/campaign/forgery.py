@@ -21,7 +21,7 @@ from campaign.guards import guarded
 from campaign.reads import KINDS, READS, TOKENS, SmallShardSet
 from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_trials
 from shardify import ShardifyError, unpack
-from shardify._loading.buffers import Pool
+from shardify._loading.buffers import BufferPool
 from shardify._store.codec import row_codec
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.row_simd import LANES
@@ -48,7 +48,7 @@ def _guard_allocations(at_end: bool) -> None:
             ("shardify._native.", "shardify._store.", "shardify._collate.", "shardify._loading.")
         ):
             module.np = numpy
-    Pool.empty = staticmethod(allocate)
+    BufferPool.empty = staticmethod(allocate)
     defaults = SampleBuffer.sparse.__defaults__
     SampleBuffer.sparse.__defaults__ = (*defaults[:-1], allocate)
 

@@ -30,6 +30,3 @@ def whole_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         if durable:
             stream.flush()
             os.fsync(stream.fileno())
-
-
-aside = temporary_for  # ALIAS

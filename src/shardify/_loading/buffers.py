@@ -106,6 +106,3 @@ def _allocate(size: int) -> memoryview:
             "Lower batch_size or shuffle_buffer, or for cells use genes= or collate='sparse'."
         ) from None
     return raw[-raw.ctypes.data % alignment :][:capacity].data
-
-
-Pool = BufferPool  # ALIAS

@@ -18,6 +18,7 @@ from shardify._loading.epoch_state import EpochState
 from shardify._loading.options import RuntimeOptions
 from shardify._loading.stages import PlanStage, ReadStage, collate_stage, worker_and_count
 from shardify._loading.workers import batches_from_workers
+from shardify._released_pickles import rebuilt_loader
 from shardify._sampling.orders.base import Window
 from shardify._sampling.state import checked_epoch
 
@@ -42,6 +43,10 @@ class Loader:
         self._epochs, self._read, self._runtime = epochs, read, runtime
         self._collate = partial(collate_stage, threads=runtime.threads)
         self._densify = isinstance(read.maker.collator, DenseOnDevice)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        is_from_first_release = "_course" in attributes
+        vars(self).update(vars(rebuilt_loader(attributes)) if is_from_first_release else attributes)
 
     def __repr__(self) -> str:
         samples = counted(len(self._epochs.cursor.plan().population), "sample")

@@ -222,7 +222,7 @@ def _schema_with_classes(
 
 def _joint_classes(frame: "pd.DataFrame") -> tuple[tuple[ClassName, ...], np.ndarray]:
     """Return the combinations of values that occur, and each row's code: -1 if any is unknown."""
-    from shardify._schema.encoders import text_of
+    from shardify._tables.values import text_of
 
     columns = [text_of(column) for _, column in frame.items()]
     known = np.flatnonzero(np.all([column.codes >= 0 for column in columns], axis=0))

@@ -10,11 +10,11 @@ from shardify._core.errors import listing, note, suggest
 from shardify._resolve.diagnostics import Problems
 from shardify._resolve.outcome import Assignment, Existing, Measures
 from shardify._schema.classes import SPLITS
-from shardify._schema.encoders import text_of
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
 from shardify._tables.expressions import Expression
 from shardify._tables.frames import merge_frames
+from shardify._tables.values import text_of
 
 OWN_COLUMNS = ("_source", "_row", "_split", "_label", "_total_counts", "_n_genes")
 

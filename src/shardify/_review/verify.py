@@ -11,7 +11,7 @@ from shardify._core.cores import usable_cores
 from shardify._core.errors import DamageError
 from shardify._native.crc import crc32
 from shardify._store import entries
-from shardify._store import manifest as names
+from shardify._store import manifest as manifests
 from shardify._store.catalog import Catalog
 from shardify._store.codec import tar
 from shardify._store.manifest import StoredFile
@@ -48,7 +48,7 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
         if not damaged:  # The checksums match, so check that the tables can also be parsed.
             run_check(tables[0], lambda: (read_schema(catalog), read_obs(catalog, ["_label"])))
         # If the index is damaged, a tar can still be checked against its own checksum.
-        indexed = not any(path.endswith(names.INDEX) for path in damaged)
+        indexed = not any(path.endswith(manifests.INDEX) for path in damaged)
         checks = [
             partial(_check_samples, catalog, number) if indexed else partial(catalog.check, shard)
             for number, shard in enumerate(manifest.shardlist)
@@ -75,7 +75,7 @@ def _check_samples(catalog: Catalog, number: int) -> None:
                 else:
                     (samples.blobs if field.kind == "bytes" else samples.arrays)(field, picks)
         last_position = np.array([stop - 1])
-        ((_, (last,)),) = catalog.entries_at(storage, names.INDEX, entries.INDEX, last_position)
+        ((_, (last,)),) = catalog.entries_at(storage, manifests.INDEX, entries.INDEX, last_position)
         tail = storage.read_range(shard.file, max(shard.filesize - len(tar.END), 0), len(tar.END))
     # The last index entry has the tar's checksum up to there, so the tail must complete it.
     if last["end"] + len(tail) != shard.filesize or crc32(tail, int(last["crc"])) != shard.crc32:

@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from shardify._core.errors import InputError, note, warn
+from shardify._core.placeholders import is_placeholder
 from shardify._core.public import public
 from shardify._core.units import by_number, counted
+from shardify._released_pickles import restore_progress
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.policies import Ratios
 from shardify._sampling.population import Population
 from shardify._sampling.ranks import RankLookup
 from shardify._sampling.state import Cursor
-from shardify._schema.classes import UNKNOWN, is_placeholder
+from shardify._schema.classes import UNKNOWN
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +32,19 @@ class _Sampler:
     """What the two samplers share: the plan, the cursor and the methods that use them."""
 
     def __init__(self, labels: Any, sampling: SamplingOptions, ranks: RankLookup) -> None:
-        self._plan = Plan(Population.from_labels(*encode_labels(labels)), sampling)
+        self._set_up(Population.from_labels(*encode_labels(labels)), sampling, ranks)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if "_given_rank" not in attributes:
+            vars(self).update(attributes)
+            return
+        # Release 0.1 pickled it. Build it again, from its population and its options.
+        plan, ranks = attributes["_plan"], RankLookup(*attributes["_given_rank"])
+        self._set_up(plan.population, SamplingOptions(**vars(plan.sampling)), ranks)
+        restore_progress(self, attributes["_cursor"])
+
+    def _set_up(self, population: Population, sampling: SamplingOptions, ranks: RankLookup) -> None:
+        self._plan = Plan(population, sampling)
         self._cursor = Cursor(["labels"], partial(_same_plan, self._plan))
         self._ranks = ranks
         for message in self._plan.warnings().values():

@@ -1,7 +1,5 @@
 """The names and codes of classes and splits."""
 
-from shardify._core.placeholders import is_placeholder  # noqa: F401  # ALIAS
-
 ClassName = str | tuple[str, ...]
 """A class's name. With a label of several columns, it is a tuple of their values."""
 

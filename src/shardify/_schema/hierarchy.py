@@ -48,9 +48,6 @@ def distances(graph: Graph, starts: Iterable[str]) -> dict[str, int]:
     return steps
 
 
-reach = distances  # ALIAS
-
-
 @public
 @dataclass(frozen=True, repr=False)
 class Hierarchy:

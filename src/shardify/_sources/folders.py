@@ -179,6 +179,3 @@ def _split_level(root: Path, folders: set[tuple[str, ...]]) -> int | None:
                 "Move those away, or give the splits' folders as the inputs."
             )
     return None
-
-
-Bad, mostly, places, title = OnBadFile, is_mostly, folder_labels, source_name  # ALIAS

@@ -11,8 +11,8 @@ import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.units import by_number
-from shardify._schema.encoders import text_of
 from shardify._tables.frames import with_default_text
+from shardify._tables.values import text_of
 
 FIXED_OBS = ("_label", "_split", "_total_counts")
 """Columns of obs whose values loaders always take from the shards."""

@@ -53,9 +53,6 @@ def with_checksums(entries: np.ndarray, path: str, first: int) -> np.ndarray:
     return raw
 
 
-seal = with_checksums  # ALIAS
-
-
 def read_entries(storage: Storage, file: File, dtype: np.dtype, numbers: np.ndarray) -> np.ndarray:
     """Read and check the entries with these ascending numbers."""
     size, out = dtype.itemsize, np.empty(len(numbers), dtype)

@@ -28,9 +28,6 @@ def statistics_suffice(statistics: pd.DataFrame | None, batch: str | None) -> bo
     return statistics is not None and (batch is None or has_ranks(statistics, batch))
 
 
-serves = statistics_suffice  # ALIAS
-
-
 def with_statistics(catalog: Catalog, schema: Schema, batch: str | None) -> Schema:
     """Return the schema if its statistics suffice, or else a copy with new statistics."""
     if statistics_suffice(schema.statistics, batch):

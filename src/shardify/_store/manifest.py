@@ -22,7 +22,6 @@ from shardify._store.codec.members import KEY_DIGITS, MemberSlots
 from shardify._store.codec.row_codec import MAX_WIDTH
 from shardify._store.storage import MANIFEST, REMEDY, File
 
-NAME = MANIFEST  # ALIAS
 VERSION = 1
 
 INDEX, ORDER, TOTALS = "index.bin", "order.bin", "totals.bin"

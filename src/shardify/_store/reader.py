@@ -148,9 +148,6 @@ class SampleRead:
         return samples
 
 
-Reading = SampleRead  # ALIAS
-
-
 @kernel
 def _read_slices(
     functions: tuple[int, int],

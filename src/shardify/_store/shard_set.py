@@ -386,7 +386,3 @@ def check_edits(shards: ShardSet) -> None:
         warn_of_obs_edits(shown, stored, label)
     if labels is not None and not np.array_equal(labels, stored["_label"]):
         warn(f"shards.labels was edited, which the loader ignores. {OBS_REMEDY}")
-
-
-review_mask = warn_if_mask_is_reordered  # ALIAS
-review_edits = check_edits  # ALIAS

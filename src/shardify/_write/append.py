@@ -13,13 +13,13 @@ from shardify._core.errors import InputError, note, warn
 from shardify._core.options import flag_of, pairs
 from shardify._resolve.inherited import named_files
 from shardify._resolve.outcome import Existing
-from shardify._schema.encoders import text_of
 from shardify._schema.fields import Field
 from shardify._schema.schema import Schema
 from shardify._store.catalog import Catalog
 from shardify._store.manifest import Manifest, Part
 from shardify._store.shard_set import catalog_of, open_shards
 from shardify._store.tables import read_obs
+from shardify._tables.values import text_of
 from shardify._write.options import Options, with_defaults
 
 _NOT_INHERITED = {"from_", "root", "labels", "allow_pickle", "skip_bad"}

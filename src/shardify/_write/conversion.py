@@ -19,7 +19,8 @@ from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
 from shardify._sources.discover import revive
 from shardify._store import manifest as manifests
-from shardify._store.manifest import MANIFEST, Manifest
+from shardify._store.manifest import Manifest
+from shardify._store.storage import MANIFEST
 from shardify._write import fingerprints, resources
 from shardify._write.job import JOB_FILE, PASSES, Job, Task
 from shardify._write.output_folder import OutputFolder, file_lock, part_ids

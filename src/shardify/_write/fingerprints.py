@@ -18,8 +18,8 @@ from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.sessions import SessionSource
-from shardify._store.manifest import MANIFEST
 from shardify._store.shard_set import catalog_of, open_shards
+from shardify._store.storage import MANIFEST
 from shardify._write.options import Options
 
 

@@ -22,7 +22,7 @@ import numpy as np
 from shardify._core.errors import InputError
 from shardify._schema.fields import Field
 from shardify._sources.base import Source, Workspace
-from shardify._store.manifest import MANIFEST
+from shardify._store.storage import MANIFEST
 from shardify._write.options import Options
 from shardify._write.output_folder import WORK_FOLDER, create_file, flush_folder, write_bytes
 

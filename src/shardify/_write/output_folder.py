@@ -17,7 +17,8 @@ from shardify._core.atomic import whole_file
 from shardify._core.errors import DamageError, InputError, ShardifyError, listing, warn
 from shardify._core.system_errors import permission_message, raise_if_temporary
 from shardify._store import manifest as manifests
-from shardify._store.manifest import MANIFEST, Manifest
+from shardify._store.manifest import Manifest
+from shardify._store.storage import MANIFEST
 
 try:
     import fcntl

@@ -24,8 +24,9 @@ from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.tars import TarSource
-from shardify._store.manifest import MANIFEST, Manifest
+from shardify._store.manifest import Manifest
 from shardify._store.shard_set import ShardSet, is_shard_set
+from shardify._store.storage import MANIFEST
 from shardify._write import fingerprints, resources
 from shardify._write.job import Job
 from shardify._write.options import Options

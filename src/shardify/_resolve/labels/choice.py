@@ -13,10 +13,10 @@ from shardify._resolve.inherited import Inherited
 from shardify._resolve.labels.tables import join_table
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._resolve.options import ResolveOptions
-from shardify._schema.encoders import text_of
 from shardify._sources.base import Source
 from shardify._tables.expressions import Expression
 from shardify._tables.user_tables import fold
+from shardify._tables.values import text_of
 
 # Column names are compared in lower case and without punctuation. Better names come first.
 _CELL_TYPE_NAMES = ("celltype", "celltypes", "celltypeontologytermid")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError, listing
+from shardify._core.placeholders import is_placeholder
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.inherited import Inherited
@@ -15,8 +16,8 @@ from shardify._resolve.labels.tables import read_renames, report_renames
 from shardify._resolve.obs import InputSamples
 from shardify._resolve.options import LabelOptions
 from shardify._resolve.outcome import Assignment
-from shardify._schema.classes import UNKNOWN, ClassName, is_placeholder
-from shardify._schema.encoders import text_of
+from shardify._schema.classes import UNKNOWN, ClassName
+from shardify._tables.values import text_of
 
 ONE_CLASS = "all"
 MAX_CLASSES = 1_000_000

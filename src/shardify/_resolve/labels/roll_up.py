@@ -17,7 +17,7 @@ from shardify._resolve.labels.classes import Labels, name_parts
 from shardify._resolve.options import LabelOptions
 from shardify._resolve.outcome import Existing
 from shardify._schema.classes import ClassName
-from shardify._schema.hierarchy import Hierarchy, canonical_id, reach
+from shardify._schema.hierarchy import Hierarchy, canonical_id, distances
 from shardify._schema.schema import Schema
 
 
@@ -147,7 +147,7 @@ class _Ancestry:
 
     def __init__(self, hierarchy: Hierarchy) -> None:
         self.hierarchy = hierarchy
-        self.above = cache(lambda term: frozenset(reach(hierarchy.parents, [term])))
+        self.above = cache(lambda term: frozenset(distances(hierarchy.parents, [term])))
 
     def rank(self, term: str) -> tuple[int, str]:
         """Return a key that sorts the deepest term first."""
@@ -200,7 +200,7 @@ def _merge_to_size(sizes: Mapping[str, int], minimum: int, ancestry: _Ancestry) 
         while term in members and totals[term] < minimum:
             shared = frozenset.intersection(*map(ancestry.above, members[term]))
             partners = []
-            for other in reach(ancestry.hierarchy.children, shared):
+            for other in distances(ancestry.hierarchy.children, shared):
                 if other in members and other != term:
                     common = ancestry.deepest(shared & ancestry.above(other))
                     partners.append((ancestry.rank(common), other != common, totals[other], other))

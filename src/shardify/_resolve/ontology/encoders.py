@@ -10,10 +10,11 @@ import pandas as pd
 from shardify._resolve.inherited import Inherited
 from shardify._resolve.obs import OWN_COLUMNS
 from shardify._schema.classes import SPLITS
-from shardify._schema.encoders import Encoder, text_of
+from shardify._schema.encoders import Encoder
 from shardify._schema.hierarchy import Hierarchy, canonical_id
 from shardify._schema.schema import Schema
 from shardify._tables.user_tables import fold
+from shardify._tables.values import text_of
 
 BOOKKEEPING_COLUMNS = ("_source", "_split")
 

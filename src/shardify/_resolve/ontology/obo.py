@@ -12,9 +12,9 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, warn
 from shardify._resolve.labels.tables import find_two_columns
 from shardify._resolve.ontology.terms import FileOntology, Term, fold_name
-from shardify._schema.encoders import text
 from shardify._tables.text import read_bytes, read_lines
 from shardify._tables.user_tables import is_parquet, read_table
+from shardify._tables.values import text
 
 MAX_TERMS = 5_000_000
 MAX_DEPTH = 1_000

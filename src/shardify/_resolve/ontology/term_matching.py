@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from shardify._resolve.ontology.terms import Ontology
-from shardify._schema.hierarchy import Hierarchy, canonical_id, reach
+from shardify._schema.hierarchy import Hierarchy, canonical_id, distances
 
 # An id or a name with a qualifier in brackets, such as `EFO:0009922 (sci-plex)`.
 _QUALIFIED = re.compile(r"(.+) \([^()]+\)")
@@ -74,7 +74,7 @@ class HierarchyBuilder:
         if term is None and len(terms) == 1:
             term = terms[0]
         elif term is None:
-            above = [set(reach(self.parents, [old])) for old in terms]
+            above = [set(distances(self.parents, [old])) for old in terms]
             common = set.intersection(*above) if above else set()
             implied = {parent for shared in common for parent in self.parents[shared]}
             term, self.parents[new] = new, tuple(sorted(common - implied))

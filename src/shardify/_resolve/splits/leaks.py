@@ -14,8 +14,8 @@ from shardify._resolve.outcome import Assignment
 from shardify._resolve.splits.methods import GAP, TEST, TRAIN, VAL
 from shardify._resolve.splits.splitter import Splitter, count_by_split
 from shardify._schema.classes import SPLITS
-from shardify._schema.encoders import text_of
 from shardify._tables.user_tables import fold
+from shardify._tables.values import text_of
 
 _DONOR_COLUMN = re.compile(r"(donor|patient|individual|subject|participant)(id|name)?")
 

@@ -10,7 +10,7 @@ from shardify._core.units import counted
 from shardify._resolve.obs import InputSamples
 from shardify._resolve.random_keys import choose_rows, random_keys, shuffled
 from shardify._schema.classes import SPLITS, UNKNOWN
-from shardify._schema.encoders import text_of
+from shardify._tables.values import text_of
 
 TRAIN, VAL, TEST, GAP = range(len(SPLITS))
 

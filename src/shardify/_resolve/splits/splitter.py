@@ -24,9 +24,9 @@ from shardify._resolve.splits import methods
 from shardify._resolve.splits.grouped import Goal, hold_out_groups
 from shardify._resolve.splits.methods import TEST, TRAIN, VAL
 from shardify._schema.classes import SPLITS
-from shardify._schema.encoders import text_of
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._tables.values import text_of
 
 
 def count_by_split(codes: np.ndarray, splits: np.ndarray, size: int) -> np.ndarray:

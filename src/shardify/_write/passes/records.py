@@ -48,10 +48,6 @@ class Records(NamedTuple):
     pieces: list[Piece]
     info: np.ndarray
 
-    @property
-    def facts(self) -> np.ndarray:  # ALIAS of info
-        return self.info
-
 
 def _block_length(block: Block) -> int:
     def length(column: Column) -> int:

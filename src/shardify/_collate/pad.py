@@ -1,1 +1,0 @@
-from shardify._collate.padding import Pad  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from shardify._sources.read_errors import reading  # noqa: F401  # ALIAS
