@@ -17,14 +17,30 @@ class ReadOptions(OptionGroup):
     counts: str | None = declare_option(
         None,
         parsers.text,
-        "X|raw|LAYER",
-        "The matrix to convert. Default: the first that holds counts.",
+        "NAME",
+        "The matrix to convert: X, raw, a layer, a modality or a parquet column. "
+        "Default: the first that holds counts.",
+    )
+    indices: str | None = declare_option(
+        None, parsers.text, "COL", "The parquet column that holds each cell's gene numbers."
+    )
+    var: str | None = declare_option(
+        None, parsers.text, "FILE", "The table of genes, for an input that has none of its own."
+    )
+    cells_in: str | None = declare_option(
+        None,
+        parsers.choice("rows", "columns"),
+        "rows|columns",
+        "Which way a count table or an mtx lies, if its names do not tell.",
     )
     gene_ids: str | None = declare_option(
         None, parsers.text, "COL", "The var column that holds gene ids."
     )
     obsm: tuple[str, ...] = declare_option((), parsers.texts, "KEY", "Also store this obsm array.")
     layer: tuple[str, ...] = declare_option((), parsers.texts, "NAME", "Also store this layer.")
+    obsp: tuple[str, ...] = declare_option(
+        (), parsers.texts, "KEY", "Also store each cell's neighbours in this obsp graph."
+    )
     root: str | None = declare_option(
         None, parsers.text, "DIR", "Where a file list's relative paths start."
     )

@@ -18,11 +18,15 @@ class Format:
         name: What `--from` and messages call it.
         options: The fields of `ReadOptions` that it takes, besides `from_` and `skip_bad`.
         location: Its reader under `shardify._sources`, as `module` or `module:Class`.
+        only_if_alone: A folder's search takes it only if the folder holds no format without this
+            flag, unless `--from` names it. Every format added after release 0.1 sets it, so that
+            a folder that converted then still gives the same samples.
     """
 
     name: str
     options: tuple[str, ...] = ()
     location: str = ""
+    only_if_alone: bool = False
 
     @property
     def reader(self) -> Any:

@@ -18,6 +18,10 @@ from shardify._core.errors import InputError, suggest
 from shardify._core.options import OptionGroup, declare_flag, declare_option, pairs
 from shardify._resolve.options import ResolveOptions
 
+_LATER_OPTIONS = {"indices", "var", "cells_in", "obsp", "obs_table", "obs_alias", "gene_map"}
+"""The options that release 0.1 lacks. They are recorded only if they are used, so that a command
+that works in that release writes the same manifest, and that release can append to the result."""
+
 _PASTED_CHARACTERS = "\xa0\u2018\u2019\u201c\u201d"
 """The non-breaking space and the curly quotes that come with text from a word processor."""
 
@@ -99,10 +103,15 @@ class Options(ResolveOptions):
         values = {o.name: getattr(group, o.name) for group in groups for o in fields(group)}
         return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
 
+    def recorded(self) -> dict[str, Any]:
+        """Return the options as a manifest holds them."""
+        values = self.flat(run=False)
+        return {name: v for name, v in values.items() if v or name not in _LATER_OPTIONS}
+
     def for_job(self) -> dict[str, Any]:
         """Return the options as a job file holds them."""
         inherited = {"inherited_files": self.inherited_files} if self.inherited_files else {}
-        return self.flat(run=False) | inherited
+        return self.recorded() | inherited
 
     def files(self) -> list[str]:
         """Return the files and folders that the options name, and that exist."""

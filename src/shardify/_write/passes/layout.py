@@ -123,7 +123,7 @@ def provenance(options: Options, skipped: dict[str, str], outcome: Outcome) -> d
     """Return the manifest's record of how a part was made."""
     return {
         "shardify": importlib.metadata.version("shardify"),
-        "options": options.flat(run=False),
+        "options": options.recorded(),
         "dropped": outcome.assignment.dropped,
         "skipped": skipped,
         "findings": outcome.findings,
