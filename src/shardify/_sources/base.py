@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,14 @@ class Workspace:
     Attributes:
         memory: Bytes that reading may hold at once, the block being yielded included.
         scratch: A folder for this source alone, shared by all its tasks. It may not exist yet.
+        wanted: A bool for each row from `start` to `stop` of this `read`, or None if all are
+            wanted. The other rows have been dropped already, and what is yielded for them is
+            discarded, so a source may yield empty rows instead of reading them.
     """
 
     memory: int
     scratch: Path
+    wanted: np.ndarray | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,12 @@ class RowMatrix(Matrix):
     def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]:
         """Cells `start` to `stop`, in blocks. Each block may overwrite the one before."""
 
+    def wanted_rows(
+        self, start: int, stop: int, memory: int, wanted: np.ndarray | None
+    ) -> Iterator[SparseRows]:
+        """Like `rows`, but a subclass may leave empty the cells that `Workspace.wanted` omits."""
+        return self.rows(start, stop, memory)
+
     def all_entries(self, size: int = 0) -> Iterator[Entries]:
         first = 0
         for indptr, indices, values, _ in self.rows(0, self.shape[0], _SCAN_MEMORY):

@@ -6,6 +6,7 @@ write pass gets the records of one tar in a few long reads. A wrong hint costs o
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,7 +67,7 @@ def encode(task: Task) -> None:
         for source, start, stop in job.row_ranges[task.number]:
             first_row = int(edges_of(job.sizes)[source])
             hints, done = job.load_array(HINTS, slice(first_row + start, first_row + stop)), 0
-            for records in _read_records(task, source, start, stop):
+            for records in _read_records(task, source, start, stop, hints >= 0):
                 block_hints = hints[done : done + len(records.info)]
                 done += len(records.info)
                 if done <= len(hints):
@@ -81,7 +82,9 @@ def encode(task: Task) -> None:
     job.save_result("encode", task.number, **{_INFO_KEY: info})
 
 
-def _read_records(task: Task, number: int, start: int, stop: int) -> Iterator[Records]:
+def _read_records(
+    task: Task, number: int, start: int, stop: int, wanted: np.ndarray
+) -> Iterator[Records]:
     """Read rows of source `number`, and encode them one block at a time."""
     job, source = task.job, task.sources[number]
     maps = {}
@@ -92,7 +95,8 @@ def _read_records(task: Task, number: int, start: int, stop: int) -> Iterator[Re
         maps[field] = ColumnMap(targets, flags.astype(np.uint8))
     declared = source.fields()
     orders = column_orders(declared, job.fields)
-    for block in source.read(start, stop, job.workspace(number)):
+    workspace = replace(job.workspace(number), wanted=None if wanted.all() else wanted)
+    for block in source.read(start, stop, workspace):
         task.raise_if_stopped()
         ready = reordered(as_declared(block, declared, source.name), orders)
         yield encode_block(ready, job.fields, maps, job.width, source.name)
