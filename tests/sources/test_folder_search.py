@@ -93,7 +93,7 @@ def test_an_archive_of_cells_is_to_be_unpacked(tmp_path, name):
     assert names(folder, from_="webdataset") == ["GSE1_RAW.tar"]
 
 
-@pytest.mark.parametrize("name", ["a.loom", "a.h5mu", "a.rds", "counts.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.rds", "a.h5seurat"])
 def test_matrices_in_other_formats_are_not_taken_for_bytes(tmp_path, name):
     path = touch(tmp_path / "sample" / name)
     for given in (path, path.parent, tmp_path):

@@ -1,7 +1,8 @@
 """Finding the inputs at or under a path, and the format of each, by asking the registry.
 
 Formats of cells come first: every such file or store in a folder is an input of its own. A path
-that holds no cells is offered, as a whole, to each of the other formats in turn.
+that holds no cells is offered, as a whole, to each of the other formats in turn. Formats marked
+`only_if_alone` are searched for last, in a folder that gives no input without them.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,14 @@ from shardify._sources import folders, unread_files
 from shardify._sources.hdf5.files import open_hdf5
 from shardify._sources.hdf5.guard import probe_file
 from shardify._sources.read_errors import reading
-from shardify._sources.registry import CELL_FORMATS, FORMATS, MODULE_FORMATS, CellFormat, Format
+from shardify._sources.registry import (
+    CELL_FORMATS,
+    FORMATS,
+    MODULE_FORMATS,
+    CellFormat,
+    Format,
+    ModuleFormat,
+)
 from shardify._sources.unread_files import relative
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -32,16 +40,39 @@ def find_inputs(path: Path, forced: str | None) -> list[FoundInput]:
     """The inputs at or under `path`, sorted: at least one. `forced` is the value of `--from`."""
     if forced and forced not in CELL_FORMATS:
         return [FoundInput(path, FORMATS[forced])]
-    unreadable: dict[Path, InputError] = {}
     if path.is_dir() and not _by_name(path):
-        if found := _search_folder(path, forced, unreadable):
-            return [FoundInput(file, entry, path) for file, entry in found.items()]
-    elif entry := CELL_FORMATS[forced] if forced else _by_name(path) or _by_content(path):
+        return _find_in_folder(path, forced)
+    if entry := CELL_FORMATS[forced] if forced else _by_name(path) or _by_content(path):
         return [FoundInput(path, entry)]
-    if forced:
-        raise InputError(f"{path} holds no {forced} input. Check --from.")
+    return [FoundInput(path, _module_format(path, {}))]
 
-    other = next((entry for entry in MODULE_FORMATS if entry.reader.recognises(path)), None)
+
+def _find_in_folder(folder: Path, forced: str | None) -> list[FoundInput]:
+    files = list(_walk(folder, set(), in_output=False))
+    unreadable: dict[Path, InputError] = {}
+    if forced:
+        if found := _search_folder(folder, files, [CELL_FORMATS[forced]], unreadable, forced):
+            return found
+        raise InputError(f"{folder} holds no {forced} input. Check --from.")
+    first = [entry for entry in CELL_FORMATS.values() if not entry.only_if_alone]
+    if found := _search_folder(folder, files, first, unreadable):
+        return found
+    try:
+        return [FoundInput(folder, _module_format(folder, unreadable))]
+    except InputError:
+        # Text tables come last, since beside any other format they are usually its metadata.
+        later = [entry for entry in CELL_FORMATS.values() if entry.only_if_alone]
+        for is_table in (False, True):
+            formats = [entry for entry in later if (entry.name == "table") == is_table]
+            if found := _search_folder(folder, files, formats, unreadable):
+                return found
+        raise
+
+
+def _module_format(path: Path, unreadable: dict[Path, InputError]) -> ModuleFormat:
+    """The format that takes the whole path. Matrices of cells are not taken for bytes."""
+    entries = sorted(MODULE_FORMATS, key=lambda entry: entry.takes_any_file)
+    other = next((entry for entry in entries if entry.reader.recognises(path)), None)
     files = list(islice(folders.walk(path), 1000)) if path.is_dir() else [path]
     if other is None or other.stores_bytes:
         for file in files:
@@ -51,7 +82,7 @@ def find_inputs(path: Path, forced: str | None) -> list[FoundInput]:
             raise next(iter(unreadable.values()))
         unread_files.refuse_cells_as_bytes(path, files)
     if other:
-        return [FoundInput(path, other)]
+        return other
     data = [file for file in files if file != path and unread_files.looks_like_data(file.name)]
     raise InputError(
         f"{path} {'holds nothing' if path.is_dir() else 'is not'} in a format that shardify "
@@ -61,35 +92,36 @@ def find_inputs(path: Path, forced: str | None) -> list[FoundInput]:
 
 
 def _search_folder(
-    folder: Path, forced: str | None, unreadable: dict[Path, InputError]
-) -> dict[Path, CellFormat]:
-    """The inputs of cells under a folder. If there are any, report the files that are passed over.
+    folder: Path,
+    files: list[Path],
+    formats: list[CellFormat],
+    unreadable: dict[Path, InputError],
+    forced: str | None = None,
+) -> list[FoundInput]:
+    """The inputs of these formats among a folder's files. If there are any, report the others.
 
     Files that cannot be opened to find their format are added to `unreadable`.
     """
-    files = list(_walk(folder, set(), in_output=False))
     present = set(files)
     copies = {f for f in files if f.suffix.lower() == ".gz" and f.with_suffix("") in present}
+    shared = tuple(end for entry in formats for end in entry.shared_suffixes)
     named = {}
     for file in (file for file in files if file not in copies):
         try:
-            entry = _by_name(file) or (_by_content(file) if _needs_opening(file) else None)
+            entry = _by_name(file) or (_by_content(file) if _ends_in(file, shared) else None)
         except InputError as error:
             unreadable[file] = error
             continue
-        if entry and forced in (None, entry.name):
+        if entry in formats:
             named[file] = entry
-    # Stray files, such as an .mtx with no list of names, are taken only if there is nothing else.
-    # Opening them then gives the error that says what they lack.
-    found = {file: entry for file, entry in named.items() if not entry.reader.is_stray(file)}
-    found = found or named
+    found = _without_strays(named)
     # A damaged .h5 among Cell Ranger's files is one of them, and must be reported as a bad input.
-    for entry in {CELL_FORMATS[forced]} if forced else set(found.values()):
+    for entry in formats if forced else set(found.values()):
         for file in [file for file in unreadable if _ends_in(file, entry.shared_suffixes)]:
             found[file] = entry
             del unreadable[file]
     if not found:
-        return {}
+        return []
 
     used = set(found).union(*(entry.reader.side_files(file) for file, entry in found.items()))
     if gzipped := sorted(file for file in copies - used if file.with_suffix("") in used):
@@ -107,7 +139,19 @@ def _search_folder(
         note(f"--from {forced} passes over other files in {folder}: {relative(folder, rest)}.")
     else:
         unread_files.report_passed_over(folder, rest)
-    return {file: found[file] for file in sorted(found)}
+    return [FoundInput(file, found[file], folder) for file in sorted(found)]
+
+
+def _without_strays(named: dict[Path, CellFormat]) -> dict[Path, CellFormat]:
+    """Leave out stray files, such as an .mtx with no list of names, unless there is nothing else.
+
+    Those with side files come next. Opening any other gives the error that says what it lacks.
+    """
+    if usual := {file: entry for file, entry in named.items() if not entry.reader.is_stray(file)}:
+        return usual
+    sides = {file: entry.reader.side_files(file) for file, entry in named.items()}
+    parts = set().union(*sides.values())
+    return {f: entry for f, entry in named.items() if sides[f] and f not in parts} or named
 
 
 def _walk(folder: Path, above: set[Path], *, in_output: bool) -> Iterator[Path]:
@@ -137,11 +181,6 @@ def _walk(folder: Path, above: set[Path], *, in_output: bool) -> Iterator[Path]:
 
 def _ends_in(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
-
-
-def _needs_opening(path: Path) -> bool:
-    """Whether a file's suffix is one that several formats use."""
-    return any(_ends_in(path, entry.shared_suffixes) for entry in CELL_FORMATS.values())
 
 
 def _by_name(path: Path) -> CellFormat | None:

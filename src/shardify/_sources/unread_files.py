@@ -22,8 +22,10 @@ def _ending_in(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:{pattern})(?:\.(?:gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
-_UNSUPPORTED_CELLS = _ending_in(r"\.(loom|h5mu|h5seurat|rds|rda|rdata|robj|qs|qs2)")
-_CELLS = _ending_in(r"\.(h5ad|mtx|zarr|zarr\.zip)|(bc_matrix|_filtered)\.h5|barcodes\.tsv")
+_UNSUPPORTED_CELLS = _ending_in(r"\.(h5seurat|rds|rda|rdata|robj|qs|qs2)")
+_CELLS = _ending_in(
+    r"\.(h5ad|loom|h5mu|mtx|zarr|zarr\.zip|tdb|soma)|(bc_matrix|_filtered)\.h5|barcodes\.tsv"
+)
 _COUNT_TABLE = _ending_in(
     r"(?<![a-z])(counts?|matrix|expr|expression|umis?|dge|tpm|fpkm)(?![a-z]).*\.(csv|tsv|txt|tab)"
     r"|^GS[ME]\d+.*\.(csv|tsv|txt|tab)"
@@ -34,9 +36,9 @@ _MAYBE_DATA = _ending_in(
     r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|^(?!readme|licen|md5).*\.txt"
 )
 _IN_AN_ARCHIVE = _ending_in(
-    r"\.tdb|^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
+    r"^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
 )
-"""Parts of TileDB and zarr stores, GEO's files and count tables, but no usual WebDataset member."""
+"""Parts of zarr stores, GEO's files and count tables, but no usual WebDataset member."""
 _TAR = _ending_in(r"\.(tar|tgz)")
 _PARQUET = _ending_in(r"\.parquet")
 _LIKELY_DATA = (_UNSUPPORTED_CELLS, _CELLS, _COUNT_TABLE, _ARCHIVE, _ARRAYS)
@@ -50,12 +52,13 @@ def looks_like_data(name: str) -> bool:
 
 def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
     """Warn of files that probably hold samples, and give a note for the others."""
-    likely = {file for file in files if any(p.search(file.name) for p in _LIKELY_DATA)}
+    likely = {
+        file for file in files if file.is_dir() or any(p.search(file.name) for p in _LIKELY_DATA)
+    }
     if likely:
         warn(
             f"Passing over {counted(len(likely), 'file')} in {folder} that may hold samples: "
-            f"{relative(folder, sorted(likely))}. To include one, unpack it or save it in the "
-            "format of the other inputs."
+            f"{relative(folder, sorted(likely))}. To include one, give it as an input of its own."
         )
     if others := [file for file in files if file not in likely]:
         note(f"Passing over files in {folder} that are not inputs: {relative(folder, others)}.")
