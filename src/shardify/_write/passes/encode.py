@@ -95,11 +95,14 @@ def _read_records(
         maps[field] = ColumnMap(targets, flags.astype(np.uint8))
     declared = source.fields()
     orders = column_orders(declared, job.fields)
+    # The fields of `--obsp` are added later, once it is known which cells are kept.
+    later = [name for key in job.options.read.obsp for name in (f"{key}_rows", f"{key}_weights")]
+    fields = [field for field in job.fields if field.name not in later]
     workspace = replace(job.workspace(number), wanted=None if wanted.all() else wanted)
     for block in source.read(start, stop, workspace):
         task.raise_if_stopped()
         ready = reordered(as_declared(block, declared, source.name), orders)
-        yield encode_block(ready, job.fields, maps, job.width, source.name)
+        yield encode_block(ready, fields, maps, job.width, source.name)
 
 
 class _SpillWriter:
