@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import os
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
 from shardify._core.errors import InputError, log, log_to_stderr
 from shardify._core.public import public
+from shardify._core.urls import remote_access
 from shardify._review.summary import summarize
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.output_folder import OutputFolder
@@ -27,6 +29,7 @@ def convert(
     config: AnyPath | None = None,
     executor: Executor | None = None,
     quiet: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> ShardSet:
     """Convert inputs into class-partitioned shards, and return the opened shard set.
@@ -36,12 +39,13 @@ def convert(
     If a conversion is stopped, the same call carries on from the tasks that had finished.
 
     Args:
-        inputs: A path, a pattern, an AnnData, a `Source` or an iterable of dicts, or a list of
-            these.
+        inputs: A path, a URL, a pattern, an AnnData, a `Source` or an iterable of dicts, or a list
+            of these.
         out: A folder that is new, empty, or a shard set to overwrite or append to.
         config: A TOML file of options. Options that are given here take precedence.
         executor: Runs the tasks, in place of threads. Its workers must see the same files.
         quiet: Show no progress bars and no notes.
+        storage_options: For the fsspec file system of inputs at a URL. They are never saved.
         **options: The command line's options, with `_` for `-`, and `from_` for `--from`.
     """
     request, output = Request.of(inputs, config, options), OutputFolder(out)
@@ -49,6 +53,7 @@ def convert(
     if executor is not None and run.scheduler:
         raise InputError("executor and scheduler conflict. Give only one.")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(remote_access(storage_options))
         # A program that has set up logging decides for itself where notes go.
         if not quiet and not log.hasHandlers():
             stack.enter_context(log_to_stderr(logging.INFO))
@@ -63,14 +68,20 @@ def convert(
 
 @public
 def preview(
-    inputs: Any, out: AnyPath | None = None, *, config: AnyPath | None = None, **options: Any
+    inputs: Any,
+    out: AnyPath | None = None,
+    *,
+    config: AnyPath | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Return what `convert` would do, as `shardify inspect --json` prints it. Write nothing.
 
     It reads only a sample of each matrix. `"problems"` lists all that would stop the conversion.
     """
     output = None if out is None else OutputFolder(out)
-    manifest, estimate, problems = dry_run(Request.of(inputs, config, options), output)
+    with remote_access(storage_options):
+        manifest, estimate, problems = dry_run(Request.of(inputs, config, options), output)
     if manifest is None or estimate is None:
         return {"problems": problems}
     summary = summarize(manifest)

@@ -95,7 +95,7 @@ def test_a_link_back_to_a_folder_above_is_not_followed(make, tmp_path):
         ("*.zarr", {}, "No file matches"),
         ("{0..99999999999}.h5ad", {}, "more than 1,000,000 paths"),
         ("{a.h5ad", {}, "does not exist"),
-        ("s3://bucket/a.h5ad", {}, "must be local"),
+        ("s4://bucket/a.h5ad", {}, "which fsspec does not know"),
         ("", {}, "is not a path"),
         ("@none.txt", {}, "none.txt does not exist"),
         ("@blank.bin", {}, "lists no paths"),

@@ -1,4 +1,4 @@
-"""Expanding the names, globs, brace patterns and `@lists` that the user gives into paths."""
+"""Expanding the names, URLs, globs, brace patterns and `@lists` that the user gives into paths."""
 
 import glob
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from shardify._core.errors import InputError, suggest
+from shardify._core.urls import UrlPath, as_path, is_url
 from shardify._sources import folders
 
 MAX_PATHS = 1_000_000
@@ -23,7 +24,7 @@ def expand(text: str) -> list[Path]:
         return _matches(text)
     from shardify._tables.text import read_lines
 
-    listed = _absolute(text[1:])
+    listed = as_path(text[1:]) if is_url(text[1:]) else _absolute(text[1:])
     if not listed.exists():
         raise _missing_error(listed)
     paths = []
@@ -53,8 +54,10 @@ def short_names(paths: Sequence[Sequence[str]]) -> list[str]:
 
 def _matches_of_line(text: str, listed: Path) -> list[Path]:
     """The paths of one line of an `@list`, relative to the list or to the working directory."""
+    if isinstance(listed, UrlPath) and not is_url(text):  # It cannot name a file of this machine.
+        text = f"{listed.parent}/{text}"
     found, failure = [], None
-    for folder in dict.fromkeys((listed.parent, Path.cwd())):
+    for folder in [None] if is_url(text) else dict.fromkeys((listed.parent, Path.cwd())):
         try:
             found.append(_matches(text, folder))
         except InputError as error:
@@ -75,8 +78,10 @@ def _matches(text: str, folder: Path | None = None) -> list[Path]:
         raise InputError(f"{text!r} is not a path.")
     if os.path.lexists(path := _absolute(text, folder)):
         return [_reachable(path)]
-    if re.match(r"[a-z][a-z0-9+]+://", text):
-        raise InputError(f"{text} is a URL, and inputs must be local. Download or mount it first.")
+    if text.startswith("file://"):
+        return _matches(text.removeprefix("file://"), folder)
+    if is_url(text):
+        return [path for url in _expand_braces(text) for path in _matches_of_url(as_path(url))]
     paths = []
     for name in _expand_braces(text):
         if os.path.lexists(path := _absolute(name, folder)):
@@ -90,6 +95,23 @@ def _matches(text: str, folder: Path | None = None) -> list[Path]:
                 raise InputError(f"No file matches {path}.")
             paths += sorted(_absolute(match, folder) for match in matches)
     return [_reachable(path) for path in paths]
+
+
+def _matches_of_url(path: Path) -> list[Path]:
+    """The matches of a URL with wildcards. If there are none, it may be a name that has a `[`."""
+    fixed = next(
+        above
+        for above in (path, *path.parents)
+        if not re.search(r"[*?[]", "".join(above.parts[2:]))
+    )
+    if fixed != path and (matches := sorted(fixed.glob(path.relative_to(fixed).as_posix()))):
+        return matches
+    if path.exists():
+        return [path]
+    problem = f"{path} does not exist." if fixed == path else f"No file matches {path}."
+    if isinstance(path, UrlPath) and path.host.startswith("http"):
+        problem += " On a web server, a folder or a pattern needs an index page that lists it."
+    raise InputError(problem)
 
 
 def _check_searched_folders(pattern: str, folder: Path | None) -> None:

@@ -13,11 +13,11 @@ import unicodedata
 import zlib
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 
 import charset_normalizer
 
 from shardify._core.errors import InputError, warn
+from shardify._core.urls import as_path
 
 _CHUNK_BYTES = 1 << 20
 _MAX_LINE_LENGTH = 1 << 26
@@ -54,7 +54,7 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
 def read_bytes(path: str | os.PathLike[str]) -> Iterator[bytes]:
     """Yield the file in chunks of whole lines, decompressed if it is gzipped."""
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             while chunk := stream.read(_CHUNK_BYTES):
                 yield chunk + stream.readline(_MAX_LINE_LENGTH)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify._core import urls
 from shardify._core.errors import DamageError, InputError
 from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
@@ -106,6 +107,7 @@ class Conversion:
             if not self._is_done(pass_name, number, layout)
         ]
         run_tasks(tasks, executor, threads, quiet)
+        urls.refresh()
         try:
             for source in {source for task in tasks for source in task.sources}:
                 self._check_unchanged(source)

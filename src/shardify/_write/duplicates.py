@@ -13,6 +13,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,9 +23,11 @@ import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.units import by_number, counted
+from shardify._core.urls import UrlPath, as_path
 from shardify._resolve.diagnostics import Problems
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Source
+from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import Discovery, describe
 from shardify._sources.records.files import FilesSource
 from shardify._store.catalog import Catalog
@@ -63,10 +66,12 @@ def _stored_inputs(parts: Sequence[Part]) -> Iterator[_StoredInput]:
 
 def location_and_size(source: Source) -> tuple[str | None, int]:
     """Return a source's file, or the common folder of its files, and their size in bytes."""
-    files = [Path(path).resolve() for path in source.files()]
+    files = [as_path(path).resolve() for path in source.files()]
     if not files:
         return None, 0
-    return os.path.commonpath(files), sum(path.stat().st_size for path in files)
+    return str(type(files[0])(os.path.commonpath(files))), sum(
+        path.stat().st_size for path in files
+    )
 
 
 def input_digest(source: Source, samples_hash: str) -> str:
@@ -85,13 +90,22 @@ def _files_hash(source: Source) -> str:
     sizes = [file.stat().st_size for file in files]
     edges = edges_of(sizes).tolist()
     hashed = hashlib.sha256(",".join(map(str, sizes)).encode())
-    for block in range(_HASHED_BLOCKS):
+    if files and isinstance(source, CellFile) and files[0] in as_path(source.path).parents:
+        hashed.update(os.fsencode(as_path(source.path).relative_to(files[0])))  # In an archive.
+
+    def read(block: int) -> bytes:
+        data = b""
         start = max(edges[-1] - _HASHED_BLOCK_BYTES, 0) * block // (_HASHED_BLOCKS - 1)
         stop = min(start + _HASHED_BLOCK_BYTES, edges[-1])
         for number in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
             with files[number].open("rb") as stream:
                 stream.seek(max(start - edges[number], 0))
-                hashed.update(stream.read(stop - max(start, edges[number])))
+                data += stream.read(stop - max(start, edges[number]))
+        return data
+
+    with ThreadPoolExecutor(_HASHED_BLOCKS) as pool:
+        is_remote = any(isinstance(file, UrlPath) for file in files)
+        hashed.update(b"".join((pool.map if is_remote else map)(read, range(_HASHED_BLOCKS))))
     return hashed.hexdigest()[:16]
 
 
@@ -151,7 +165,7 @@ def _given_path_of(source: Source, given: set[Path]) -> Path | None:
     """Return the one of the `given` paths that a source was found at or under."""
     if not (describe(source) and source.files()):
         return None
-    file = Path(source.files()[0])
+    file = as_path(source.files()[0])
     return next((path for path in (file, *file.parents) if path in given), file)
 
 

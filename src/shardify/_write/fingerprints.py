@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardify._core.urls import UrlPath, as_path
 from shardify._sources.base import Source
 from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
@@ -28,7 +29,8 @@ class _SourceFingerprint(NamedTuple):
 
     Attributes:
         host: The machine's name.
-        sizes: The files' names, sizes and modification times, which a faithful copy shares.
+        sizes: The files' names, sizes and modification times, which a faithful copy shares. For a
+            file at a URL, the ETag stands for the time.
         inodes: Their inode numbers.
         ctimes: Their ctimes, which every write moves and no program can set back.
     """
@@ -47,6 +49,9 @@ def of_source(source: Source) -> str:
     """Return the four hashes of a `_SourceFingerprint`, joined by colons."""
     sizes, inodes, ctimes = (hashlib.sha256() for _ in range(3))
     for path in files_read(source):
+        if isinstance(path, UrlPath):
+            sizes.update(json.dumps([str(path), path.entry]).encode())
+            continue
         try:
             stat = os.stat(path)  # noqa: PTH116 (pathlib costs more than the stat)
         except (FileNotFoundError, NotADirectoryError):
@@ -103,8 +108,8 @@ def files_read(source: Source) -> Iterator[str | Path]:
     if isinstance(source, FilesSource):
         yield from (path for path in source.files() if not path.is_dir())
         yield from source.sample_files()
-    elif isinstance(source, CellFile) and Path(source.path).is_dir():
-        yield from files_under(Path(source.path))
+    elif isinstance(source, CellFile) and (folder := as_path(source.path)).is_dir():
+        yield from folder.files_below() if isinstance(folder, UrlPath) else files_under(folder)
     else:
         yield from source.files()
     if isinstance(source, SessionSource):

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.system_errors import raise_if_temporary
+from shardify._core.urls import UrlPath, as_path
 from shardify._resolve.diagnostics import Problems
 from shardify._schema.classes import SPLITS
 from shardify._sources import folders
@@ -78,7 +79,7 @@ class CheckedInputs:
         # An input folder may hold links to the tars of a shard set.
         for source in found.sources:
             if isinstance(source, TarSource):
-                self._check_path(Path(source.path))
+                self._check_path(as_path(source.path))
         return found
 
     def _add(self, item: Any) -> None:
@@ -92,7 +93,7 @@ class CheckedInputs:
         paths = expand(text)
         for path in paths:
             self._check_path(path)
-            if path.is_dir() and not self._is_shard_set(path):
+            if not isinstance(path, UrlPath) and path.is_dir() and not self._is_shard_set(path):
                 self._check_subfolders(path)
         self.paths += paths
         self._accepted += paths
@@ -100,6 +101,10 @@ class CheckedInputs:
             self.lists.append(Path(text[1:]).expanduser())
 
     def _check_path(self, path: Path) -> None:
+        if isinstance(path, UrlPath):
+            if not self._as_tars and path.is_dir() and folders.is_output(path, _names_in(path)):
+                raise _shard_set_error(f"{path} is a shard set")
+            return
         for spelling in dict.fromkeys((path, path.resolve())):
             if self._is_shard_set(spelling):
                 self._refuse_unless_tars(f"{path} is a shard set", spelling)
@@ -145,6 +150,10 @@ class CheckedInputs:
 
     def _is_output(self, folder: Path) -> bool:
         return self._output is not None and self._output.is_at(folder)
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
 
 
 def _could_belong_to(path: Path, shard_set: Path) -> bool:

@@ -1,6 +1,6 @@
 """Reading HDF5 datasets in parallel, by bypassing the library where their layout allows it.
 
-h5py holds one lock for the is_complete process while it reads and decompresses. So it is only asked
+h5py holds one lock for the whole process while it reads and decompresses. So it is only asked
 where the chunks are. They are then read and decompressed on the calling thread, without the GIL.
 """
 
@@ -20,9 +20,11 @@ from h5py import h5d, h5t, h5z
 from isal import igzip_lib
 
 from shardify._core.lazy import cached_property
+from shardify._core.urls import UrlPath, as_path
 from shardify._native.kernels import kernel
 from shardify._sources.cells.arrays import Array, Buffer, SlicedArray
 from shardify._sources.hdf5.files import load_filters, open_hdf5
+from shardify._sources.hdf5.gzip_file import is_gzipped
 
 _DIRECT_FILTERS = ((), (h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE))
 _KEPT_TABLES = 32
@@ -33,11 +35,14 @@ _tables_lock = threading.Lock()
 def open_with_arrays(path: Path, stack: ExitStack) -> tuple[h5py.File, Callable[[Any], Array]]:
     """Open a file, and return it with a function that makes an `Array` of one of its datasets."""
     root = stack.enter_context(open_hdf5(path))
-    return root, partial(hdf5_array, handle=stack.enter_context(FileIO(str(path))))
+    if isinstance(path, UrlPath) and is_gzipped(path):
+        return root, partial(hdf5_array, handle=None)
+    handle = path.open("rb").detach() if isinstance(path, UrlPath) else FileIO(str(path))
+    return root, partial(hdf5_array, handle=stack.enter_context(handle))
 
 
-def hdf5_array(dataset: h5py.Dataset, handle: FileIO) -> Array:
-    """The fastest reader of a dataset. `handle` is the file that was opened to reach it."""
+def hdf5_array(dataset: h5py.Dataset, handle: Any) -> Array:
+    """The fastest reader of a dataset. `handle` is the raw file that was opened to reach it."""
     filters, file = load_filters(dataset), dataset.file
     settings = dataset.id.get_create_plist()
     direct = (
@@ -49,7 +54,11 @@ def hdf5_array(dataset: h5py.Dataset, handle: FileIO) -> Array:
         and dataset.dtype.kind in "iuf"
         and dataset.id.get_type() == h5t.py_create(dataset.dtype)
         and hasattr(dataset.id, "chunk_iter")
-        and (file.filename, file.mode, file.driver) == (handle.name, "r", "sec2")
+        and handle is not None
+        and (
+            (file.filename, file.mode, file.driver) == (handle.name, "r", "sec2")
+            or (file.driver == "fileobj" and not isinstance(handle, FileIO))
+        )
         # Releases of HDF5 disagree on whether addresses count a user block.
         and not file.userblock_size
     )
@@ -62,7 +71,7 @@ class DirectArray:
     A dataset that is not chunked is treated as a single chunk.
     """
 
-    def __init__(self, dataset: h5py.Dataset, filters: tuple[int, ...], handle: FileIO) -> None:
+    def __init__(self, dataset: h5py.Dataset, filters: tuple[int, ...], handle: Any) -> None:
         self.stored = dataset
         self.shape: tuple[int, ...] = dataset.shape
         self.dtype: np.dtype = dataset.dtype
@@ -128,7 +137,8 @@ class DirectArray:
         if not self.stored.chunks:
             written = self.stored.id.get_storage_size()
             return np.array([[[self.stored.id.get_offset() if written else 0, 0, 0]]])
-        stat = os.fstat(self._handle.fileno())
+        path = as_path(self._handle.name)
+        stat = path.stat() if isinstance(path, UrlPath) else os.fstat(self._handle.fileno())
         key = (self._handle.name, self._name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with _tables_lock:
             if key not in _tables:

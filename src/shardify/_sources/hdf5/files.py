@@ -1,5 +1,7 @@
 """Opening HDF5 files, and finding the other files in which they keep data."""
 
+import gc
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -8,14 +10,25 @@ from pathlib import Path
 import h5py
 
 from shardify._core.errors import require
+from shardify._core.urls import UrlPath, as_path
 from shardify._sources.hdf5.guard import probe_file
 from shardify._sources.hdf5.gzip_file import SeekableGzip, is_gzipped
 from shardify._sources.read_errors import reading
+
+_COLLECTIONS_PER_FULL = 100
+_remote_lock = threading.Lock()
+_remote_files: list[bool] = []
+"""For each remote file that is open: whether garbage collection was on before the first."""
 
 
 @contextmanager
 def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
     """Open a plain or gzipped file without locking it, which NFS and Lustre may refuse."""
+    if isinstance(path := as_path(path), UrlPath):
+        stream = SeekableGzip(path) if is_gzipped(path) else path.open("rb")
+        with _manual_garbage_collection(), stream, h5py.File(stream, "r") as file:
+            yield file
+        return
     if is_gzipped(path):
         with SeekableGzip(path) as unpacked, h5py.File(unpacked, "r") as file:
             yield file
@@ -32,10 +45,30 @@ def open_hdf5(path: str | Path) -> Iterator[h5py.File]:
 
 
 @contextmanager
+def _manual_garbage_collection() -> Iterator[None]:
+    """Collect garbage only on the threads that close remote files, while any such file is open.
+
+    h5py holds its lock while it waits for fsspec's thread to fetch bytes. A collection on that
+    thread could find an h5py object, wait for the same lock to free it, and so deadlock.
+    """
+    with _remote_lock:
+        _remote_files.append(_remote_files[0] if _remote_files else gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _remote_lock:
+            if (was_enabled := _remote_files.pop()) and not _remote_files:
+                gc.enable()
+        if was_enabled and _remote_files:
+            gc.collect(2 if gc.get_count()[2] > _COLLECTIONS_PER_FULL else 1)
+
+
+@contextmanager
 def open_checked(path: str | Path) -> Iterator[h5py.File]:
     """Probe a file's top two levels and open it. Damage becomes an error that names the file."""
     with reading(str(path)):
-        _probe_once(Path(path), Path(path).stat().st_mtime_ns)
+        _probe_once(as_path(path), as_path(path).stat().st_mtime_ns)
         with open_hdf5(path) as file:
             yield file
 
@@ -71,6 +104,8 @@ def files_behind(node: h5py.Dataset | h5py.Group) -> set[str]:
 
 def linked_files(path: str, keys: Iterable[str]) -> list[str]:
     """The files other than `path` that hold the nodes at `keys`, or the children of those nodes."""
+    if isinstance(as_path(path), UrlPath):
+        return []
     found: set[str] = set()
     with open_checked(path) as file:
         for node in (file[key] for key in keys if key in file):

@@ -4,7 +4,7 @@ The unpacked bytes are divided into pages of 1 MiB. One pass over the file build
 holds the decompressor's state at the start of some pages. A read starts from the nearest saved
 state. Nothing is written to disk, so any process on any machine can do the same.
 
-`probe.py` imports this module, so it uses only the standard library.
+`probe.py` imports this module, so it imports little.
 """
 
 import io
@@ -12,8 +12,9 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from shardify._core.urls import as_path
 
 _PAGE = 1 << 20
 _READ_BYTES = 1 << 14
@@ -43,7 +44,7 @@ _indexes_lock = threading.Lock()
 
 
 def is_gzipped(path: str | os.PathLike[str]) -> bool:
-    with Path(path).open("rb") as file:
+    with as_path(path).open("rb") as file:
         return file.read(2) == b"\x1f\x8b"
 
 
@@ -53,7 +54,8 @@ class SeekableGzip(io.RawIOBase):
     def __init__(
         self, path: str | os.PathLike[str], progress: Callable[[], None] = lambda: None
     ) -> None:
-        self._file, self._progress, self._position = io.FileIO(path), progress, 0
+        self._path, self._progress, self._position = as_path(path), progress, 0
+        self._file = self._path.open("rb")
         self._pages: dict[int, tuple[bytes, _PageStart]] = {}
         try:
             self._index = self._shared_index()
@@ -104,7 +106,8 @@ class SeekableGzip(io.RawIOBase):
         """The page that starts at `state`, and the next state. Only the last page is short."""
         offset, inflater, page = state.offset, state.inflater.copy(), bytearray()
         while len(page) < _PAGE:
-            data = os.pread(self._file.fileno(), _READ_BYTES, offset)
+            self._file.seek(offset)
+            data = self._file.read(_READ_BYTES)
             if inflater.eof:
                 if not data.strip(b"\0"):
                     break
@@ -120,8 +123,8 @@ class SeekableGzip(io.RawIOBase):
 
     def _shared_index(self) -> _GzipIndex:
         """The file's index, from a least-recently-used cache that all threads share."""
-        stat = os.fstat(self._file.fileno())
-        key = (str(self._file.name), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        stat = self._path.stat()
+        key = (str(self._path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with _indexes_lock:
             index = _indexes.pop(key) if key in _indexes else self._build_index()
             _indexes[key] = index

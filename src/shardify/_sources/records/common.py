@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError
+from shardify._core.urls import as_path
 from shardify._schema.fields import RESERVED
 from shardify._sources.base import Block, Source, Workspace
 
@@ -35,7 +36,7 @@ class PathSource(Source):
         return self.title
 
     def files(self) -> list[Path]:
-        return [Path(self.path)]
+        return [as_path(self.path)]
 
 
 def field_name(name: str) -> str:

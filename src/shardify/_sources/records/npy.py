@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardify._core.errors import InputError
+from shardify._core.urls import as_path
 
 _CHUNK = 1 << 20
 # What zipfile and NumPy's header parser raise on damaged bytes.
@@ -85,9 +86,9 @@ class ArrayReader:
 def open_npz(path: str | Path) -> Iterator[dict[str, ArrayReader]]:
     """Yield a reader for each array. Damage found in the `with` block raises an InputError."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with as_path(path).open("rb") as file, zipfile.ZipFile(file) as archive:
             members = archive.infolist()
-            _check_member_count(Path(path), len(members))
+            _check_member_count(as_path(path), len(members))
             yield {m.filename.removesuffix(".npy"): ArrayReader(archive, m) for m in members}
     except InputError:
         raise

@@ -7,12 +7,12 @@ import gzip
 import re
 import tarfile
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from isal import igzip, isal_zlib
 
 from shardify._core.errors import InputError
+from shardify._core.urls import as_path
 
 # KEY.EXTENSION, cut at the first dot of the base name. Names such as `__meta__/...` do not match.
 _MEMBER = re.compile(r"(?!__[^/]*__(?:$|/))((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
@@ -97,7 +97,7 @@ def _members(path: str) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
             raise damaged(error) from None
 
     try:
-        with Path(path).open("rb") as raw:
+        with as_path(path).open("rb") as raw:
             file = igzip.IGzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             watcher: Any = _EndWatcher(file)
             tar: Any = tarfile.TarFile(fileobj=watcher, encoding="utf-8", errors="backslashreplace")

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from http.client import responses
 from typing import Any, Literal, NamedTuple
 
-from shardify._store.remote.location import RemoteLocation
+from shardify._core.location import RemoteLocation
 
 Span = tuple[int, int] | None
 """The bytes `start:stop` of a file, or None for all of it."""

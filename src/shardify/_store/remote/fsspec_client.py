@@ -14,8 +14,8 @@ from typing import Any
 
 import fsspec
 
+from shardify._core.location import RemoteLocation
 from shardify._store.remote.client import Client, Reply, RequestError, Span
-from shardify._store.remote.location import RemoteLocation
 
 _MAX_BLOCKING_CALLS = 8
 _JOIN_SECONDS = 0.5

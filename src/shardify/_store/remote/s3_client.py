@@ -19,6 +19,7 @@ from botocore import exceptions
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.loaders import create_loader
 
+from shardify._core.location import RemoteLocation
 from shardify._store.remote.client import (
     READ_BYTES,
     Client,
@@ -27,7 +28,6 @@ from shardify._store.remote.client import (
     Span,
     range_header,
 )
-from shardify._store.remote.location import RemoteLocation
 
 _service_models = cache(create_loader)
 """One loader for all clients, so that each need not parse megabytes of botocore's JSON again."""

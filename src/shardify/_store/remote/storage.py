@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardify._core.errors import DamageError, InputError, warn
+from shardify._core.location import HTTP, S3, RemoteError, RemoteLocation
 from shardify._store.remote.client import Client, RequestError
 from shardify._store.remote.event_loop import WHOLE, LoopClosedError, RangeRequest, RequestLoop
-from shardify._store.remote.location import HTTP, S3, RemoteError, RemoteLocation
 from shardify._store.storage import MANIFEST, Collect, Ranges, Storage, T
 
 _MAX_REQUEST_BYTES = 4 << 20

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from shardify._core import urls
 from shardify._core.cgroups import memory_limit
 from shardify._core.errors import InputError, ShardifyError, require, warn
+from shardify._core.servers import Server
 from shardify._core.units import in_bytes
 from shardify._sources.base import Source
 from shardify._write.job import Job, Task
@@ -57,14 +59,20 @@ def _submit(executor: Executor, task: Task, stop: threading.Event) -> "Future[No
     if isinstance(executor, ThreadPoolExecutor):
         return executor.submit(_run, replace(task, stop=stop))
     # A job is large, since it lists every source and task. Another process reads it from disk.
+    # The keys for inputs at a URL are never saved, so they go with the task.
     job = task.job
     return executor.submit(
-        _load_and_run, job.out, job.name, task.pass_name, task.number, task.sources
+        _load_and_run, job.out, job.name, task.pass_name, task.number, task.sources, urls.servers()
     )
 
 
 def _load_and_run(
-    out: str, job_name: str, pass_name: str, number: int, sources: Mapping[int, Source]
+    out: str,
+    job_name: str,
+    pass_name: str,
+    number: int,
+    sources: Mapping[int, Source],
+    servers: list[Server],
 ) -> None:
     job = Job.load(Path(out))
     if job is None or job.name != job_name:
@@ -72,7 +80,8 @@ def _load_and_run(
             f"A worker on {socket.gethostname()} does not find the job in {out}. All workers must "
             "see the inputs, the output and --tmp under the same paths."
         )
-    _run(Task(job, pass_name, number, sources))
+    with urls.remote_access(None, servers):
+        _run(Task(job, pass_name, number, sources))
 
 
 def _run(task: Task) -> None:
