@@ -58,7 +58,8 @@ def test_a_column_with_two_readings_stays_text(joined, separator, value, doubt):
 
 def test_one_decimal_comma_speaks_for_its_table(joined):
     columns = ["0,5", "0,1"], ["1,234", "7"], ["1.234", "7"], ["0.25", "7"], ["3", "7"]
-    obs = joined(";", *columns, where="x0 > 0.2")
+    with pytest.warns(ShardifyWarning, match="points in column 'x2' are read as thousands"):
+        obs = joined(";", *columns, where="x0 > 0.2")
     assert obs[["x1", "x2", "x3", "x4"]].to_numpy().tolist() == [[1.234, 1234, 0.25, 3]]
 
 

@@ -48,6 +48,11 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
         )
         if values.str.fullmatch(_PLAIN).all() and not has_thousands:
             continue
+        if has_thousands and values.str.fullmatch(_PLAIN).all():
+            warn(
+                f"{path} has decimal commas, so the points in column {column!r} are read as "
+                "thousands separators. If they are decimal points, write them as commas."
+            )
         with_comma = values[values.str.contains(",")]
         needs_comma = column not in point and with_comma.str.contains(_NOT_A_LIST).any()
         if column in comma and (uses_comma or needs_comma):

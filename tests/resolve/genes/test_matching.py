@@ -182,3 +182,21 @@ def test_raw_genes_are_named_by_their_index_column(tmp_path):
     shards = shard(adata, tmp_path / "out")
     assert list(shards.var.index) == SYMBOLS
     assert np.array_equal(rows(shards), COUNTS)
+
+
+def test_a_column_of_another_species_ids_does_not_part_equal_names(tmp_path):
+    mouse = [f"ENSMUSG{number:011}" for number in range(4)]
+    inputs = [cells(SYMBOLS, gene_ids=mouse), cells(SYMBOLS, name="b", human_id=IDS, reverse=True)]
+    shards = convert(inputs, tmp_path / "both", quiet=True)
+    (batch,) = wds_loader(shards, shuffle=False)
+    assert np.array_equal(batch["x"], np.vstack([COUNTS, COUNTS]))
+
+    human = convert(cells(IDS, gene_name=SYMBOLS), tmp_path / "human", quiet=True)
+    (batch,) = wds_loader(cells(SYMBOLS, gene_ids=mouse, reverse=True), like=human)
+    assert np.array_equal(batch["x"], COUNTS)
+
+
+def test_matching_by_small_numbers_alone_is_a_warning(tmp_path):
+    inputs = [cells("1357", name=name, my_names=SYMBOLS) for name in "ab"]
+    with pytest.warns(ShardifyWarning, match="look like row numbers.*--gene-ids"):
+        convert(inputs, tmp_path / "out", quiet=True)

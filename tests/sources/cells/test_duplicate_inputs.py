@@ -11,7 +11,10 @@ from shardify._sources.cells.formats.mtx import MtxMatrix
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
 
-pytestmark = pytest.mark.filterwarnings("error::shardify.ShardifyWarning")
+# Most filtered matrices here lack some of the run's 40 cells, which one test checks the warning for.
+pytestmark = pytest.mark.filterwarnings(
+    "error::shardify.ShardifyWarning", "ignore:Some barcodes have as many genes"
+)
 
 
 def taken(*inputs):
@@ -26,7 +29,6 @@ def taken(*inputs):
         ("sample.h5", "sample_filtered.h5"),
         ("one.h5", "two/matrix.mtx"),
         ("one/matrix.mtx", "two.h5ad"),
-        ("one.h5ad", "two.h5ad"),
     ],
 )
 def test_a_raw_matrix_beside_its_filtered_one_is_left_out(tmp_path, caplog, raw, filtered):
@@ -89,17 +91,47 @@ def test_equal_inputs_and_made_up_names_are_kept(tmp_path):
     inputs = {"a.h5": run()[:40], "b.h5": run()[:40], "c.h5ad": numbered, "d.h5ad": numbered[:40]}
     for name, data in inputs.items():
         save(tmp_path / name, data)
-    assert taken(tmp_path) == [40, 40, 300, 40]
+    with pytest.warns(ShardifyWarning, match="seem to be in two inputs.*b.h5 and a.h5"):
+        assert taken(tmp_path) == [40, 40, 300, 40]
+
+
+def test_leaving_out_an_anndata_file_is_a_warning(tmp_path):
+    save(tmp_path / "one.h5ad", run())
+    save(tmp_path / "two.h5ad", run()[:40])
+    with pytest.warns(ShardifyWarning, match=r"Leaving out one\.h5ad"):
+        assert taken(tmp_path) == [40]
+
+
+def test_cells_that_only_the_raw_matrix_has_are_counted(tmp_path):
+    save(tmp_path / "a.h5", run())
+    save(tmp_path / "b.h5", run()[:30])
+    with pytest.warns(ShardifyWarning, match=r"left out: '10 in a\.h5'"):
+        assert taken(tmp_path) == [30]
+
+
+@pytest.mark.parametrize(("larger", "smaller"), [(300, 10), (40, 30)])
+def test_a_subset_never_takes_the_place_of_its_superset(tmp_path, larger, smaller):
+    save(tmp_path / "a.h5", run()[:larger])
+    save(tmp_path / "b.h5", run()[:smaller])
+    with pytest.raises(InputError, match=f"holds all {smaller} cells"):
+        taken(tmp_path)
+
+
+def test_an_atlas_and_its_subset_can_be_named_together(tmp_path):
+    inputs = [save(tmp_path / "a.h5ad", run()[:40]), save(tmp_path / "b.h5ad", run()[:10])]
+    with pytest.warns(ShardifyWarning, match="seem to be in two inputs"):
+        assert taken(*inputs) == [40, 10]
 
 
 @pytest.mark.parametrize("store", [sparse.csr_matrix.tocsc, sparse.csr_matrix.toarray])
 def test_the_layout_of_a_matrix_and_the_barcodes_suffix_do_not_matter(tmp_path, store):
-    raw, filtered = run(), run()[:3].copy()
+    raw, filtered = run(), run()[:25].copy()
     raw.X, filtered.X = store(raw.X), store(filtered.X)
     filtered.obs_names = [name.removesuffix("-1") for name in filtered.obs_names]
     save(tmp_path / "a.h5ad", raw)
     save(tmp_path / "b.h5ad", filtered)
-    assert taken(tmp_path) == [3]
+    with pytest.warns(ShardifyWarning, match="Leaving out"):
+        assert taken(tmp_path) == [25]
 
 
 def test_a_file_saved_by_scanpy_is_matched_by_its_gene_ids(tmp_path):

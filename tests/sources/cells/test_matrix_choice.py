@@ -139,3 +139,12 @@ def test_a_missing_chunk_of_an_obsm_array_gets_a_warning(tmp_path):
     chunks[0].unlink()
     reported = converted(path, tmp_path, obsm=["X_pca", "table"])[1]
     assert "chunk files of obsm 'X_pca' are missing" in reported
+
+
+def test_one_emptied_cell_does_not_change_the_matrix(tmp_path):
+    corrected = COUNTS * (np.arange(60) != 7)[:, None]
+    adata = annotated(sparse.csr_matrix(COUNTS + 1))
+    adata.layers["counts"] = sparse.csr_matrix(corrected)
+    stored, reported = converted(adata, tmp_path)
+    assert np.array_equal(stored.toarray(), corrected)
+    assert "1 of 60 cells has values in X but none in layers/counts" in reported

@@ -5,7 +5,8 @@ shard set that is appended to. Often the base is empty. Features join the table 
 
 1. Names that are numbers are replaced by their symbols, if the numbers turn out to be row numbers
    and not Entrez ids.
-2. A gene without a stable id takes the id that its name has in other inputs, if there is just one.
+2. Ids from a var column are ignored if they are orthologs: another species' ids for the same names.
+   A gene without a stable id takes the id that its name has in other inputs, if there is just one.
 3. The features are looked up in the table, group by group. Groups with stable ids go first, so
    that an input with only symbols finds their genes. A feature takes the first match of these:
      a. the row with its stable id;
@@ -29,7 +30,14 @@ import pandas as pd
 from shardify._core.errors import listing, note, warn
 from shardify._core.units import by_number, counted
 from shardify._resolve.genes.inputs import InputFeatures
-from shardify._resolve.genes.table import AMBIGUOUS, MISSING, GeneTable, are_numbers, look_up
+from shardify._resolve.genes.table import (
+    AMBIGUOUS,
+    MISSING,
+    GeneTable,
+    are_numbers,
+    look_up,
+    organisms_of,
+)
 
 _MAX_SWAPPED = 0.01
 """The share of genes whose symbol may have passed from one Entrez id to another."""
@@ -37,7 +45,8 @@ _MAX_SWAPPED = 0.01
 
 def match_features(base: GeneTable, inputs: InputFeatures) -> tuple[GeneTable, np.ndarray]:
     """Return the table of genes and each feature's row. New genes come in the order first seen."""
-    features = _with_borrowed_ids(_without_row_numbers(base, inputs))
+    features = _without_row_numbers(base, inputs)
+    features = _with_borrowed_ids(_without_ortholog_ids(features, base, inputs))
     keys = _gene_keys(features, inputs)
     table, rows = base, np.full(len(features), -1, np.int64)
     by_symbol, ambiguous = 0, []
@@ -96,7 +105,12 @@ def _without_row_numbers(base: GeneTable, inputs: InputFeatures) -> GeneTable:
     unnamed = features.names[numbered & ~with_symbol & ~features.stable]
     subject = f"{counted(len(unnamed), 'gene')} with a number but no id or symbol"
     if _numbers_are_ids(lists):
-        if len(unnamed):
+        if len(unnamed) and all(len(number) <= 5 for number in features.names[numbered]):
+            warn(
+                f"Matched {subject} by that number: {listing(unnamed)}. These look like row "
+                "numbers. If a var column names the genes, give it as --gene-ids."
+            )
+        elif len(unnamed):
             note(f"Matched {subject} by that number: {listing(unnamed)}.")
         return features
     note(
@@ -120,6 +134,31 @@ def _numbers_are_ids(lists: list[GeneTable]) -> bool:
     swapped = distinct.duplicated("number", keep=False) & distinct.duplicated("symbol", keep=False)
     agreements = len(pairs) - len(distinct)
     return bool(conflicts <= agreements and swapped.sum() <= _MAX_SWAPPED * len(distinct))
+
+
+def _without_ortholog_ids(features: GeneTable, base: GeneTable, inputs: InputFeatures) -> GeneTable:
+    """Step 2. Drop an input's ids if most of its names have another species' id elsewhere.
+
+    Two species share only a few symbols, so such names are the same genes, and one side's column
+    of ids holds their orthologs.
+    """
+    from_column = features.stable & (features.names != features.ids)
+    if not from_column.any() or (not len(base) and len(inputs.lists) == 1):
+        return features
+    known = base[base.stable] + features[features.stable]
+    known_species, species = organisms_of(known.ids), organisms_of(features.ids)
+    if len(set(known_species)) == 1:
+        return features
+    is_ortholog = np.zeros(len(features), bool)
+    for feature_list in inputs.lists:
+        rows = feature_list.features[from_column[feature_list.features]]
+        elsewhere = known.symbols[~np.isin(known_species, pd.unique(species[rows]))]
+        if 2 * pd.Index(features.names[rows]).isin(elsewhere).sum() > len(rows):
+            is_ortholog[rows] = True
+    if is_ortholog.any():
+        note("The inputs give the same gene names the ids of different species, so names decide.")
+    ids = np.where(is_ortholog, features.names, features.ids)
+    return replace(features, ids=ids, stable=features.stable & ~is_ortholog)
 
 
 def _with_borrowed_ids(features: GeneTable) -> GeneTable:

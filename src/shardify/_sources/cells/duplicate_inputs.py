@@ -41,7 +41,12 @@ _SKETCH = np.dtype(
 )
 
 _FIRST_ENTRIES = 1 << 14
+_EQUAL_SIZES_COMPARED = 8
+_RAW_BARCODES = 100_000
+"""A run has fewer cells than this, so a larger matrix from an aligner is a raw one."""
+
 _BARCODE = re.compile("[ACGT]{8}")
+_RAW, _FILTERED = re.compile("(?<![a-z])raw|unfiltered"), re.compile("filtered")
 _FROM_ALIGNERS = {name for name, entry in CELL_FORMATS.items() if entry.from_aligner}
 
 
@@ -70,6 +75,7 @@ def redundant_inputs(
     if len(sources) < 2:
         return []
     left_out: dict[CellFile, CellFile] = {}
+    lost_cells: dict[str, int] = {}
     overlaps: list[tuple[CellFile, CellFile]] = []
     # Of an .h5 and its copy as text, the .h5 comes first and is the one that stays.
     ordered = sorted(_with_barcodes(sources), key=lambda pair: (pair[0], pair[1].format))
@@ -78,17 +84,26 @@ def redundant_inputs(
         with source.open() as container:
             current = _OpenInput(source, container)
             matches = [m for m in earlier.matches(current) if m.source not in left_out]
-            if matches and _is_redundant(current, matches):
-                left_out[source] = matches[0].source
+            inside = [match for match in matches if match.rows.min() >= 0]
+            if inside and (lost := _cells_lost_without(current, inside)) is not None:
+                left_out[source] = inside[0].source
+                lost_cells |= {source.name: lost} if lost else {}
                 continue
-            if matches and (error := _subset_error(current, matches)):
+            if error := _subset_error(current, inside, is_named=sources[source] is None):
                 refuse(error)
             elif matches:
                 overlaps.append((source, matches[0].source))
             earlier.add(current)
     if left_out:
-        named = any(sources[source] is None for source in left_out)
-        (warn if named else note)(_left_out_message(left_out))
+        # An aligner's raw matrix is the expected case. A file that a user made or named is not.
+        expected = all(sources[s] is not None and s.format in _FROM_ALIGNERS for s in left_out)
+        (note if expected else warn)(_left_out_message(left_out))
+    if lost_cells:
+        where = listing((f"{count:,} in {name}" for name, count in lost_cells.items()), 3)
+        warn(
+            f"Some barcodes have as many genes as a cell, but are only in a matrix that is left "
+            f"out: {where}. To keep them, convert that matrix alone, with --min-genes."
+        )
     if overlaps:
         warn(
             f"Some cells seem to be in two inputs, with the same barcodes and nearly or exactly "
@@ -218,11 +233,11 @@ class _Sketches:
     def matches(self, current: _OpenInput) -> list[_Overlap]:
         """The earlier inputs whose sketched cells are in `current`, with equal or close counts."""
         table = self._table[: len(self._sources)]
-        # Inputs of one size and format are not two outputs of one run. Skipping them spares a
-        # collection of raw matrices, which all have the same barcodes, from being read.
-        found = np.flatnonzero(
-            (table["size"] < current.size) | (table["format"] != current.source.format)
-        )
+        # Raw matrices of one size all have the same barcodes, and comparing every pair would take
+        # quadratic time. So among inputs of one size and format, only the last few are compared.
+        is_candidate = (table["size"] < current.size) | (table["format"] != current.source.format)
+        is_candidate[-_EQUAL_SIZES_COMPARED:] |= current.size < _RAW_BARCODES
+        found = np.flatnonzero(is_candidate)
         for cell in range(_CELLS):
             found = found[current.rows_of(table["barcodes"][found, cell]) >= 0]
         if not len(found):
@@ -279,33 +294,39 @@ def _compare_counts(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
     return None
 
 
-def _is_redundant(current: _OpenInput, matches: list[_Overlap]) -> bool:
-    """Whether this is the raw matrix of the matching inputs, or a copy of one in another format."""
-    inside = [match for match in matches if match.rows.min() >= 0]
-    if not inside:
-        return False
+def _cells_lost_without(current: _OpenInput, inside: list[_Overlap]) -> int | None:
+    """Return None if the input must be kept, or else how many cells leaving it out would lose.
+
+    It can be left out if it is the raw matrix of the inputs `inside` it, or a copy of one in
+    another format. Cell calling rejects a few deep barcodes, so up to 5% count as no loss.
+    """
     is_shared = np.zeros(current.size, bool)
     for match in inside:
         is_shared[match.rows] = True
-    shared_depth = np.median(current.depths[is_shared])
-    # A raw matrix is mostly empty droplets.
-    if np.median(current.depths) < shared_depth / 10:
-        return True
-    # With fewer empty droplets than that, it may be an atlas beside a subset of it, or a merge of
-    # several runs. Only an aligner's output with few further cells is safe to leave out.
-    further_cells = np.count_nonzero(current.depths[~is_shared] > shared_depth / 2)
+    shared, shared_depth = np.count_nonzero(is_shared), np.median(current.depths[is_shared])
+    further_cells = int(np.count_nonzero(current.depths[~is_shared] > shared_depth / 2))
     formats = {current.source.format, *(match.source.format for match in inside)}
-    return (
-        formats.issubset(_FROM_ALIGNERS)
-        and any(match.exact for match in inside)
-        and 3 * int(further_cells) <= current.size
+    if further_cells > shared or (shared == current.size and len(formats) == 1):
+        return None  # An atlas beside a subset of it, or two samples that happen to be equal.
+    mostly_empty = np.median(current.depths) < shared_depth / 10
+    has_same_counts = any(match.exact for match in inside)
+    is_copy = has_same_counts and formats <= _FROM_ALIGNERS and not further_cells
+    # With few empty droplets, the counts cannot tell a raw matrix from a superset of cells.
+    is_named_raw = has_same_counts and (
+        _RAW.search(current.source.name.lower())
+        or all(_FILTERED.search(match.source.name.lower()) for match in inside)
     )
+    if not (mostly_empty or is_copy or is_named_raw):
+        return None
+    return further_cells if further_cells > 0.05 * shared else 0
 
 
-def _subset_error(current: _OpenInput, matches: list[_Overlap]) -> str | None:
-    """The error for an input that holds all of a smaller one, and further cells."""
-    for match in matches:
-        if match.exact and match.rows.min() >= 0 and len(match.rows) < current.size:
+def _subset_error(current: _OpenInput, inside: list[_Overlap], *, is_named: bool) -> str | None:
+    """Return the error for an input that holds all of a smaller one, and further cells."""
+    if is_named and current.source.format not in _FROM_ALIGNERS:
+        return None  # The user may drop the copies with --where, so a warning is enough.
+    for match in inside:
+        if match.exact and len(match.rows) < current.size:
             # CELLxGENE publishes subsets, and marks the copies so that --where can drop them.
             if "is_primary_data" in current.container.obs(current.source.matrix):
                 return None

@@ -1,8 +1,9 @@
 """Choosing which of an input's matrices becomes the field `x`.
 
-The first of `layers/counts`, `raw.X` and `X` that holds counts is taken, unless it has *lost
-cells*: cells that are empty in it but have values in another matrix. An outer join leaves those in
-a layer that only some of the joined files had, and some converters write an `X` of zeros.
+The first of `layers/counts`, `raw.X` and `X` that holds counts is taken, unless 2% or more
+of its cells are *lost*: empty in it, but with values in another matrix. An outer join leaves those
+in a layer that only some of the joined files had, and some converters write an `X` of zeros. Fewer
+lost cells get a warning, since ambient correction also empties a few.
 """
 
 from dataclasses import dataclass
@@ -67,7 +68,8 @@ class Candidate:
 
     @property
     def is_incomplete(self) -> bool:
-        return self.lost is not None and not self.lost.more_genes
+        lost = self.lost
+        return lost is not None and not lost.more_genes and lost.count >= 0.02 * lost.total
 
 
 def choose_matrix(
