@@ -41,6 +41,9 @@ class ReadOptions(OptionGroup):
     obsp: tuple[str, ...] = declare_option(
         (), parsers.texts, "KEY", "Also store each cell's neighbours in this obsp graph."
     )
+    modality: tuple[str, ...] = declare_option(
+        (), parsers.texts, "NAME[/LAYER]", "Store only these modalities of an h5mu. Default: all."
+    )
     root: str | None = declare_option(
         None, parsers.text, "DIR", "Where a file list's relative paths start."
     )

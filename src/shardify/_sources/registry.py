@@ -78,7 +78,7 @@ class ModuleFormat(Format):
 
 
 _MATRIX = ("counts", "gene_ids")
-_ANNDATA = (*_MATRIX, "obsm", "layer")
+_ANNDATA = (*_MATRIX, "obsm", "layer", "obsp")
 
 _ENTRIES = (
     CellFormat(

@@ -15,10 +15,19 @@ from typing import Any
 
 from shardify._core import parsers
 from shardify._core.errors import InputError, suggest
-from shardify._core.options import OptionGroup, declare_flag, declare_option, pairs
+from shardify._core.options import OptionGroup, declare_flag, declare_option
 from shardify._resolve.options import ResolveOptions
 
-_LATER_OPTIONS = {"indices", "var", "cells_in", "obsp", "obs_table", "obs_alias", "gene_map"}
+_LATER_OPTIONS = {
+    "indices",
+    "var",
+    "cells_in",
+    "obsp",
+    "modality",
+    "obs_table",
+    "obs_alias",
+    "gene_map",
+}
 """The options that release 0.1 lacks. They are recorded only if they are used, so that a command
 that works in that release writes the same manifest, and that release can append to the result."""
 
@@ -125,7 +134,8 @@ class Options(ResolveOptions):
             if isinstance(value, str):
                 values[name] = _existing(value) or value
             elif _takes_pairs(name):
-                values[name] = {key: _existing(path) or path for key, path in pairs(value).items()}
+                items = (item.partition("=") for item in value)
+                values[name] = [f"{key}={_existing(path) or path}" for key, _, path in items]
             else:
                 values[name] = [_existing(path) or path for path in value]
         return Options.of(**values)
