@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from shardify._store.remote.location import RemoteError
     from shardify._store.shard_set import ShardSet, open_shards
 
+# Each module, and the public names that it defines, separated by spaces.
 _HOMES = {
     "_collate.dense": "Dense",
     "_collate.sparse": "Sparse",
@@ -100,6 +101,7 @@ __all__ = [
     "wds_loader",
 ]
 
+# Make release 0.1's module paths importable, so that its pickles still load.
 _released_pickles.install()
 
 

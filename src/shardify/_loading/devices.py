@@ -78,7 +78,8 @@ def to_device(
 def _move(device: torch.device, densify: bool, pinned: bool, tensor: torch.Tensor) -> torch.Tensor:
     if not (densify and tensor.layout == torch.sparse_csr):
         return tensor.to(device, non_blocking=pinned)
-    # Copy plain tensors, since not every device has CSR. No step here waits for the device.
+    # Copy the CSR tensor's three arrays separately, since not every device supports CSR.
+    # Passing `output_size` keeps `repeat_interleave` from waiting for the device.
     parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
     indptr, columns, values = (part.to(device, non_blocking=pinned) for part in parts)
     rows = torch.repeat_interleave(indptr.diff(), output_size=len(values))
@@ -93,7 +94,8 @@ def pin_batches(tasks: Tasks, device: torch.device | None) -> Tasks:
 
     def run_and_pin(run: Callable[[], Any]) -> Any:
         batches, size = run()
-        # A new thread starts on device 0, and every rank would open a context there.
+        # A new thread defaults to device 0. Without this, pinning would make every rank open a
+        # CUDA context on that device.
         torch.accelerator.set_device_index(index)
         return _map_tensors(torch.Tensor.pin_memory, batches), size
 

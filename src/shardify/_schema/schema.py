@@ -137,10 +137,10 @@ class Schema:
         return known
 
     def class_hierarchy(self, column: str | None = None) -> Hierarchy:
-        """Return the label's hierarchy with the classes as its values, to code `batch["label"]`.
+        """Return the label's hierarchy, with values numbered like the codes in `batch["label"]`.
 
         Args:
-            column: Which column of a joint label, where several have a hierarchy.
+            column: The label column to use. Needed only if several of them have a hierarchy.
         """
         known = self._class_hierarchies
         if column is None and len(known) > 1:
@@ -160,7 +160,7 @@ class Schema:
         return tuple(code for code, own in enumerate(hierarchy.value_terms) if own in under)
 
     def aliases(self) -> dict[str, tuple[int, ...]]:
-        """Map each other spelling of a class, its ontology id or its name, to the class codes."""
+        """Map each alias (a class's ontology id or readable name) to its classes' codes."""
         if not self.label:
             return {}
         names, ids = zip(*map(self._names_and_ids, range(len(self.label))), strict=True)
@@ -235,7 +235,7 @@ class Schema:
             "tables": tables,
             **self.annotations(),
         }
-        # Column names have a key of their own, since earlier releases refuse a field with new keys.
+        # `Field.columns` is saved outside "fields", where earlier releases refuse unknown keys.
         if columns := {field.name: field.columns for field in self.fields if field.columns}:
             document["columns"] = columns
         members = {_DOCUMENT: json.dumps(document).encode()}

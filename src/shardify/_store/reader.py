@@ -171,10 +171,13 @@ def _read_slices(
     Args:
         functions: The addresses of `pread` and of the CRC function.
         fds: A descriptor for each sample, or none at all if the samples are already in `raw`.
-        places: Where in `buffer` each sample goes that is larger than a slice. Such a sample does
-            not fit the cache, so it is read straight there and kept whole.
-        raw: The samples end to end, or else room for one slice. It has a cache line to spare.
-        expected, text, edges: As `scan_samples` takes them.
+        places: Each sample's offset in `buffer`, used only if it is larger than a slice. Such a
+            sample does not fit the cache, so it is read straight there and kept whole.
+        raw: With `fds`, scratch space for one slice. Without, the samples' bytes, end to end. It
+            ends with a spare cache line, since members are copied in whole lines.
+        expected: For each sample, its row, its CRCs before and after, and whether it is packed.
+        text, edges: The names of the wanted members, end to end, and the offsets between them.
+        found: Receives each wanted member's `(start, size)` in `buffer`, by sample and slot.
         used: One number, shared by all threads: where the free part of `buffer` starts.
     """
     first, passed = 0, 0
@@ -243,7 +246,7 @@ def _raise_damaged(catalog: Catalog, positions: np.ndarray, sample: int) -> NoRe
 
 
 def read_totals(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
-    """Return the total count of the cells at ascending positions."""
+    """Return each cell's stored sum of counts. The positions must be ascending."""
     parts = catalog.entries_at(storage, TOTALS, entries.TOTALS, positions)
     return np.concatenate([found["total"] for _, found in parts])
 
@@ -253,7 +256,8 @@ def read_block(
 ) -> tuple[SampleBuffer, np.ndarray, np.ndarray]:
     """Read all fields of the samples at any positions, in any order.
 
-    Returns the buffer, and for each position its sample's number in the buffer, and its row.
+    Returns `(buffer, picks, rows)`. The sample at `positions[i]` is number `picks[i]` in the
+    buffer, and its row is `rows[i]`.
     """
     distinct, picks = np.unique(positions, return_inverse=True)
     read = SampleRead(catalog, storage, distinct)

@@ -23,8 +23,8 @@ class Draws(NamedTuple):
     """Some draws of an epoch, as two arrays of one length.
 
     Attributes:
-        entries: What is drawn, in the order's own numbering. The plan never looks at the numbers,
-            so an entry may stand for several samples. `EpochOrder.window` gives the positions.
+        entries: A number for each draw, which `EpochOrder.window` turns into positions. By default
+            it is the position. The plan never interprets it, so it may stand for several samples.
         seeds: One for each draw, for a collator's random choices.
     """
 
@@ -81,7 +81,7 @@ class Order(ABC):
     """The rule that says which positions make each batch of each epoch."""
 
     identity_options: tuple[str, ...] = ("shuffle", "batch_size", "seed", "drop_last")
-    """The options that change the order. A state is refused unless it was saved with the same."""
+    """The options that change the order. A state saved with other values of them is refused."""
 
     def __init__(self, population: Population, sampling: SamplingOptions) -> None:
         self.population, self.sampling = population, sampling
@@ -101,7 +101,7 @@ class Order(ABC):
 
     @property
     def stage_starts(self) -> list[int]:
-        """The epochs at which a new allocation is known to start."""
+        """The first epoch of each stage of a `Schedule`, or `[0]` if no stages are listed."""
         return [0]
 
     def identity(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Order(ABC):
         return {name: getattr(self.sampling, name) for name in self.identity_options}
 
     def history(self, epoch: int, world_size: int) -> str:
-        """Return a digest of whatever this epoch's draws inherit from earlier epochs."""
+        """Return a hash of where earlier epochs stopped in each class, to check when resuming."""
         return ""
 
     def review(self, allocation: Allocation) -> dict[str, str]:

@@ -18,7 +18,7 @@ from shardify._native.kernels import kernel
 
 
 class Piece(NamedTuple):
-    """Some bytes of each record. For record `i`, `sizes[i]` bytes at `starts[i]` of `buffer`."""
+    """One piece of every record. Record `i`'s is `buffer[starts[i] : starts[i] + sizes[i]]`."""
 
     buffer: np.ndarray
     starts: np.ndarray
