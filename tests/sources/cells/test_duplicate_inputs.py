@@ -11,7 +11,7 @@ from shardify._sources.cells.formats.mtx import MtxMatrix
 from shardify._sources.discover import discover
 from shardify._sources.options import ReadOptions
 
-# Most filtered matrices here lack some of the run's 40 cells, which one test checks the warning for.
+# Most filtered matrices here lack some of the run's 40 cells. One test checks that warning.
 pytestmark = pytest.mark.filterwarnings(
     "error::shardify.ShardifyWarning", "ignore:Some barcodes have as many genes"
 )
