@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardify._collate.tokens.collator import Tokens
     from shardify._convert import convert, preview
     from shardify._core.errors import DamageError, InputError, ShardifyError, ShardifyWarning
+    from shardify._core.location import RemoteError
     from shardify._load import wds_loader
     from shardify._loading.loader import Loader
     from shardify._loading.per_sample import unit_scale
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from shardify._sources.base import Source, Workspace
     from shardify._stats.variable_genes import HighlyVariable
     from shardify._store.codec.packed import unpack
-    from shardify._store.remote.location import RemoteError
     from shardify._store.shard_set import ShardSet, open_shards
 
 # Each module, and the public names that it defines, separated by spaces.
@@ -60,7 +60,7 @@ _HOMES = {
     "_stats.variable_genes": "HighlyVariable",
     "_sources.base": "Source Workspace",
     "_store.codec.packed": "unpack",
-    "_store.remote.location": "RemoteError",
+    "_core.location": "RemoteError",
     "_store.shard_set": "ShardSet open_shards",
 }
 
