@@ -1,0 +1,124 @@
+"""The tables beside parquet files of cells: the genes, and scTab's names for integer labels."""
+
+import threading
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from shardify._core.errors import InputError, listing
+from shardify._core.urls import as_path
+from shardify._schema.genes import stable_ids
+from shardify._sources.base import Genes
+from shardify._sources.cells.containers import text_index
+from shardify._sources.cells.gene_names import id_column
+from shardify._sources.read_errors import Unusable, reading
+from shardify._tables.user_tables import find_column, read_table
+
+LOOKUPS = "categorical_lookup"
+_GENE_TABLES = ("gene_metadata.parquet", "var.parquet", "genes.parquet")
+_NUMBER_COLUMNS = ("token_id", "gene_token_id")
+_HEADERS = ("ensembl_id", "gene_id", "gene_ids", "gene", "genes", "gene_name", "gene_symbol")
+_MAX_GENE_NUMBER = 1 << 27
+_ROW_NAMES = "column 1"
+"""What `read_table` calls an index that has no name."""
+
+_loading = threading.Lock()
+
+
+def is_side_table(file: Path, root: Path) -> bool:
+    """Whether a file under `root` is one that atlases keep beside their cells."""
+    above = file.relative_to(root).parts[:-1]
+    return file.name in _GENE_TABLES or "metadata" in above or LOOKUPS in above
+
+
+def find_gene_table(folder: Path, root: Path) -> Path | None:
+    """The nearest gene table, from `folder` up to the folder that holds `root`."""
+    places = [folder, *folder.parents][: len(folder.parts) - len(root.parts) + 2]
+    names = [*_GENE_TABLES, *(f"metadata/{name}" for name in _GENE_TABLES)]
+    return next((p / name for p in places for name in names if (p / name).is_file()), None)
+
+
+class ParquetGenes:
+    """A gene table. One object serves all the files that use the table.
+
+    Attributes:
+        columns: The row of `var` for each gene number, or -1. The last entry is always -1.
+        numbering: Where the numbers come from, for messages.
+        described: The `Genes` that sources have made of it, by what those depend on.
+    """
+
+    def __init__(self, path: str, indices: str | None) -> None:
+        self.path = path
+        self.described: dict[tuple[object, ...], Genes] = {}
+        table = read_table(as_path(path), expect=(*_HEADERS, *_NUMBER_COLUMNS))
+        if 0 in table.columns:
+            # The first row has no usual name. A bare list or a features.tsv has no header at all.
+            first = text_index(table.iloc[0])
+            if len(first) > 1 and not stable_ids(first).any():
+                table = read_table(as_path(path), header=True)
+            else:
+                table = table.rename(columns={0: _ROW_NAMES, 1: "gene_symbols"}).rename(columns=str)
+        if not len(table):
+            raise Unusable("lists no genes. Give the table of genes with --var.")
+
+        numbers, self.numbering = np.arange(len(table)), "its rows are numbered from 0"
+        named = indices and find_column(table, (*_NUMBER_COLUMNS, indices), path, required=False)
+        if named and (named in _NUMBER_COLUMNS or text_index(table[named]).str.isdecimal().all()):
+            numbers, self.numbering = _gene_numbers(table.pop(named)), f"numbers from {named!r}"
+        self.columns = np.full(numbers.max() + 2, -1, np.int32)
+        self.columns[numbers] = np.arange(len(numbers))
+        self.var = _indexed_by_gene(table)
+
+
+def load_genes(path: str, indices: str | None) -> ParquetGenes:
+    """The gene table at `path`, which is read again only if it has changed."""
+    with reading(path), _loading:
+        stat = as_path(path).stat()
+        return _load_genes(path, indices, stat.st_size, stat.st_mtime_ns)
+
+
+@lru_cache(maxsize=4)
+def _load_genes(path: str, indices: str | None, *_version: int) -> ParquetGenes:
+    return ParquetGenes(path, indices)
+
+
+def _gene_numbers(column: pd.Series) -> np.ndarray:
+    numbers = pd.to_numeric(column, errors="coerce").astype(float)
+    if (bad := ~numbers.between(0, _MAX_GENE_NUMBER) | (numbers % 1 != 0)).any():
+        raise Unusable(
+            f"has {listing(column[bad].tolist(), 3)} in {column.name!r}. Give each gene a whole "
+            f"number from 0 to {_MAX_GENE_NUMBER:,}."
+        )
+    if (repeated := numbers.duplicated()).any():
+        raise Unusable(
+            f"repeats {listing(column[repeated].tolist(), 3)} in {column.name!r}. Give each gene "
+            "a number of its own."
+        )
+    return numbers.to_numpy(np.int64)
+
+
+def _indexed_by_gene(table: pd.DataFrame) -> pd.DataFrame:
+    """Index the table by its row names, its usual column of ids, or its first column of text."""
+    table = table.set_axis(text_index(np.arange(len(table))))
+    texts = [name for name in table if not text_index(table[name][:100]).str.isdecimal().all()]
+    name = _ROW_NAMES if _ROW_NAMES in texts else id_column(table, None) or next(iter(texts), None)
+    if name is None:
+        return table
+    return table.set_axis(text_index(table.pop(name), None if name == _ROW_NAMES else name))
+
+
+def named_labels(codes: pd.Series, path: str) -> pd.Categorical:
+    """Replace integers by their names in a table of scTab. As in pandas, -1 means missing."""
+    with reading(path):
+        table = read_table(as_path(path))
+        names = table[find_column(table, ("label", table.columns[-1]), path)]
+        known = table.index if table.shape[1] == 1 else pd.Index(table.iloc[:, 0])
+        rows = known.get_indexer(codes)
+    if len(unknown := codes[(rows < 0) & (codes.fillna(-1) != -1)].unique()):
+        raise InputError(
+            f"{path} has no name for {listing(unknown.tolist(), 3)}, which cells have in "
+            f"{codes.name!r}. Download the table that belongs to these cells."
+        )
+    return pd.Categorical(names).take(rows, allow_fill=True)
