@@ -72,7 +72,7 @@ def test_examples_run(page, template, tmp_path, monkeypatch, request):
             exec(compile(code, str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text())
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
