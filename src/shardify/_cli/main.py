@@ -16,6 +16,7 @@ from shardify._cli import converting, reviewing
 from shardify._cli.common import format_groups
 from shardify._core.errors import ShardifyError
 from shardify._core.system_errors import TemporaryError, permission_message, raise_if_temporary
+from shardify._core.urls import remote_access
 
 _EXAMPLES = """\b
 Examples:
@@ -70,7 +71,8 @@ def main(args: Sequence[str] | None = None) -> None:
         # Class names may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        cli.main(args, "shardify", standalone_mode=False)
+        with remote_access(None):
+            cli.main(args, "shardify", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -1,6 +1,7 @@
 """The commands that only read a shard set: inspect, verify, export, report and bench."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from shardify._cli.common import (
     quiet_option,
     typed_options,
 )
-from shardify._core.errors import InputError
+from shardify._core.errors import InputError, ShardifyError
 from shardify._core.options import flag_of
 from shardify._core.units import counted
 
@@ -55,6 +56,23 @@ def _checked_path(name: str, overwrite: bool, shards: "ShardSet") -> Path:
     return path
 
 
+def _is_input_url(text: str) -> bool:
+    """Whether a URL names inputs. It is taken for a shard set unless the server shows otherwise."""
+    from shardify._core.urls import is_url
+    from shardify._sources.folders import is_output
+    from shardify._sources.paths import expand
+
+    if not is_url(text):
+        return False
+    if re.search(r"[*{]|\.(h5ad|h5|gz|parquet)$", text.partition("?")[0]):
+        return True
+    try:
+        path = expand(text)[0]
+        return path.is_file() or not is_output(path, {below.name for below in path.iterdir()})
+    except ShardifyError:
+        return False  # A shard set needs no right to list, and a chained URL is never an input.
+
+
 @click.command(
     cls=GroupedCommand, short_help="Show a shard set, or what converting inputs would do."
 )
@@ -66,7 +84,7 @@ def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
     from shardify._review.summary import as_text, summarize
     from shardify._store.shard_set import catalog_of, is_shard_set, open_shards
 
-    if len(paths) > 1 or not is_shard_set(paths[0]):
+    if len(paths) > 1 or not is_shard_set(paths[0]) or _is_input_url(paths[0]):
         from shardify._convert import preview
 
         with print_messages():

@@ -26,8 +26,8 @@ from shardify._core.servers import RemoteEntry, Server
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/?#]*)(.*)", re.DOTALL)
 _BLOCK = 1 << 16
-_MAX_READ_AHEAD = 64
-_KEPT_BLOCKS = 1024
+_MAX_READ_AHEAD, _MAX_REQUEST, _KEPT_BLOCKS = 64, 256, 1024
+"""In blocks: 4 MiB, 16 MiB and 64 MiB."""
 
 
 @dataclass(eq=False)
@@ -235,13 +235,12 @@ class _RangeFile(io.RawIOBase):
     """A remote file that is read by ranges.
 
     Small reads go through a cache of blocks, since an input is opened many times for its metadata.
-    While they follow one another, each request fetches twice as much as the last.
+    A request reads as far ahead as the cache reaches back, so a sequential reader makes few.
     """
 
     def __init__(self, path: UrlPath, entry: RemoteEntry) -> None:
         self.name, self._key, self._entry, self._position = str(path), path.key, entry, 0
         self._server, self._access = path.server, _access(path.host)
-        self._run_lengths: dict[int, int] = {}  # By the block that follows each fetched run.
 
     def readable(self) -> bool:
         return True
@@ -275,11 +274,11 @@ class _RangeFile(io.RawIOBase):
             if block := blocks.pop((file, number), None):
                 blocks[file, number] = block
                 return memoryview(block)
-        ahead = min(2 * self._run_lengths.pop(number, 0), _MAX_READ_AHEAD)
-        count = min(max(needed, ahead), 4 * _MAX_READ_AHEAD)
+            behind = (n for n in range(_MAX_READ_AHEAD) if (file, number - n - 1) not in blocks)
+            count = min(max(needed, next(behind, _MAX_READ_AHEAD)), _MAX_REQUEST)
+            count = next((n for n in range(1, count) if (file, number + n) in blocks), count)
         stop = min((number + count) * _BLOCK, self._entry.size)
         data = self._server.read(self._key, number * _BLOCK, stop)
-        self._run_lengths[number + count] = count
         # A large read is not repeated, so only its last block, where the next one starts, is kept.
         first_kept = count - 1 if count > _MAX_READ_AHEAD else 0
         with self._access.lock:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardify._core.urls import UrlPath, as_path
+from shardify._core.urls import UrlPath, as_path, is_url
 from shardify._sources.base import Source
 from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
@@ -49,8 +49,8 @@ def of_source(source: Source) -> str:
     """Return the four hashes of a `_SourceFingerprint`, joined by colons."""
     sizes, inodes, ctimes = (hashlib.sha256() for _ in range(3))
     for path in files_read(source):
-        if isinstance(path, UrlPath):
-            sizes.update(json.dumps([str(path), path.entry]).encode())
+        if is_url(os.fspath(path)) and isinstance(url := as_path(path), UrlPath):
+            sizes.update(json.dumps([str(url), url.entry]).encode())
             continue
         try:
             stat = os.stat(path)  # noqa: PTH116 (pathlib costs more than the stat)

@@ -13,7 +13,7 @@ from shardify._core.errors import require
 from shardify._core.urls import UrlPath, as_path
 from shardify._sources.hdf5.guard import probe_file
 from shardify._sources.hdf5.gzip_file import SeekableGzip, is_gzipped
-from shardify._sources.read_errors import reading
+from shardify._sources.read_errors import Unusable, reading
 
 _COLLECTIONS_PER_FULL = 100
 _remote_lock = threading.Lock()
@@ -102,12 +102,26 @@ def files_behind(node: h5py.Dataset | h5py.Group) -> set[str]:
     return {str(file.absolute()), *(str(path) for path in paths if path.is_file())}
 
 
+def _refuse_links(file: h5py.File, keys: Iterable[str]) -> None:
+    """HDF5 would look for the other file on this machine, and might read zeros in its place."""
+    for key in keys:
+        names = ["/".join(key.split("/")[:depth]) for depth in range(1, key.count("/") + 2)]
+        for name in names:  # The list grows by the children of the node at `key`.
+            is_link = isinstance(file.get(name, getlink=True), h5py.ExternalLink)
+            node = None if is_link else file.get(name)
+            if is_link or (isinstance(node, h5py.Dataset) and (node.external or node.is_virtual)):
+                raise Unusable(f"keeps {name} in another file. Download them both, side by side.")
+            if name == key and isinstance(node, h5py.Group):
+                names += [f"{key}/{child}" for child in node]
+
+
 def linked_files(path: str, keys: Iterable[str]) -> list[str]:
     """The files other than `path` that hold the nodes at `keys`, or the children of those nodes."""
-    if isinstance(as_path(path), UrlPath):
-        return []
     found: set[str] = set()
     with open_checked(path) as file:
+        if isinstance(as_path(path), UrlPath):
+            _refuse_links(file, keys)
+            return []
         for node in (file[key] for key in keys if key in file):
             children = node.values() if isinstance(node, h5py.Group) else ()
             found.update(*(files_behind(one) for one in (node, *children) if one is not None))

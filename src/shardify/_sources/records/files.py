@@ -15,6 +15,7 @@ from pyarrow import feather
 from shardify._core.atomic import temporary_for
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import by_number, counted
+from shardify._core.urls import as_path, is_url
 from shardify._schema.fields import Field
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
@@ -53,7 +54,7 @@ class FilesSource(PathSource):
         return [Field(name, "bytes", extensions=tuple(self.extensions))]
 
     def obs(self) -> pd.DataFrame:
-        obs = list_files(Path(self.path)).obs
+        obs = list_files(as_path(self.path)).obs
         if len(obs) != self.listed:
             raise InputError(f"{self.path} changed while it was being read. Run again.")
         return obs[~pd.RangeIndex(len(obs)).isin(self.skipped)]
@@ -81,7 +82,7 @@ class FilesSource(PathSource):
     def content(self, written: str) -> bytes:
         """Return the bytes of a file, given its path as the list writes it."""
         try:
-            return Path(locate(self.root, written) or Path(self.root, written)).read_bytes()
+            return as_path(locate(self.root, written) or Path(self.root, written)).read_bytes()
         except OSError as error:
             raise InputError(
                 f"{error.filename or written}, of {self.title}, can no longer be read: "
@@ -90,12 +91,12 @@ class FilesSource(PathSource):
 
     def sample_files(self) -> list[str]:
         """List the input again, and return the paths of the files that exist."""
-        located = (locate(self.root, name) for name in list_files(Path(self.path)).obs.index)
+        located = (locate(self.root, name) for name in list_files(as_path(self.path)).obs.index)
         return [file for file in located if file]
 
     def without(self, names: Collection[str], nbytes: int) -> "FilesSource":
         """Return a copy that skips the named samples, which take `nbytes` in all."""
-        rows = np.flatnonzero(list_files(Path(self.path)).obs.index.isin(names)).tolist()
+        rows = np.flatnonzero(list_files(as_path(self.path)).obs.index.isin(names)).tolist()
         return replace(self, skipped=sorted({*self.skipped, *rows}), size=self.size - nbytes)
 
     def default_label(self) -> tuple[str, ...]:
@@ -133,7 +134,7 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> li
         bad(path, error)
         return []
     for row in skipped:
-        file = Path(root, written[row])
+        file = as_path(root) / written[row]
         bad(file, InputError(f"{file}, named in {path}, is missing or unreadable."))
     kept = {name: size for name, size in zip(written, sizes, strict=True) if size is not None}
     extensions = Counter(map(_extension, kept))
@@ -174,10 +175,12 @@ def _root(path: Path, written: list[str], options: ReadOptions) -> str:
             warn(f"--root is for lists and tables, and has no effect on the folder {path}.")
         return str(path.absolute())
     if options.root:
-        if not Path(options.root).is_dir():
+        if not as_path(options.root).is_dir():
             raise InputError(f"--root {options.root} is not a folder.")
-        return str(Path(options.root).absolute())
+        return str(as_path(options.root).absolute())
     own, here = str(path.absolute().parent), str(Path.cwd())
+    if is_url(own):
+        return own
     pairs = [(locate(own, name), locate(here, name)) for name in written[:100]]
     if not any(in_own for in_own, _ in pairs) and any(in_here for _, in_here in pairs):
         note(f"The paths in {path} start at the current folder.")
@@ -192,7 +195,8 @@ def _root(path: Path, written: list[str], options: ReadOptions) -> str:
 
 def _size_if_readable(root: str, written: str) -> int | None:
     file = locate(root, written)
-    return Path(file).stat().st_size if file and os.access(file, os.R_OK) else None
+    is_readable = file and (is_url(file) or os.access(file, os.R_OK))
+    return as_path(file).stat().st_size if file and is_readable else None
 
 
 def _missing_files_error(path: Path, root: str, missing: list[str], listed: int) -> InputError:

@@ -19,6 +19,7 @@ from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.options import pairs
 from shardify._core.system_errors import raise_if_temporary
 from shardify._core.units import by_number, counted
+from shardify._core.urls import as_path
 from shardify._schema.fields import Field, merge_fields
 from shardify._sources import folders
 from shardify._sources.base import Block, Source, Workspace
@@ -103,7 +104,7 @@ class SessionSource(PathSource):
         return ("session",)
 
     def files(self) -> list[Path]:
-        return [Path(path) for path in (self.path, *self.joins.values()) if path]
+        return [as_path(path) for path in (self.path, *self.joins.values()) if path]
 
     def nbytes(self) -> int:
         return self.size
@@ -160,7 +161,7 @@ def review(sources: Sequence[Source]) -> None:
         if len(lacking) == len(own):
             raise InputError(
                 f"--join {signal}: no session has that file. Its path starts at each session's "
-                f"folder, such as {Path(own[0].path).parent}, and may hold a *."
+                f"folder, such as {as_path(own[0].path).parent}, and may hold a *."
             )
         if lacking:
             count, have = len(lacking), by_number(len(lacking), "has", "have")

@@ -4,7 +4,6 @@ import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -12,6 +11,7 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.units import counted
+from shardify._core.urls import as_path
 from shardify._sources.hdf5.files import load_filters, open_checked
 from shardify._sources.records.npy import open_npz
 
@@ -70,7 +70,7 @@ def open_joined(
 ) -> Iterator[Trials]:
     """Yield the signal in a file of --join, which is HDF5, npz or a pickle."""
     try:
-        with Path(path).open("rb") as stream:
+        with as_path(path).open("rb") as stream:
             is_zip = stream.read(2) == b"PK"
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
@@ -96,7 +96,7 @@ def _unpickle(path: str, allowed: bool) -> Any:
             "pass --allow-pickle if you trust it."
         )
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             return pickle.load(file)
     except Exception as error:  # A pickle may raise anything.
         raise InputError(f"{path} is not a readable pickle ({error!r}). Replace it.") from None
