@@ -18,7 +18,7 @@ from shardify._sources import folders
 from shardify._sources.records.common import constant, numbers_if_exact
 from shardify._tables.numbers import with_numbers
 from shardify._tables.text import normalize, read_lines
-from shardify._tables.user_tables import find_column, fold, is_parquet, read_table
+from shardify._tables.user_tables import find_column, is_parquet, read_table
 
 IMAGES = frozenset("avif bmp gif heic jp2 jpeg jpg pbm pgm png ppm tif tiff webp".split())  # noqa: SIM905
 AUDIO = frozenset("aac aif aiff flac m4a mp3 ogg opus sox wav wma".split())  # noqa: SIM905
@@ -73,13 +73,6 @@ def list_files(path: Path) -> Listing:
         found.obs["split"] = constant(split, len(found.obs))
         return found._replace(split="split")
     return found
-
-
-def names_files(table: pd.DataFrame) -> bool:
-    """Whether these first rows are of a list of files. One name throughout is the rows' origin."""
-    columns = [name for name in table if fold(name) in _PATHS + _LOOSE_PATHS]
-    columns += filter(None, [_path_column(table)])
-    return any(table[name].astype(str).nunique() >= min(2, len(table)) for name in columns)
 
 
 def locate(root: str, written: str) -> str | None:

@@ -31,7 +31,7 @@ from shardify._sources.cells.formats.parquet_lists import (
 from shardify._sources.cells.source import CellSource
 from shardify._sources.options import ReadOptions
 from shardify._sources.read_errors import Unusable, reading
-from shardify._sources.records import file_lists, files
+from shardify._sources.records import files
 from shardify._sources.records.common import constant
 
 _SUFFIXES = (".parquet", ".pq")
@@ -153,10 +153,10 @@ def recognises(path: Path) -> bool:
         # A few parquet files among images, say, do not make a folder of cells.
         if not folders.is_mostly(path, _SUFFIXES) and files.recognises(path):
             return False
-        return any(map(_may_hold_cells, _parquet_files(path)))
+        return any(map(_has_lists, _parquet_files(path)))
     if not path.name.lower().endswith(_SUFFIXES):
         return False
-    return _may_hold_cells(path) or _is_table_of_an_atlas(path)
+    return _has_lists(path) or _is_table_of_an_atlas(path)
 
 
 def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> list[Source]:
@@ -167,7 +167,7 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> li
         root, found = path, [f for f in _parquet_files(path) if f != var and _has_lists(f)]
         if not found:
             raise InputError(f"{path} holds no parquet file with lists of values. Check the path.")
-    elif path == var or (_is_table_of_an_atlas(path) and not _has_lists(path)):
+    elif path == var or _is_table_of_an_atlas(path):
         note(f"Passing over {path}, which is a table without cells.")
         return []
     else:
@@ -244,8 +244,8 @@ def _choose_columns(schema: pa.Schema, options: ReadOptions) -> tuple[str, str |
     counts = options.counts or next((name for name, _ in _LAYOUTS if name in lists), None)
     if counts is None:
         raise Unusable(
-            "has the columns of no known atlas. Name its list of values with --counts, and any "
-            f"list of gene numbers with --indices. {suggest(X, lists)}"
+            "is not in a layout that shardify knows. Name the cells' values with --counts, and any "
+            f"gene numbers with --indices. Columns of lists: {listing(lists) or 'none'}."
         )
     indices = options.indices or next((name for _, name in _LAYOUTS if name in lists), None)
     for name in filter(None, (counts, indices)):
@@ -266,31 +266,20 @@ def _parquet_files(folder: Path) -> Iterator[Path]:
 
 def _is_table_of_an_atlas(path: Path) -> bool:
     """Whether a file, which a pattern may have matched, is one of the tables beside the cells."""
-    return parquet_tables.is_side_table(path, path.parent.parent) and bool(
-        parquet_tables.find_gene_table(path.parent, path.parent)
-    )
+    genes = parquet_tables.find_gene_table(path.parent, path.parent)
+    if genes is None:
+        return False
+    atlas = genes.parent.parent if genes.parent.name == "metadata" else genes.parent
+    return parquet_tables.is_side_table(path, atlas)
 
 
 def _has_lists(path: Path) -> bool:
-    """True also for a damaged file, so that opening it reports the damage."""
+    """Whether a file has lists of numbers, which a list of files does not.
+
+    A damaged file counts too, so that opening it reports the damage.
+    """
     try:
         with reading(str(path)), _open_file(path) as file:
             return bool(list_columns(file.schema_arrow))
     except InputError:
         return True
-
-
-def _may_hold_cells(path: Path) -> bool:
-    """Whether a file has lists of numbers, and is not a list of files with embeddings."""
-    try:
-        with reading(str(path)), _open_file(path) as file:
-            lists = list_columns(file.schema_arrow).keys()
-            if not lists or any(lists >= set(layout) for layout in _LAYOUTS):
-                return bool(lists)
-            others = [name for name in file.schema_arrow.names if name not in lists]
-            head = next(file.iter_batches(100, columns=others), None)
-            return head is None or not file_lists.names_files(head.to_pandas(ignore_metadata=True))
-    except InputError:
-        # Text that is named .parquet may still be a list of files.
-        with reading(str(path)), path.open("rb") as stream:
-            return stream.read(4) in (b"PAR1", b"")
