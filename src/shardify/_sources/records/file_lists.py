@@ -14,6 +14,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, listing
 from shardify._core.units import counted
+from shardify._core.urls import as_path, is_url
 from shardify._sources import folders
 from shardify._sources.records.common import constant, numbers_if_exact
 from shardify._tables.numbers import with_numbers
@@ -77,6 +78,9 @@ def list_files(path: Path) -> Listing:
 
 def locate(root: str, written: str) -> str | None:
     """Find a listed file, even if another system spelled its slashes or accents differently."""
+    if is_url(root):
+        url = as_path(root) / written.lstrip("/")
+        return str(url) if url.is_file() else None
     exact = os.path.join(root, written)  # noqa: PTH118 (pathlib costs more than the stat)
     if os.path.isfile(exact):  # noqa: PTH113
         return exact
