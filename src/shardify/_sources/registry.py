@@ -109,6 +109,9 @@ _ENTRIES = (
     ModuleFormat("sessions", ("join", "allow_pickle"), "records.sessions", side_files=(".npz",)),
     ModuleFormat("npz", ("lengths",), "records.npz"),
     ModuleFormat("webdataset", (), "records.tars", stores_bytes=True),
+    ModuleFormat(
+        "parquet", (*_MATRIX, "indices", "var"), "cells.formats.parquet", only_if_alone=True
+    ),
     ModuleFormat("files", ("root",), "records.files", stores_bytes=True, takes_any_file=True),
 )
 FORMATS: dict[str, Format] = {entry.name: entry for entry in _ENTRIES}
