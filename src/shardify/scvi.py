@@ -43,7 +43,7 @@ class _AsScvi:
         covariate = self.batches[batch["index"].numpy()].astype(np.int64)
         batch["X"] = batch.pop(MATRIX)
         batch["batch"] = torch.from_numpy(covariate)[:, None]
-        # The remainder turns the label -1 into the last code, which is named "unknown".
+        # The modulo turns the label -1 into the last code, which is named "unknown".
         batch["labels"] = (batch.pop("label") % self.n_labels)[:, None]
         return batch
 
@@ -113,7 +113,7 @@ class ScviDataModule(ShardDataModule):
     def inference_dataloader(self) -> Any:
         """Return every cell in the order of `shards.obs`, for a model's `dataloader=` argument.
 
-        A `where` among the common options leaves cells out here too.
+        A `where=` given to the constructor filters these cells too.
         """
         return self._loader("predict", {}, rank=0, world_size=1)
 
@@ -124,7 +124,7 @@ class ScviDataModule(ShardDataModule):
         labels_key = " | ".join(catalog_of(self.shards).manifest.label) or None
         return {
             "scvi_version": _VERSION,
-            # Under "setup_datamodule" a model cannot be saved by scvi-tools' own checkpoints.
+            # Not "setup_datamodule": with that name, scvi-tools' checkpoints cannot save the model.
             "setup_method_name": "setup_anndata",
             "setup_args": {
                 "layer": None,

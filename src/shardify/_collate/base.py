@@ -34,7 +34,7 @@ class ShardSetInfo:
         values: Whether the sparse values are `counts` or `other`. None without a sparse field.
         n_genes: The number of stored columns in a sparse row.
         genes: The stored columns to deliver, as int64 in the order wanted. None for all.
-        panels: A bool matrix of panels by stored columns: the genes that each panel measured.
+        panels: A bool matrix, `[panel, stored column]`: True where the panel measured the gene.
         schema: Returns the schema, with `var` and the encoders. It reads files.
         statistics: Returns the genes' statistics, and computes them if they are not stored.
     """

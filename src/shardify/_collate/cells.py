@@ -103,7 +103,7 @@ class MatrixCollator(CellCollator):
 
     @abstractmethod
     def _builder(self, info: ShardSetInfo) -> tuple[Builder, int]:
-        """Return the builder of a matrix, and a row's bytes in it beyond the decoded row."""
+        """Return the matrix builder, and the extra bytes a row needs beyond its decoded size."""
 
     def bind(self, info: ShardSetInfo) -> Collation:
         other_fields = bind_arrays(info)
@@ -124,7 +124,7 @@ class MatrixCollator(CellCollator):
             batch = {name: build(samples.sparse(name), depths, samples) for name in names}
             if panels is not None:
                 mask = samples.empty((len(samples), panels.shape[1]), np.bool_)
-                # The default mode would fill a temporary array and copy it.
+                # Nothing is clipped: mode="clip" only stops `take` from using a temporary array.
                 batch["measured"] = panels.take(samples.panels(), axis=0, out=mask, mode="clip")
             return batch | other_fields(samples)
 
@@ -154,9 +154,10 @@ class MatrixCollator(CellCollator):
 
 
 def batch_columns_of(info: ShardSetInfo) -> tuple[np.ndarray | None, int]:
-    """Return each stored column's int32 column in a batch, or -1, and the batch's width.
+    """Return an int32 map from stored columns to batch columns, and the batch's width.
 
-    The array is None if `genes=` was not given, so that batches have the stored columns.
+    A column that is not loaded maps to -1. Without `genes=` the map is None, and batches have the
+    stored columns.
     """
     if info.genes is None:
         return None, info.n_genes

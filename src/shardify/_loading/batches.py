@@ -1,4 +1,4 @@
-"""Making batches from the samples that have been read. The read stage's batch tasks run this."""
+"""Making batches from the samples that have been read. This runs on the loader's threads."""
 
 import threading
 import warnings
@@ -47,7 +47,7 @@ class BatchMaker:
         self._collations = {info.fields: self.collator.bind(info)}
         columns = list(dict.fromkeys([*options.obs, *self.collation().needs_obs]))
         self.obs = read_obs(columns) if columns else {}
-        # Keep idle blocks for long: freeing and reallocating them fragments the heap.
+        # Keep unused memory blocks a long time: freeing and reallocating them fragments the heap.
         self.pool = BufferPool(max_idle=4096)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def _widened(values: np.ndarray) -> np.ndarray:
 
 @cache
 def _silence_beta_notice() -> None:
-    """Use up torch's once-per-process notice that CSR is in beta, which users cannot act on."""
+    """Trigger torch's once-per-process "CSR is in beta" warning silently, so users never see it."""
     with warnings.catch_warnings(action="ignore"):
         _as_tensor(SparseRows(np.zeros(1, np.int32), np.zeros(0, np.int32), np.zeros(0), 1))
 

@@ -127,7 +127,7 @@ def prefetch(builder: Any, address: Any) -> None:
     line = pointer(builder, address, I8)
     kind = ir.FunctionType(ir.VoidType(), [line.type, I32, I32, I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [line.type], kind)
-    builder.call(function, [line, I32(0), I32(3), I32(1)])  # For reading, to keep, as data.
+    builder.call(function, [line, I32(0), I32(3), I32(1)])  # Read, high locality, data cache.
 
 
 @int64_intrinsic(types.int64)

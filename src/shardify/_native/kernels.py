@@ -31,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Casts for use in kernels, typed as Any because their results are plain integers there.
 # - `array[u64(i)]` skips numba's check for a negative index. Unsigned plus signed gives signed.
-# - `callee(i64(4))` avoids compiling the callee once more, just for the constant 4.
+# - `callee(i64(4))` stops numba from compiling a separate callee for the literal 4.
 i64: Any = np.int64
 u64: Any = np.uint64
 
@@ -62,7 +62,7 @@ def kernel(function: F) -> F:
 
 
 def kernel_holding_gil(function: F) -> F:
-    """Compile a function that is so short that regaining the GIL would take longer than it does."""
+    """Compile a function that keeps the GIL, for work that is quicker than reacquiring it."""
     return _compile(function, _OPTIONS | {"nogil": False})
 
 

@@ -33,7 +33,7 @@ class Checkpoint:
     parts: int
     progress: Progress
     fixed_rounding: bool = False
-    """Whether the run goes on from a state that needs `Plan.with_fixed_rounding`."""
+    """Whether to resume with the old `MaxRepeats` rounding, which favours the same classes."""
 
 
 class Cursor:
@@ -65,7 +65,7 @@ class Cursor:
         self._next: Checkpoint | None = self._current
         # A state that was loaded, until a batch is delivered.
         self._loaded: Checkpoint | None = None
-        # Whether `set_epoch` asked for that state's epoch, which then holds even if it is over.
+        # Whether `set_epoch` named the loaded state's epoch. If so, stay in it even if it is over.
         self._stay_in_epoch = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class Cursor:
         state = {
             "version": STATE_VERSION,
             "epoch": progress.epoch,
-            # The segments. Released states have this key, so it cannot be renamed.
+            # `Progress.segments`. Earlier releases saved them as "stints", so the key must stay.
             "stints": [list(segment) for segment in progress.segments],
             "parts": self._parts[: self._current.parts],
             "plan": plan.identity(progress.epoch),
@@ -170,7 +170,7 @@ class Cursor:
             )
         checkpoint = Checkpoint(len(parts), progress)
         unbiased = self.plan(checkpoint)
-        # A state from before `MaxRepeats` was unbiased must go on in its own order.
+        # A state without "rounding" predates unbiased `MaxRepeats`, so keep its old batch order.
         if _may_limit_repeats(unbiased) and "rounding" not in state:
             checkpoint = replace(checkpoint, fixed_rounding=True)
         plan = self.plan(checkpoint)

@@ -122,7 +122,8 @@ def _add_clipped(
 ) -> None:
     """Clip each value to its limit, and add `(value - mean)² - mean²` to `excess`.
 
-    That term is 0 for a zero, so only stored values are visited. `standardised` adds the rest.
+    That term is 0 for a zero, so only stored values are visited. `standardised` adds back the
+    `mean²` of every measured cell.
     """
     for cell in range(len(groups)):
         group = groups[cell]
@@ -143,7 +144,7 @@ class _Moments:
         self.cells = np.zeros((n_groups, len(panels)), np.int64)  # Counted by group and panel.
         self.expressing = np.zeros(panels.shape[1], np.int64)
         self.sums, self.squares, self.excess = np.zeros((3, n_groups, panels.shape[1]))
-        # Each array may have 10^8 entries, so `fit` writes its results over the first two.
+        # To save memory (up to 10^8 entries each), `fit` overwrites `sums` and `squares`.
         self.means, self.limits = self.sums, self.squares
 
     def add(self, cells: CellBlock) -> None:
@@ -222,7 +223,10 @@ def _genes_by_organism(var: pd.DataFrame) -> list[np.ndarray]:
 
 
 def _feature_totals(cells: CellBlock) -> np.ndarray:
-    """Return the totals of cells without genes, which earlier releases recorded too low."""
+    """Return each cell's total in a shard set that has no genes, such as one of peaks.
+
+    Earlier releases recorded these too low, so take the row's own sum where that is larger.
+    """
     indptr, _, values = cells.rows[:3]
     sums = np.append(0, values[indptr[0] : indptr[-1]].cumsum(dtype=np.float64))
     return np.maximum(cells.totals, np.diff(sums[indptr - indptr[0]]))

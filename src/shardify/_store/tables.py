@@ -35,7 +35,7 @@ _PARSE_ERRORS = (
 
 @contextlib.contextmanager
 def _open_checked(catalog: Catalog, stored: StoredFile) -> Iterator[IO[bytes]]:
-    """Open a file that has passed its checksum. A parser's error in the block becomes damage."""
+    """Verify a file's checksum and open it. Parse errors in the `with` body report it damaged."""
     storage = catalog.storage
 
     def download() -> None:
@@ -77,7 +77,7 @@ def _read_table(
 
 
 def read_obs(catalog: Catalog, columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """Read all of obs, or only some columns without the samples' names. Text stays Arrow-backed."""
+    """Read obs. With `columns`, read only those and omit the index. Text stays Arrow-backed."""
     frames, known = [], dict[str, None]()
     for part in catalog.manifest.parts:
         with _open_checked(catalog, part.files[OBS]) as stream:

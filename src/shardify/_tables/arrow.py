@@ -60,7 +60,7 @@ def layout_of(column: pd.Series) -> Layout:
 
 
 def _is_utf8(text: pd.Series) -> bool:
-    """Return False if Arrow refuses the text, as it does file names that were not UTF-8."""
+    """Return whether Arrow can encode the text. It cannot encode non-UTF-8 file names."""
     try:
         for start in range(0, len(text), _CHECK_ROWS):
             piece = text.iloc[start : start + _CHECK_ROWS].to_numpy(object)

@@ -28,7 +28,7 @@ _OPERATORS = {
 
 
 class Synonyms(Protocol):
-    """What is needed here of a column's `Encoder`: which values a name or an ontology id means."""
+    """The part of a column's `Encoder` that finds values by their name or ontology id."""
 
     @property
     def values(self) -> Sequence[str]: ...
@@ -141,7 +141,10 @@ class ComparedColumn:
         return np.append(results.astype(bool), missing)[self.codes]
 
     def _values_meant(self, literal: str, present: set[str]) -> list[str]:
-        """Return the literal itself, or else the values whose name or ontology id it is."""
+        """Return the column's values that a literal refers to, directly or by name or ontology id.
+
+        A literal that matches nothing is added to `typos` and returned unchanged.
+        """
         if literal not in present:
             if self.synonyms and (codes := self.synonyms.matches(literal)):
                 return [self.synonyms.values[code] for code in codes]

@@ -56,13 +56,13 @@ class Tokens(CellCollator):
     Attributes:
         k: How many expressed genes to keep. None keeps all, and pads to the batch's longest.
         select: Keep the `top` k, or a `random` k.
-        ties: Which of the genes that tie at the cut stay: the first `stored`, or `random` ones.
+        ties: Among genes tied for the k-th place, keep the first `stored`, or `random` ones.
         medians: Rank by count over the gene's non-zero median, and drop genes that have none.
             A mapping from ids or symbols, or True for those of the training split. For a fold,
             pass `shards.gene_statistics(where=...)["nonzero_median"]`.
         zeros: How many zero-count genes to add, drawn from those that the cell's input measured.
         fill: Draw more zero-count genes for a cell with fewer than `k`, instead of padding.
-        order: By falling `expression`, along the `genome`, or by `column`, as `Dense` has them.
+        order: `expression` (highest first), `genome` (by position) or `column` (as in `Dense`).
         bins: Give each value's quantile bin in its cell, from 1 to `bins - 1`. Zero stays 0.
         bins_over: Take the quantiles of all `expressed` genes, or of those `kept`.
         vocabulary: A model's tokens: a mapping from ids or symbols, or a list of them. Other
@@ -196,7 +196,7 @@ class Tokens(CellCollator):
 
     @classmethod
     def _of_length(cls, length: int, options: dict[str, Any]) -> Self:
-        """Build a preset whose sequences are `length` long, with special tokens and zeros."""
+        """Build a preset with `k` set so that genes, zeros and special tokens total `length`."""
         if "k" in options:
             raise InputError("This preset takes length=, which counts special tokens, not k=.")
         others = sum(options.get(token) is not None for token in ("start_token", "end_token"))
@@ -231,7 +231,7 @@ class Tokens(CellCollator):
 
 
 class _Tokeniser:
-    """`Tokens` bound to a shard set. It prepares the kernel's arguments, and is the `collate`."""
+    """`Tokens` bound to a shard set. Calling it turns samples into a batch with the kernel."""
 
     def __init__(self, options: Tokens, info: ShardSetInfo) -> None:
         self.options, self.other_fields = options, bind_arrays(info)

@@ -107,7 +107,7 @@ def find_positions(
     """Return the positions of a table's genes, or None if nothing gives any.
 
     Args:
-        rows: Each feature's row of the table.
+        rows: For each feature (a column of the inputs' matrices), its gene's row in `table`.
         paths: The files of `--gene-positions`.
         stored: The existing `var`, if any. Its genes come first, and keep their positions.
     """
@@ -160,7 +160,7 @@ def _from_files(table: GeneTable, paths: tuple[str, ...]) -> GenePositions:
     _check_files_used(
         table, annotations, paths, np.searchsorted(starts, found[found >= 0], "right") - 1
     )
-    # Genes that were not found take this last row.
+    # An empty row, appended last, so that genes that were not found select it with index -1.
     nowhere = pd.DataFrame([("", -1, -1, "", "")], columns=[*LOCUS_COLUMNS, "symbol"])
     loci = pd.concat([*frames, nowhere]).iloc[np.maximum(found, -1)].reset_index(drop=True)
     return GenePositions(
@@ -187,7 +187,7 @@ def _from_var(var_columns: InputVarColumns, rows: np.ndarray, n_rows: int) -> Ge
 
 
 def _with_stored(var: pd.DataFrame, positions: GenePositions | None, n_rows: int) -> GenePositions:
-    """Return the positions, with the stored one instead for each gene that has one in `var`."""
+    """Merge new positions with those stored in `var`. Where a gene has both, the stored wins."""
     loci = pd.DataFrame({"chromosome": "", "start": -1, "end": -1, "strand": ""}, range(n_rows))
     positions = positions or _without_annotation(loci, "the shard set")
     loci = positions.loci.copy()
@@ -216,7 +216,7 @@ def _organism_codes(organisms: np.ndarray) -> np.ndarray:
 
 
 def _by_name(genes: GeneTable, annotation: GeneTable) -> tuple[np.ndarray, np.ndarray]:
-    """Return each gene's row in the annotation, by id or else by symbol, and which it was."""
+    """Look up genes by id, then by symbol. Return annotation rows and `found_by` codes."""
     hits = look_up(genes.ids, annotation.ids)
     rest = hits == MISSING
     hits[rest] = look_up(genes.symbols[rest], annotation.symbols)

@@ -51,7 +51,7 @@ def _report_missing_classes(
 def _report_rows_without_split(
     splitter: Splitter, rows: np.ndarray, diagnostics: Diagnostics
 ) -> None:
-    """Where the inputs' own splits are used, warn of the samples that have none."""
+    """If the splits come from the inputs, warn of samples for which they name no split."""
     if not any(splitter.own_columns):
         return
     samples, lacking = splitter.samples, np.ones(len(rows), bool)
@@ -171,7 +171,7 @@ def report_identical_samples(
     repeated = repeated[repeated != 0]  # Empty samples have the digest 0.
     if not len(repeated):
         return
-    # Samples with the same digest form a set of copies. `sets` is the set of each of `copies`.
+    # Samples with the same digest form a set. `sets[i]` will be the set number of `copies[i]`.
     sets = pd.Index(repeated).get_indexer(digests)
     copies = np.flatnonzero((sets >= 0) & (splits != GAP))
     sets = sets[copies]

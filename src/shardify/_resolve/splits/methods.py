@@ -60,8 +60,8 @@ def hold_out_samples(
 ) -> np.ndarray:
     """Return a mask of `wanted` random rows, with the same fraction of every stratum.
 
-    A stratum keeps its last sample unless `wanted` cannot be reached otherwise, or `in_train` says
-    that the stratum already has stored training samples.
+    Each stratum (class) leaves at least one sample for training, unless `wanted` cannot be reached
+    otherwise, or `in_train` says that it already has stored training samples.
     """
     sizes = np.bincount(strata, minlength=len(in_train))
     wanted = min(wanted, len(rows))
@@ -74,7 +74,10 @@ def hold_out_samples(
 
 
 def _apportion(total: int, weights: np.ndarray, room: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Divide `total` by the largest remainder method, each within its room. `order` breaks ties."""
+    """Share out `total` in proportion to `weights`, giving entry `i` at most `room[i]`.
+
+    This is the largest remainder method. `order` breaks ties.
+    """
     counts = np.zeros_like(room)
     while left := total - int(counts.sum()):
         unfilled = order[(counts < room)[order]]

@@ -51,13 +51,16 @@ def _type_code(at: int, size: int) -> int:
 
 @kernel_holding_gil
 def _gather_members(found: np.ndarray, picks: np.ndarray, slot: int, out: np.ndarray) -> int:
-    """Copy the picks' three slots of a sparse field to `out`. Return a bound on their non-zeros."""
+    """For each picked sample, copy the `(start, size)` of a sparse field's three slots to `out`.
+
+    Return an upper bound on the number of non-zeros in those samples.
+    """
     room = 0
     for i in range(len(picks)):
         for member in range(_ROW_MEMBERS):
             out[i, member, 0] = found[picks[i], slot + member, 0]
             out[i, member, 1] = found[picks[i], slot + member, 1]
-        # A packed row takes at least a byte a column, and a plain one two.
+        # Each non-zero takes at least 1 byte of a packed row, or 2 bytes of `genes.npy`.
         room += out[i, _PACKED, 1] + out[i, _GENES, 1] // 2
     return room
 
@@ -187,7 +190,7 @@ class SampleBuffer:
         found = np.empty((len(picks), _ROW_MEMBERS, 2), np.int64)
         room = _gather_members(self.found, picks, self.slots.of[field.name].start, found)
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
-        # `room` is generous, but pages that are never touched take no memory.
+        # `room` overestimates the non-zeros, but pages that are never touched take no memory.
         indices, values = empty((room + LANES,), np.int32), empty((room + LANES,), dtype)
         bad = _decode_sparse(self.buffer, found, width, field.optional, indptr, indices, values)
         if bad >= 0:
@@ -208,7 +211,7 @@ class SampleBuffer:
         return Arrays(self.buffer, starts, shapes, dtype)
 
     def blobs(self, field: Field, picks: np.ndarray) -> Blobs:
-        """Locate the content of a bytes field, and tell which of its extensions each has."""
+        """Locate each sample's content for a bytes field, and find its file extension."""
         found = self.found.take(picks, axis=0)[:, self.slots.of[field.name]]
         which = found[:, :, 0].argmax(axis=1)
         starts, sizes = found[np.arange(len(picks)), which].T.copy()

@@ -1,8 +1,9 @@
 """Finding each sample's members in the bytes that were read, and checking them on the way.
 
 The result is `found[sample, slot] = (start, size)`, with `(-1, 0)` for a member that the sample
-lacks. `text` and `edges` are the wanted names, from `MemberSlots`. For example, with the slots
-`x/row`, `genes.npy` and `counts.npy`, a packed cell may give `[(526, 19), (-1, 0), (-1, 0)]`.
+lacks. A *slot* is the number that `MemberSlots` gives to a wanted name, and the name of slot `i` is
+`text[edges[i] : edges[i + 1]]`. For example, with the slots `x/row`, `genes.npy` and `counts.npy`,
+a packed cell may give `[(526, 19), (-1, 0), (-1, 0)]`.
 
 The bytes may be damaged or forged, so every length in them is checked before it is used.
 """
@@ -19,7 +20,10 @@ CLASS_BYTES = 4
 """The size of the class code at the start of a packed sample."""
 
 ROW, CRC_BEFORE, CRC_AFTER, IS_PACKED = range(4)
-"""The columns of `expected` in `scan_samples`: what the index says about each sample."""
+"""The columns of `expected` in `scan_samples`: what the index says about each sample.
+
+The two CRCs are the running checksum of the shard, just before and just after the sample.
+"""
 
 
 @inner_kernel
@@ -51,7 +55,10 @@ def _parse_number(at: int, digits: int, base: int) -> int:
 def _find_sections(
     base: int, at: int, end: int, text: np.ndarray, edges: np.ndarray, found: np.ndarray, i: int
 ) -> bool:
-    """Record the sections of packed sample `i`. Return False unless they fill `at:end` exactly."""
+    """Record the sections of packed sample `i`. Return False unless they fill `at:end` exactly.
+
+    A section is a uint8 name length, the name, a uint32 content size, and the content.
+    """
     at += CLASS_BYTES
     while at < end:
         length = load_u8(base + at)

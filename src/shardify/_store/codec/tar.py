@@ -63,7 +63,10 @@ def _fill_headers(
 def member(
     keys: np.ndarray, extension: str, content: Sequence[Piece], present: np.ndarray | None = None
 ) -> list[Piece]:
-    """Return the pieces of one member for each key: header, content and padding."""
+    """Return the pieces of one member for each key: header, content and padding.
+
+    Where the mask `present` is False, the pieces are empty, so that key gets no member.
+    """
     sizes = total_sizes(content)
     headers = np.empty((len(keys), BLOCK), np.uint8)
     _fill_headers(headers, _template(extension), np.array(keys, np.int64), sizes)

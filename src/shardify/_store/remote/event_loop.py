@@ -23,18 +23,18 @@ from shardify._native.forks import NETWORK
 from shardify._store.remote.client import Client, RequestError
 
 WHOLE = -1
-"""Stands for a file's size if that is unknown, and the whole file is wanted: the manifest."""
+"""A `file_size` that means: size unknown, fetch the whole file. It is used for the manifest."""
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 30.0
 _OPENING_RETRIES = 2
 """Retries for the manifest. If a server has never answered, its address is probably mistyped."""
 _PROGRESS_BYTES = 64 << 10
-"""The timeout restarts after this many bytes, so a slow line passes and a trickle does not."""
+"""The timeout restarts after this many bytes, so only a nearly stalled download times out."""
 _JOIN_SECONDS = 5.0
 
 _RUNNING: set["RequestLoop"] = set()
-"""References that keep a forked child from finalising these loops, and the parent's sockets."""
+"""Keeps loops alive, so a forked child never garbage-collects them or the parent's sockets."""
 
 
 class LoopClosedError(Exception):
@@ -60,7 +60,7 @@ class RangeRequest:
 
 @dataclass(eq=False)
 class _Waiter:
-    """A waiting thread. Its `outcome` gets a failure, or None when no request is `left`."""
+    """A thread in `wait`. `outcome` receives a failure, or None once all its requests are done."""
 
     left: int = 0
     outcome: SimpleQueue[tuple[RangeRequest, RequestError] | LoopClosedError | None] = field(
