@@ -82,13 +82,13 @@ def test_a_pattern_does_not_skip_a_folder_that_it_may_not_read(tmp_path, monkeyp
         names(tmp_path / pattern)
 
 
-@pytest.mark.parametrize("name", ["GSM1_matrix.mtx.gz", "GSM1_a.h5", "GSM1_a.txt.gz", "x/a.h5ad"])
-def test_an_archive_of_cells_is_to_be_unpacked(tmp_path, name):
+@pytest.mark.parametrize("name", ["GSM1_a.rds", "GSM1_a.txt.gz"])
+def test_an_archive_of_unreadable_cells_is_not_taken_for_bytes(tmp_path, name):
     (folder := tmp_path / "in").mkdir()
     with tarfile.open(folder / "GSE1_RAW.tar", "w") as archive:
         archive.add(touch(tmp_path / name), name)
     for path in (folder, folder / "GSE1_RAW.tar"):
-        with pytest.raises(InputError, match="Unpack it"):
+        with pytest.raises(InputError, match="--from webdataset"):
             names(path)
     assert names(folder, from_="webdataset") == ["GSE1_RAW.tar"]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.system_errors import raise_if_temporary
+from shardify._core.urls import UrlPath
 
 T = TypeVar("T")
 
@@ -57,7 +58,8 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 def entries_in(folder: Path) -> list[os.DirEntry[str]]:
     try:
-        return list(os.scandir(folder))
+        # A UrlPath has the methods of a DirEntry that are used here.
+        return list(folder.iterdir() if isinstance(folder, UrlPath) else os.scandir(folder))
     except OSError as error:
         raise_if_temporary(error, folder)
         raise InputError(

@@ -3,6 +3,7 @@
 Formats of cells come first: every such file or store in a folder is an input of its own. A path
 that holds no cells is offered, as a whole, to each of the other formats in turn. Formats marked
 `only_if_alone` are searched for last, in a folder that gives no input without them.
+So are archives.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardify._core.errors import InputError, note, warn
-from shardify._sources import folders, unread_files
+from shardify._sources import archives, folders, unread_files
 from shardify._sources.hdf5.files import open_hdf5
 from shardify._sources.hdf5.guard import probe_file
 from shardify._sources.read_errors import reading
@@ -36,37 +37,87 @@ class FoundInput(NamedTuple):
     folder: Path | None = None
 
 
-def find_inputs(path: Path, forced: str | None) -> list[FoundInput]:
-    """The inputs at or under `path`, sorted: at least one. `forced` is the value of `--from`."""
+def find_inputs(path: Path, forced: str | None, tmp: str | None = None) -> list[FoundInput]:
+    """The inputs at or under `path`, sorted: at least one.
+
+    `forced` is the value of `--from`, and `tmp` that of `--tmp`, where archives are unpacked.
+    """
     if forced and forced not in CELL_FORMATS:
         return [FoundInput(path, FORMATS[forced])]
     if path.is_dir() and not _by_name(path):
-        return _find_in_folder(path, forced)
+        return _find_in_folder(path, forced, tmp)
+    if _is_archive(path, forced):
+        if found := _find_in_archive(path, forced, tmp):
+            return found
+        raise InputError(
+            f"{path} holds no {forced or 'known'} input of cells. Unpack it and give the folder, "
+            "or give --from webdataset for a tar of samples."
+        )
     if entry := CELL_FORMATS[forced] if forced else _by_name(path) or _by_content(path):
         return [FoundInput(path, entry)]
     return [FoundInput(path, _module_format(path, {}))]
 
 
-def _find_in_folder(folder: Path, forced: str | None) -> list[FoundInput]:
+def _search_order(forced: str | None) -> list[list[CellFormat]]:
+    """Groups of formats. A folder's inputs are those of the first group that it has."""
+    if forced:
+        return [[CELL_FORMATS[forced]]]
+    later = [entry for entry in CELL_FORMATS.values() if entry.only_if_alone]
+    # Text tables come last, since beside any other format they are usually its metadata.
+    return [
+        [entry for entry in CELL_FORMATS.values() if not entry.only_if_alone],
+        [entry for entry in later if entry.name != "table"],
+        [entry for entry in later if entry.name == "table"],
+    ]
+
+
+def _find_in_folder(folder: Path, forced: str | None, tmp: str | None) -> list[FoundInput]:
     files = list(_walk(folder, set(), in_output=False))
     unreadable: dict[Path, InputError] = {}
-    if forced:
-        if found := _search_folder(folder, files, [CELL_FORMATS[forced]], unreadable, forced):
-            return found
-        raise InputError(f"{folder} holds no {forced} input. Check --from.")
-    first = [entry for entry in CELL_FORMATS.values() if not entry.only_if_alone]
-    if found := _search_folder(folder, files, first, unreadable):
+    first, *later = _search_order(forced)
+    if found := _search_folder(folder, files, first, unreadable, forced):
         return found
     try:
+        if forced:
+            raise InputError(f"{folder} holds no {forced} input. Check --from.")
         return [FoundInput(folder, _module_format(folder, unreadable))]
     except InputError:
-        # Text tables come last, since beside any other format they are usually its metadata.
-        later = [entry for entry in CELL_FORMATS.values() if entry.only_if_alone]
-        for is_table in (False, True):
-            formats = [entry for entry in later if (entry.name == "table") == is_table]
+        packed = (file for file in files if _is_archive(file, forced))
+        members = {file: _find_in_archive(file, forced, tmp) for file in packed}
+        if found := [one for inputs in members.values() for one in inputs]:
+            unread_files.report_passed_over(folder, [f for f in files if not members.get(f)])
+            return found
+        for formats in later:
             if found := _search_folder(folder, files, formats, unreadable):
                 return found
         raise
+
+
+def _is_archive(path: Path, forced: str | None) -> bool:
+    """Whether a file is an archive to unpack, and neither a zarr store nor a tar of samples."""
+    if not archives.has_archive_name(path) or not path.is_file():
+        return False
+    if path.suffix.lower() == ".zip":
+        with reading(str(path)):
+            return not CELL_FORMATS["zarr"].reader.recognises(path)
+    return bool(forced) or unread_files.is_tar_of_cells(path)
+
+
+def _find_in_archive(archive: Path, forced: str | None, tmp: str | None) -> list[FoundInput]:
+    """The inputs of cells among an archive's members, which are searched as a folder is."""
+    with archives.unpacked(archive, tmp) as folder:
+        files = list(_walk(folder, set(), in_output=False))
+        unreadable: dict[Path, InputError] = {}
+        for formats in _search_order(forced):
+            if found := _search_folder(folder, files, formats, unreadable, forced, archive):
+                members = [archive.joinpath(*one.value.relative_to(folder).parts) for one in found]
+                return [
+                    FoundInput(member, one.format, archive)
+                    for member, one in zip(members, found, strict=True)
+                ]
+        if unreadable:
+            raise next(iter(unreadable.values()))
+    return []
 
 
 def _module_format(path: Path, unreadable: dict[Path, InputError]) -> ModuleFormat:
@@ -75,8 +126,11 @@ def _module_format(path: Path, unreadable: dict[Path, InputError]) -> ModuleForm
     other = next((entry for entry in entries if entry.reader.recognises(path)), None)
     files = list(islice(folders.walk(path), 1000)) if path.is_dir() else [path]
     if other is None or other.stores_bytes:
-        for file in files:
-            unread_files.refuse_archive_of_cells(file)
+        for file in filter(unread_files.is_tar_of_cells, files):
+            raise InputError(
+                f"{file} is an archive of single-cell files, but none is in a format that shardify "
+                "reads. To store its members as samples of bytes, give --from webdataset."
+            )
     if (other is None or other.takes_any_file) and path.is_dir():
         if len(unreadable) * 5 > len(files):
             raise next(iter(unreadable.values()))
@@ -86,7 +140,7 @@ def _module_format(path: Path, unreadable: dict[Path, InputError]) -> ModuleForm
     data = [file for file in files if file != path and unread_files.looks_like_data(file.name)]
     raise InputError(
         f"{path} {'holds nothing' if path.is_dir() else 'is not'} in a format that shardify "
-        f"recognises. Unpack any archive, or name a format with --from: {', '.join(FORMATS)}."
+        f"recognises. Name a format with --from: {', '.join(FORMATS)}."
         + (f" It holds {relative(path, data)}." if data else "")
     )
 
@@ -97,10 +151,12 @@ def _search_folder(
     formats: list[CellFormat],
     unreadable: dict[Path, InputError],
     forced: str | None = None,
+    archive: Path | None = None,
 ) -> list[FoundInput]:
     """The inputs of these formats among a folder's files. If there are any, report the others.
 
-    Files that cannot be opened to find their format are added to `unreadable`.
+    Files that cannot be opened to find their format are added to `unreadable`. If the folder is
+    the unpacked copy of an `archive`, messages name that.
     """
     present = set(files)
     copies = {f for f in files if f.suffix.lower() == ".gz" and f.with_suffix("") in present}
@@ -123,12 +179,13 @@ def _search_folder(
     if not found:
         return []
 
+    shown = archive or folder
     used = set(found).union(*(entry.reader.side_files(file) for file, entry in found.items()))
     if gzipped := sorted(file for file in copies - used if file.with_suffix("") in used):
-        note(f"Passing over gzipped copies of inputs in {folder}: {relative(folder, gzipped)}.")
+        note(f"Passing over gzipped copies of inputs in {shown}: {relative(folder, gzipped)}.")
     if unreadable:
         warn(
-            f"Passing over files in {folder} that cannot be read: "
+            f"Passing over files in {shown} that cannot be read: "
             f"{relative(folder, unreadable)}. {next(iter(unreadable.values()))}"
         )
     others = present - used - copies - unreadable.keys()
@@ -136,9 +193,9 @@ def _search_folder(
     folders.warn_of_broken_links(folder, sorted(broken))
     rest = sorted(others - broken)
     if forced and rest:
-        note(f"--from {forced} passes over other files in {folder}: {relative(folder, rest)}.")
+        note(f"--from {forced} passes over other files in {shown}: {relative(folder, rest)}.")
     else:
-        unread_files.report_passed_over(folder, rest)
+        unread_files.report_passed_over(shown, [shown / file.relative_to(folder) for file in rest])
     return [FoundInput(file, found[file], folder) for file in sorted(found)]
 
 

@@ -36,10 +36,12 @@ _MAYBE_DATA = _ending_in(
     r"\.(csv|tsv|tab|parquet|feather|arrow|xlsx?|h5|hdf5|npy|mat)|^(?!readme|licen|md5).*\.txt"
 )
 _IN_AN_ARCHIVE = _ending_in(
-    r"^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar)|^[^.]*counts\.(csv|tsv|txt)"
+    r"^\.zgroup|^zarr\.json|^GSM\d+.*\.(h5|csv|tsv|txt|tar|tgz|zip)"
+    r"|^[^.]*(counts\.txt|(counts|matrix|expression)\.(csv|tsv))"
 )
 """Parts of zarr stores, GEO's files and count tables, but no usual WebDataset member."""
 _TAR = _ending_in(r"\.(tar|tgz)")
+_GEO_ARCHIVE = _ending_in(r"^GSE\d+_RAW\.tar")
 _PARQUET = _ending_in(r"\.parquet")
 _LIKELY_DATA = (_UNSUPPORTED_CELLS, _CELLS, _COUNT_TABLE, _ARCHIVE, _ARRAYS)
 
@@ -88,7 +90,7 @@ def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
 
 def with_count_table_hint(on_bad_file: OnBadFile, table: Path) -> OnBadFile:
     """Add a hint to the error for a table that fails as a list of files: it may hold counts."""
-    hint = f"If {table.name} is a table of counts, shardify cannot read it. {_REMEDY}"
+    hint = f"If {table.name} is a table of counts, give --from table."
 
     def report(path: Path, error: InputError) -> None:
         # An error of several lines lists missing files. Others were found, so it is a list.
@@ -98,19 +100,16 @@ def with_count_table_hint(on_bad_file: OnBadFile, table: Path) -> OnBadFile:
     return report
 
 
-def refuse_archive_of_cells(path: Path) -> None:
-    """Refuse a tar whose first members are matrices, such as GEO's `GSE1_RAW.tar`."""
+def is_tar_of_cells(path: Path) -> bool:
+    """Whether a file is a tar whose first members are matrices, such as GEO's `GSE1_RAW.tar`."""
     if not _TAR.search(path.name) or not path.is_file():
-        return
+        return False
+    if _GEO_ARCHIVE.search(path.name):
+        return True
     patterns = (_UNSUPPORTED_CELLS, _CELLS, _IN_AN_ARCHIVE)
-    name = None
     # A damaged tar is reported by the source that reads it.
     with suppress(tarfile.TarError, OSError, EOFError, ValueError, zlib.error):  # noqa: SIM117
-        with tarfile.open(path) as archive:
+        with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
             names = (Path(member.name).name for member in islice(archive, 50))
-            name = next((n for n in names if any(p.search(n) for p in patterns)), None)
-    if name:
-        raise InputError(
-            f"{path} is an archive of single-cell files, such as {name!r}. Unpack it (tar -xf) "
-            "and give the folder. To store its members as samples of bytes, give --from webdataset."
-        )
+            return any(pattern.search(name) for name in names for pattern in patterns)
+    return False

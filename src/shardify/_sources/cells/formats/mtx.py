@@ -1,20 +1,23 @@
-"""Cell Ranger's Matrix MtxMatrix layout: `matrix.mtx`, `barcodes.tsv` and `features.tsv`.
+"""Matrix Market files, as Cell Ranger, STARsolo, bustools, alevin-fry and Parse write them.
 
-All three files may be gzipped, and may share a prefix, as on GEO.
+`mtx_lists.py` finds the names of the cells and of the genes. Spliced, unspliced and ambiguous
+counts become layers, whether they are three files, three columns or three blocks of genes.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pandas as pd
 from isal import igzip
 
+from shardify._core.lazy import cached_property
 from shardify._core.units import counted
-from shardify._sources.cells.containers import FileContainer, X, text_index
+from shardify._sources.cells.containers import LAYER, FileContainer, X
+from shardify._sources.cells.formats import mtx_lists, orientation
 from shardify._sources.cells.matrices import (
     SAMPLE_SLICES,
     SLICE_VALUES,
@@ -22,7 +25,6 @@ from shardify._sources.cells.matrices import (
     Matrix,
     ScatteredMatrix,
 )
-from shardify._sources.hdf5.gzip_file import is_gzipped
 from shardify._sources.read_errors import Unusable
 
 _LINES = 1 << 17
@@ -32,21 +34,40 @@ _EXACT = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 """Earlier releases of pandas round the last digit unless they are told not to."""
 
 
+_SPLICING = ("spliced", "unspliced", "ambiguous")
+_SPLICED = re.compile("(?<!un)spliced")
+
+
+class _MtxPart(NamedTuple):
+    """Where a matrix's values are.
+
+    Attributes:
+        column: Their place on each line, from 0.
+        thirds: For a file that has every gene three times, which of those are added up.
+    """
+
+    path: Path
+    column: int = 2
+    thirds: tuple[int, ...] = ()
+
+
 class MtxFiles(FileContainer):
-    """An .mtx file, with the lists of barcodes and of features beside it."""
+    """An .mtx file, with the lists of cells and of genes beside it."""
+
+    cells_in: str | None = None
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._path = path
-        self._barcodes, self._features = _required_lists(path)
+        self._path, self._lists = path, mtx_lists.required_lists(path)
 
     @staticmethod
     def side_files(path: Path) -> list[Path]:
-        return _beside(path, "barcodes") + _beside(path, "features", "genes")
+        cells, genes = mtx_lists.find_lists(path)
+        return [*cells, *genes, *_splicing_files(path).values()]
 
     @staticmethod
     def is_stray(path: Path) -> bool:
-        """With neither list, the file is in some other layout, such as Velocyto's."""
-        return not MtxFiles.side_files(path)
+        """Beside Cell Ranger's layout, any other is a further output of the same cells."""
+        return not any(mtx_lists.cell_ranger_lists(path))
 
     @staticmethod
     def name_parts(path: Path) -> tuple[str, ...]:
@@ -55,31 +76,90 @@ class MtxFiles(FileContainer):
 
     @staticmethod
     def files(path: Path, keys: Sequence[str]) -> list[Path]:
-        return [path, *(copies[0] for copies in _required_lists(path))]
+        lists = mtx_lists.required_lists(path)
+        return [path, *(copies[0] for copies in lists), *_splicing_files(path).values()]
+
+    def notes(self) -> list[str]:
+        notes = [orientation.statement(*self._orientation)]
+        if len(self._parts) > 1:
+            kinds = "spliced and ambiguous" if self._parts[X].thirds else "spliced"
+            notes.append(f"In {{}}, X holds the {kinds} counts. Each kind is also a layer.")
+        if apart := [k for k in _splicing_files(self._path) if LAYER + k not in self._parts]:
+            notes.append(f"The {' and '.join(apart)} counts of {{}} name other cells: left out.")
+        return notes
+
+    def matrices(self) -> list[str]:
+        return list(self._parts)
 
     def matrix(self, key: str) -> Matrix:
-        return MtxMatrix(self._path)
+        return MtxMatrix(key, self._parts[key], cells_in_rows=self._orientation[0] == "rows")
 
     def obs(self, key: str) -> pd.DataFrame:
-        return pd.DataFrame(index=text_index([row[0] for row in _agreed_rows(self._barcodes)]))
+        return mtx_lists.read_cells(self._lists.cells)
 
     def var(self, key: str) -> pd.DataFrame:
-        table = pd.DataFrame(_agreed_rows(self._features))
-        ids = text_index(table.pop(0))
-        names = {1: "gene_symbols", 2: "feature_types"}  # As scanpy names them.
-        return table.rename(columns=lambda i: names.get(i, f"column_{i + 1}")).set_axis(ids)
+        return self._genes[: len(self._genes) // 3] if self._parts[X].thirds else self._genes
+
+    @cached_property
+    def _genes(self) -> pd.DataFrame:
+        return mtx_lists.read_genes(self._lists.genes)
+
+    @cached_property
+    def _parts(self) -> dict[str, _MtxPart]:
+        path = self._path
+        layers = {
+            name: _MtxPart(file)
+            for name, file in _splicing_files(path).items()
+            if mtx_lists.find_lists(file) == self._lists
+        }
+        main = _MtxPart(path)
+        if layers:
+            layers = {"spliced": main} | layers
+        elif _numbers_on_a_line(path) == 5:
+            layers = {name: _MtxPart(path, 2 + i) for i, name in enumerate(_SPLICING)}
+        elif "quants_mat" in path.name and _is_usa_mode(self._genes.index):
+            layers = {name: _MtxPart(path, thirds=(i,)) for i, name in enumerate(_SPLICING)}
+            main = _MtxPart(path, thirds=(0, 2))
+        return {X: main} | {LAYER + name: part for name, part in layers.items()}
+
+    @cached_property
+    def _orientation(self) -> tuple[str, str]:
+        """Where the cells are, and how that is known. The list of genes is the shorter to read."""
+        with _open(self._path) as file:
+            _, (rows, columns, _) = _header(file)
+        genes, usual = len(self._genes), mtx_lists.usual_orientation(self._lists)
+        if (genes == rows) != (genes == columns):
+            found = "columns" if genes == rows else "rows"
+            if self.cells_in not in (None, found):
+                raise Unusable(
+                    f"has {rows:,} rows and {columns:,} columns, and {self._lists.genes[0].name} "
+                    f"names {counted(genes, 'gene')}, so its cells are its {found}. Leave out "
+                    "--cells-in."
+                )
+            return found, "judging by the lengths of the lists"
+        if self.cells_in:
+            return self.cells_in, "as --cells-in says"
+        if usual is None and genes == rows:
+            raise Unusable(
+                f"has {rows:,} rows and as many columns, so the lengths of its lists do not show "
+                f"which are its cells. {orientation.FLAGS}"
+            )
+        return usual or "columns", "judging by the names of the files (--cells-in overrides that)"
 
 
 class MtxMatrix(ScatteredMatrix):
-    """The text of an .mtx file: a line `gene cell value` for each entry, in any order."""
+    """The text of an .mtx file: a line `row column value` for each entry, in any order."""
 
     sequential = True
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with _open(path) as file:
-            kind, (genes, cells, self._stored) = _header(file)
-        super().__init__(X, (cells, genes), np.dtype(np.int64 if "integer" in kind else float))
+    def __init__(self, name: str, part: _MtxPart, *, cells_in_rows: bool) -> None:
+        self._path, self._part = part.path, part
+        self._axes = (0, 1) if cells_in_rows else (1, 0)
+        with _open(part.path) as file:
+            kind, (*sizes, self._stored) = _header(file)
+        cells, genes = self._sizes = [sizes[axis] for axis in self._axes]
+        shape = cells, genes // 3 if part.thirds else genes
+        super().__init__(name, shape, np.dtype(np.int64 if "integer" in kind else float))
 
     def nonzeros(self) -> int:
         return self._stored
@@ -95,7 +175,7 @@ class MtxMatrix(ScatteredMatrix):
                 if any(line.strip() for line in file):
                     raise self._miscounted("more")
                 return
-            types = {0: np.int64, 1: np.int64, 2: self.dtype}
+            types = {0: np.int64, 1: np.int64} | dict.fromkeys((2, 3, 4), self.dtype)
             lines = pd.read_csv(
                 file,
                 sep=r"\s+",
@@ -120,20 +200,23 @@ class MtxMatrix(ScatteredMatrix):
             table = _next_lines(lines, min(_LINES, count - done))
             if table is None:
                 raise self._miscounted("fewer")
-            if table.shape[1] != 3:
+            if table.shape[1] not in (3, 5):
                 raise Unusable(
                     f"has {counted(table.shape[1], 'number')} on a line, and shardify reads three: "
-                    "gene, cell and value. Save one matrix in each file."
+                    "row, column and value. Save one matrix in each file."
                 )
-            genes, cells, values = (table[column].to_numpy() for column in table)
+            cells, genes, values = (table[i].to_numpy() for i in (*self._axes, self._part.column))
             if values.dtype != self.dtype:  # pandas turns to uint64 rather than fail.
                 raise Unusable("has values above 2^63 - 1. Check how it was written.")
-            for numbers, length in zip((cells, genes), self.shape, strict=True):
+            for numbers, length in zip((cells, genes), self._sizes, strict=True):
                 if numbers.min() < 1 or numbers.max() > length:
                     raise Unusable(
                         f"is damaged: it has entries outside its {counted(self.shape[1], 'gene')} "
                         f"and {counted(self.shape[0], 'cell')}. Copy or write it again."
                     )
+            if self._part.thirds:
+                third, genes = np.divmod(genes - 1, self.shape[1])
+                genes, values = genes + 1, np.where(np.isin(third, self._part.thirds), values, 0)
             span = slice(done, done + len(table))
             out.rows[span], out.columns[span], out.values[span] = cells - 1, genes - 1, values
             done += len(table)
@@ -154,13 +237,15 @@ def _next_lines(lines: pd.io.parsers.TextFileReader, count: int) -> pd.DataFrame
     return table if len(table) else None
 
 
-def _open(path: Path) -> IO[bytes]:
+@contextmanager
+def _open(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, gzipped or not. Its name may be wrong: browsers unzip and keep `.gz`."""
-    return igzip.open(path, "rb") if is_gzipped(path) else path.open("rb")
+    with path.open("rb") as file:
+        yield igzip.open(file, "rb") if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _header(file: IO[bytes]) -> tuple[str, list[int]]:
-    """Read the header. Return the values' type, and the numbers of genes, cells and entries."""
+    """Read the header. Return the values' type, and the numbers of rows, columns and entries."""
     banner = file.readline(1024).decode("utf-8-sig", "replace").lower().split()
     if (
         banner[:3] != ["%%matrixmarket", "matrix", "coordinate"]
@@ -177,49 +262,21 @@ def _header(file: IO[bytes]) -> tuple[str, list[int]]:
     return banner[3], [int(size) for size in sizes]
 
 
-def _required_lists(path: Path) -> tuple[list[Path], list[Path]]:
-    """Every copy of an .mtx file's list of barcodes, and of its list of features."""
-    lists = _beside(path, "barcodes"), _beside(path, "features", "genes")
-    for stem, copies in zip(("barcodes", "features"), lists, strict=True):
-        if not copies:
-            prefix = _prefix(path)
-            name = f"{prefix}{'.' if prefix[-1:].isalnum() else ''}{stem}.tsv"
-            raise Unusable(
-                f"needs {name} or {name}.gz beside it. shardify reads Cell Ranger's layout: "
-                "matrix.mtx (genes by cells), barcodes.tsv and features.tsv, with one prefix "
-                "or none. Rename or link the files, or save the cells as .h5ad."
-            )
-    return lists
+def _numbers_on_a_line(path: Path) -> int:
+    with _open(path) as file:
+        _header(file)
+        return len(next((line for line in file if line.strip()), b"").split())
 
 
-def _prefix(path: Path) -> str:
-    return re.sub(r"(matrix)?(\.mtx)?(\.gz)?$", "", path.name, count=1, flags=re.IGNORECASE)
+def _splicing_files(path: Path) -> dict[str, Path]:
+    """The unspliced and the ambiguous matrix beside a spliced one, by kind."""
+    if not _SPLICED.search(path.name) or any(mtx_lists.cell_ranger_lists(path)):
+        return {}
+    files = {kind: path.with_name(_SPLICED.sub(kind, path.name)) for kind in _SPLICING[1:]}
+    return {kind: file for kind, file in files.items() if file.is_file()}
 
 
-def _beside(path: Path, *stems: str) -> list[Path]:
-    """The files `PREFIX + stem + .tsv`, gzipped or not, that have the .mtx file's prefix."""
-    prefix = _prefix(path)
-    for start in dict.fromkeys((prefix, f"{prefix}_", f"{prefix}.")):
-        names = (f"{start}{stem}.tsv{end}" for stem in stems for end in (".gz", ""))
-        if found := [file for file in map(path.with_name, names) if file.is_file()]:
-            return found
-    return []
-
-
-def _agreed_rows(paths: list[Path]) -> list[list[str]]:
-    """The rows of the first file. Other copies of the list must have the same first column."""
-    rows = _rows(paths[0])
-    for other in paths[1:]:
-        if [row[0] for row in _rows(other)] != [row[0] for row in rows]:
-            raise Unusable(
-                f"has both {paths[0].name} and {other.name} beside it, and their first columns "
-                "differ. Move away the one that does not belong to it."
-            )
-    return rows
-
-
-def _rows(path: Path) -> list[list[str]]:
-    from shardify._tables.text import read_lines
-
-    lines = (line for line in read_lines(path) if line.strip())
-    return [[cell.strip().strip('"') for cell in line.split("\t")] for line in lines]
+def _is_usa_mode(genes: pd.Index) -> bool:
+    """Whether alevin-fry has listed every gene, then each again with `-U`, then each with `-A`."""
+    first = genes[: len(genes) // 3]
+    return len(first) > 0 and list(genes) == [g + end for end in ("", "-U", "-A") for g in first]

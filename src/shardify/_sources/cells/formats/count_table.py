@@ -1,0 +1,318 @@
+"""A matrix as delimited text: a header of names, then a line for each gene or each cell.
+
+One scan of the file finds the names of its rows, its type and its number of values, and checks
+every line. The values are read again when they are needed, a few lines at a time.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from shardify._core.lazy import cached_property
+from shardify._core.units import counted
+from shardify._sources.cells.containers import FileContainer, X, text_index
+from shardify._sources.cells.formats import orientation
+from shardify._sources.cells.matrices import (
+    SAMPLE_SLICES,
+    SLICE_VALUES,
+    Entries,
+    Matrix,
+    ScatteredMatrix,
+)
+from shardify._sources.read_errors import Unusable
+from shardify._sources.records.file_lists import AUDIO, IMAGES
+from shardify._tables.text import read_lines
+from shardify._tables.user_tables import fold
+
+_TABLE_NAME = re.compile(r"\.(csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
+_METADATA_NAME = re.compile(r"meta|annot|cluster|umap|tsne|pca|coord|position|summary|metrics")
+_COUNTS_NAME = re.compile(r"count|matrix|expr|umi|dge")
+_SEPARATORS = ("\t", ";", ",", "|", " ")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_NO_VALUE = {"", "NA", "NaN", "nan"}
+_ANNOTATIONS = {"chr", "start", "end", "strand", "length", "entrez", "entrezid", "cluster"}
+_ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
+_LIST_COLUMN = re.compile(r"(file|image|img|audio|wav)?(path)?|f(ile)?name|label|class")
+_FIRST_LINES = 24
+_BLOCK_CHARACTERS = 1 << 19
+
+_Line = tuple[int, str]
+"""A line's number in the file, and its text."""
+
+
+class _TableLayout(NamedTuple):
+    """What the first lines of a table show.
+
+    Attributes:
+        header: A name for every column, or None if the first row holds values already.
+        header_line: The number of the line above the values.
+        text_columns: How many columns, at the left, hold names and annotations.
+        first_rows: The cells of the first rows under the header.
+    """
+
+    separator: str
+    header: list[str] | None
+    header_line: int
+    text_columns: int
+    first_rows: list[list[str]]
+
+
+class _TableScan(NamedTuple):
+    """What the whole of a table shows. `texts` has a row for each line, and its text columns."""
+
+    layout: _TableLayout
+    header: list[str]
+    texts: pd.DataFrame
+    nonzeros: int
+    dtype: np.dtype
+    sample: np.ndarray
+
+
+class CountTable(FileContainer):
+    """A CSV or TSV file of cells by genes, or of genes by cells."""
+
+    cells_in: str | None = None
+
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        stat = path.stat()
+        self._path = path
+        self._scan = _scan(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+    @staticmethod
+    def recognises(file: Path) -> bool:
+        """Whether a text file's rows end in numbers, and do not name files."""
+        if not _TABLE_NAME.search(file.name) or not (layout := _layout(file)):
+            return False
+        return not _names_files(file, layout)
+
+    @staticmethod
+    def is_stray(path: Path) -> bool:
+        name = path.name.lower()
+        return bool(_METADATA_NAME.search(name)) and not _COUNTS_NAME.search(name)
+
+    def notes(self) -> list[str]:
+        cells_in, reason = self._orientation
+        notes = [orientation.statement(cells_in, reason)]
+        if names := self._scan.header[1 : self._scan.layout.text_columns]:
+            kept_in = "obs" if cells_in == "rows" else "var"
+            notes.append(f"In {{}}, these columns are not counts, and go to {kept_in}: {names}.")
+        return notes
+
+    def matrix(self, key: str) -> Matrix:
+        return _TableMatrix(self._path, self._scan, self._orientation[0] == "rows")
+
+    def obs(self, key: str) -> pd.DataFrame:
+        return self._rows() if self._orientation[0] == "rows" else self._columns()
+
+    def var(self, key: str) -> pd.DataFrame:
+        return self._columns() if self._orientation[0] == "rows" else self._rows()
+
+    @cached_property
+    def _orientation(self) -> tuple[str, str]:
+        if self.cells_in:
+            return self.cells_in, "as --cells-in says"
+        title = self._scan.header[0] if self._scan.layout.text_columns else ""
+        found = orientation.from_names(self._rows().index, self._columns().index, fold(title))
+        return found, "judging by the names"
+
+    def _rows(self) -> pd.DataFrame:
+        texts = self._scan.texts
+        if not self._scan.layout.text_columns:
+            return pd.DataFrame(index=text_index(range(len(texts))))
+        return texts.iloc[:, 1:].set_axis(text_index(texts.iloc[:, 0]))
+
+    def _columns(self) -> pd.DataFrame:
+        return pd.DataFrame(index=text_index(self._scan.header[self._scan.layout.text_columns :]))
+
+
+class _TableMatrix(ScatteredMatrix):
+    """The values of a table that are not zero, in the order of the text."""
+
+    sequential = True
+
+    def __init__(self, path: Path, scan: _TableScan, cells_in_rows: bool) -> None:
+        self._path, self._scan, self._cells_in_rows = path, scan, cells_in_rows
+        shape = len(scan.texts), len(scan.header) - scan.layout.text_columns
+        super().__init__(X, shape if cells_in_rows else shape[::-1], scan.dtype)
+
+    def nonzeros(self) -> int:
+        return self._scan.nonzeros
+
+    def sample(self) -> np.ndarray:
+        return self._scan.sample
+
+    def entries(self, start: int, stop: int, size: int) -> Iterator[Entries]:
+        blocks, left = self._blocks(), Entries(*np.empty((3, 0)))
+        for first in range(start, stop, size):
+            count, done = min(size, stop - first), 0
+            out = Entries(*(np.empty(count, dtype) for dtype in (np.int32, np.int32, self.dtype)))
+            while done < count:
+                left = left if len(left.rows) else next(blocks)
+                taken = min(count - done, len(left.rows))
+                for target, source in zip(out, left, strict=True):
+                    target[done : done + taken] = source[:taken]
+                left, done = Entries(*(array[taken:] for array in left)), done + taken
+            yield out
+
+    def _blocks(self) -> Iterator[Entries]:
+        first = 0
+        for _, values in _parsed_blocks(self._path, self._scan.layout, self._scan.header):
+            rows, columns = np.nonzero(values)
+            axes = (rows + first, columns) if self._cells_in_rows else (columns, rows + first)
+            yield Entries(*axes, values[rows, columns])
+            first += len(values)
+        raise Unusable("changed while it was being read. Start the conversion again.")
+
+
+@lru_cache(maxsize=256)
+def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
+    """`version` is part of the cache's key, so that a changed file is scanned again."""
+    if not (layout := _layout(path)):
+        raise Unusable("is not a table of counts, with a header and rows of two or more numbers.")
+    if not layout.header:
+        raise Unusable("has no header. Add a first line that names its columns.")
+    texts: list[list[str]] = []
+    nonzeros, dtype, sample = 0, np.dtype(np.int64), np.empty(0)
+    for rows, values in _parsed_blocks(path, layout, layout.header):
+        texts += rows
+        stored = values[values != 0]
+        nonzeros, dtype = nonzeros + len(stored), np.promote_types(dtype, values.dtype)
+        if len(sample) < SAMPLE_SLICES * SLICE_VALUES // 16:
+            sample = np.append(sample, stored[:SLICE_VALUES])
+        # One value that is no count shows that the table holds none.
+        if len(odd := stored[(stored < 0) | (stored != stored.round())]):
+            sample[-1] = odd[0]
+    table = pd.DataFrame(texts, columns=layout.header[: layout.text_columns], dtype=object)
+    return _TableScan(layout, layout.header, table, nonzeros, dtype, sample)
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    """The lines that hold something, without the empty columns at their end."""
+    for number, line in enumerate(read_lines(path), 1):
+        if line := line.rstrip("\t;,| "):
+            yield number, line
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    line = line.lstrip() if separator == " " else line
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _layout(path: Path) -> _TableLayout | None:
+    """None unless the file starts as a table whose last two columns hold numbers."""
+    uncommented = (line for line in _lines(path) if not line[1].startswith(("# ", "##", "```")))
+    lines = list(islice(uncommented, _FIRST_LINES))
+    if len(lines) < 2 or max(map(len, re.split(r"[\t;,| ]", lines[-1][1]))) > 1 << 12:
+        return None
+    # The last line may be cut short, so the one before it has a say too.
+    last = [text for _, text in lines[1:][-2:]]
+    separator = max(
+        _SEPARATORS, key=lambda s: any(_numbers_at_end(_cells(t, s)[-2:]) == 2 for t in last)
+    )
+    rows = [_cells(text, separator) for _, text in lines]
+    width = max(map(len, rows[1:][-2:]))
+    # Titles above the header are shorter. R leaves out the name of the first column.
+    at = next(i for i, row in enumerate(rows) if len(row) >= max(width - 1, min(width, 2)))
+    header, body = rows[at], [row for row in rows[at + 1 :] if len(row) == width]
+    if not body:
+        return None
+    header = ["", *header] if len(header) == width - 1 else header
+    numeric = sorted(map(_numbers_at_end, body))[len(body) // 2]
+    text_columns = max(width - numeric, int(fold(header[0]) in _ID_NAMES))
+    while text_columns < width and fold(header[text_columns]) in _ANNOTATIONS:
+        text_columns += 1
+    if width - text_columns < 2:
+        return None
+    has_names = fold(header[0]) in _ID_NAMES or _numbers_at_end(header) < width - text_columns
+    return _TableLayout(separator, header if has_names else None, lines[at][0], text_columns, body)
+
+
+def _names_files(path: Path, layout: _TableLayout) -> bool:
+    """Whether a table whose rows end in numbers is a list of files, with labels."""
+    titles, rows = (layout.header or [])[:8], layout.first_rows
+    texts = [text for row in rows for text in row[: layout.text_columns]]
+    names = [text for text in texts if re.search(r"[/\\]|\S\.[A-Za-z]\w{0,7}$", text)]
+    # Cells may have labels, and be named after their files of reads, but then there are many genes.
+    is_narrow = len(rows[0]) < 100
+    return (
+        any(name.rpartition(".")[2].lower() in IMAGES | AUDIO for name in names)
+        or (is_narrow and len(names) * 2 > len(rows))
+        or (
+            is_narrow
+            and any(title and _LIST_COLUMN.fullmatch(title) for title in map(fold, titles))
+        )
+        or all(len(row[0]) < 64 and (path.parent / row[0]).is_file() for row in rows)
+    )
+
+
+def _numbers_at_end(cells: list[str]) -> int:
+    """How many cells at the end of a row are numbers, or gaps where a number could be."""
+    is_text = (not (c.isdigit() or c in _NO_VALUE or _NUMBER.fullmatch(c)) for c in cells[::-1])
+    return next((count for count, text in enumerate(is_text) if text), len(cells))
+
+
+def _parsed_blocks(
+    path: Path, layout: _TableLayout, header: list[str]
+) -> Iterator[tuple[list[list[str]], np.ndarray]]:
+    """The rows under the header, in blocks: their text columns, and their values."""
+    separator = layout.separator
+    between = " +" if separator == " " else re.escape(separator)
+    cell = rf' *("(?:[^"]|"")*"|[^{re.escape(separator)}]*) *?{between}'
+    start = re.compile(cell * layout.text_columns)
+    body = (line for line in _lines(path) if line[0] > layout.header_line and line[1] != "```")
+    for block in _in_blocks(body):
+        matches = [match for _, line in block if (match := start.match(line))]
+        try:
+            values = _numbers([match.string[match.end() :] for match in matches], separator)
+        except (ValueError, OverflowError):
+            values = np.empty(0)
+        if values.shape != (len(block), len(header) - layout.text_columns):
+            raise _line_error(block, layout, header)
+        yield [[_unquoted(text) for text in match.groups()] for match in matches], values
+
+
+def _in_blocks(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
+    rest = iter(lines)
+    for first in rest:
+        yield list(chain([first], islice(rest, _BLOCK_CHARACTERS // (len(first[1]) + 64))))
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1].replace('""', '"').strip() if text[:1] == text[-1:] == '"' else text
+
+
+def _numbers(rows: list[str], separator: str) -> np.ndarray:
+    if separator == ";":  # Such a table has decimal commas.
+        rows = [row.replace(",", ".") for row in rows]
+    # Integers are parsed several times faster.
+    dtype = float if any(mark in row for row in rows for mark in ".eEnN") else np.int64
+    delimiter = None if separator == " " else separator
+    return np.loadtxt(rows or [""], dtype, None, delimiter, ndmin=2, quotechar='"')
+
+
+def _line_error(block: list[_Line], layout: _TableLayout, header: list[str]) -> Unusable:
+    """The error for the first line of a block that cannot be parsed."""
+    for number, line in block:
+        cells = _cells(line, layout.separator)
+        if len(cells) != len(header):
+            return Unusable(
+                f"has {counted(len(cells), 'column')} on line {number:,}, but its header has "
+                f"{len(header):,}. If the file is cut short, copy it again. Else correct the line."
+            )
+        for name, cell in islice(zip(header, cells, strict=True), layout.text_columns, None):
+            if not (_NUMBER.fullmatch(cell) and ("," not in cell or layout.separator == ";")):
+                return Unusable(
+                    f"has {cell!r} on line {number:,}, in column {name!r}. Every value must be a "
+                    "plain number, such as 0, 1200 or 0.5."
+                )
+    return Unusable(f"has a number that is too large, on line {block[0][0]:,} or after it.")
