@@ -25,6 +25,7 @@ from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import Container
 from shardify._sources.cells.matrices import Csr, Entries, Matrix
+from shardify._sources.cells.probed_file import by_genes, remembered
 from shardify._sources.cells.source import CellFile
 from shardify._sources.registry import CELL_FORMATS
 
@@ -116,14 +117,17 @@ def redundant_inputs(
 
 def _with_barcodes(sources: Iterable[CellFile]) -> list[tuple[int, CellFile]]:
     """The size and the source of each input whose cell names hold DNA barcodes."""
-    found = []
-    for source in sources:
-        with source.open() as container:
-            if source.format in _FROM_ALIGNERS or any(
-                map(_BARCODE.search, container.cell_names(source.matrix)[:1])
-            ):
-                found.append((container.matrix(source.matrix).shape[0], source))
-    return found
+    sizes = ((remembered(source, size_if_barcoded), source) for source in sources)
+    return [(size, source) for size, source in sizes if size is not None]
+
+
+def size_if_barcoded(source: CellFile) -> int | None:
+    with source.open() as container:
+        if source.format in _FROM_ALIGNERS or any(
+            map(_BARCODE.search, container.cell_names(source.matrix)[:1])
+        ):
+            return container.matrix(source.matrix).shape[0]
+    return None
 
 
 class _OpenInput:
@@ -134,13 +138,16 @@ class _OpenInput:
         self.matrix: Matrix = container.matrix(source.matrix)
         self.size = self.matrix.shape[0]
         self.depths = np.empty(0, np.int64)
-        self._barcodes = _barcodes(source, container, self.size)
-        self._order = np.argsort(self._barcodes, kind="stable")
-        self._sorted = self._barcodes[self._order]
+        self.barcodes = _barcodes(source, container, self.size)
+        self._order = np.argsort(self.barcodes, kind="stable")
+        self._sorted = self.barcodes[self._order]
 
     @cached_property
     def genes(self) -> np.ndarray:
         """A hash of each column's id. A probe, named `GENE|SYMBOL|PROBE`, counts as its gene."""
+        return by_genes(self.source, ("hashes", self.source.matrix), self._gene_hashes)
+
+    def _gene_hashes(self) -> np.ndarray:
         var = self.container.var(self.source.matrix)
         # scanpy names genes by symbol, and moves Cell Ranger's ids to this column.
         ids = pd.Index(var.get("gene_ids", var.index)).map(str)
@@ -201,7 +208,7 @@ class _OpenInput:
             return None
         result = np.zeros((), _SKETCH)
         result["size"], result["format"], result["counts"] = self.size, self.source.format, np.nan
-        result["barcodes"] = np.resize(self._barcodes[[row.rows[0] for row in rows]], _CELLS)
+        result["barcodes"] = np.resize(self.barcodes[[row.rows[0] for row in rows]], _CELLS)
         for cell, row in enumerate(rows):
             genes, counts = self._by_gene(row)
             result["depths"][cell], kept = len(genes), min(len(genes), _GENES)
@@ -224,20 +231,32 @@ class _Sketches:
     def __init__(self, capacity: int) -> None:
         self._sources: list[CellFile] = []
         self._table = np.zeros(capacity, _SKETCH)
+        self._by_first_barcode: dict[int, list[int]] = {}
 
     def add(self, current: _OpenInput) -> None:
         if (sketch := current.sketch()) is not None:
             self._table[len(self._sources)] = sketch
+            numbers = self._by_first_barcode.setdefault(int(sketch["barcodes"][0]), [])
+            numbers.append(len(self._sources))
             self._sources.append(current.source)
 
     def matches(self, current: _OpenInput) -> list[_Overlap]:
         """The earlier inputs whose sketched cells are in `current`, with equal or close counts."""
-        table = self._table[: len(self._sources)]
+        table, index = self._table, self._by_first_barcode
+        if current.size < len(index):
+            firsts = index.keys() & current.barcodes.tolist()
+        else:
+            keys = np.fromiter(index, np.uint64, len(index))
+            firsts = set(keys[current.rows_of(keys) >= 0].tolist())
+        found = np.sort(np.array([number for key in firsts for number in index[key]], np.int64))
         # Raw matrices of one size all have the same barcodes, and comparing every pair would take
         # quadratic time. So among inputs of one size and format, only the last few are compared.
-        is_candidate = (table["size"] < current.size) | (table["format"] != current.source.format)
-        is_candidate[-_EQUAL_SIZES_COMPARED:] |= current.size < _RAW_BARCODES
-        found = np.flatnonzero(is_candidate)
+        is_recent = found >= len(self._sources) - _EQUAL_SIZES_COMPARED
+        found = found[
+            (table["size"][found] < current.size)
+            | (table["format"][found] != current.source.format)
+            | (is_recent & (current.size < _RAW_BARCODES))
+        ]
         for cell in range(_CELLS):
             found = found[current.rows_of(table["barcodes"][found, cell]) >= 0]
         if not len(found):
