@@ -78,6 +78,7 @@ class ModuleFormat(Format):
 
 
 _MATRIX = ("counts", "gene_ids")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 _ANNDATA = (*_MATRIX, "obsm", "layer", "obsp")
 
 _ENTRIES = (
@@ -101,10 +102,17 @@ _ENTRIES = (
     ),
     CellFormat(
         "mtx",
-        _MATRIX,
+        (*_MATRIX, "layer", "cells_in"),
         "cells.formats.mtx:MtxFiles",
         suffixes=(".mtx", ".mtx.gz"),
         from_aligner=True,
+    ),
+    CellFormat(
+        "table",
+        ("gene_ids", "cells_in"),
+        "cells.formats.count_table:CountTable",
+        shared_suffixes=_TABLE_SUFFIXES + tuple(f"{suffix}.gz" for suffix in _TABLE_SUFFIXES),
+        only_if_alone=True,
     ),
     ModuleFormat("sessions", ("join", "allow_pickle"), "records.sessions", side_files=(".npz",)),
     ModuleFormat("npz", ("lengths",), "records.npz"),
