@@ -10,10 +10,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.options import flag_of, pairs
 from shardify._core.units import by_number
 from shardify._resolve.genes import positions
+from shardify._resolve.genes.gene_map import GeneMap
 from shardify._resolve.labels.tables import read_renames
 from shardify._resolve.ontology.obo import read_hierarchy
 from shardify._resolve.options import GeneOptions, ResolveOptions
@@ -30,6 +33,7 @@ class Inherited:
         schema: The schema of `existing`, or else of `--like`. None if there is neither.
         name: What messages call that schema.
         frozen: `--like` was given, so no gene, class or category may be added.
+        files: The paths that an append took from the shard set, and not from its own command.
         file_digests: By path, a hash of each file that an option names, for a later append.
         unusable_files: By path, why an inherited file must not be read.
     """
@@ -40,6 +44,7 @@ class Inherited:
         self.existing, self.appending, self.frozen = existing, bool(existing), like is not None
         self.schema = existing.schema if existing else like
         self.name = "shard set" if existing else "--like schema"
+        self.files = options.inherited_files
         self.file_digests: dict[str, str] = {}
         self.unusable_files: dict[str, str] = {}
         for path, flag in named_files(options).items():
@@ -66,6 +71,18 @@ class Inherited:
                 f"{self.unusable_files[path]}. Give the file with {flag}."
             )
 
+    def stored_table(self, column: str, path: str) -> pd.DataFrame | None:
+        """Return what the shard set holds of an `--obs-table`, if its file is unusable."""
+        if self.existing and path in self.unusable_files:
+            return self.existing.obs_tables[column, path]()
+        return None
+
+    def gene_map(self, path: str) -> GeneMap:
+        """Read `--gene-map`. If its file is unusable, return the copy that the shard set holds."""
+        if self.existing and path in self.unusable_files:
+            return GeneMap(path, *self.existing.gene_map)
+        return GeneMap.read(path)
+
     def without_unusable_files(self, options: GeneOptions) -> GeneOptions:
         """Drop all of `--gene-positions` if any of its files is unusable."""
         if self.unusable_files.keys() & options.gene_positions:
@@ -79,7 +96,8 @@ def named_files(options: ResolveOptions) -> dict[str, str]:
     return {
         path: flag_of(option)
         for option, path in options.named_paths()
-        if option not in ("labels", "like") and (option != "genes" or Path(path).is_absolute())
+        if option not in ("labels", "like", "var")
+        and (option != "genes" or Path(path).is_absolute())
     }
 
 

@@ -1,13 +1,15 @@
 """Merges the obs of all sources into one table, and adds shardify's own columns to it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from shardify._core.errors import listing, note, suggest
-from shardify._resolve.diagnostics import Problems
+from shardify._core.errors import InputError, listing, note, suggest
+from shardify._core.units import counted
+from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.outcome import Assignment, Existing, Measures
 from shardify._schema.classes import SPLITS
 from shardify._schema.schema import Schema
@@ -41,6 +43,13 @@ class InputSamples:
     def source_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of each row's source."""
         return np.asarray(self.obs["_source"].array.codes)[rows]
+
+    def with_columns(self, columns: Mapping[str, Any]) -> "InputSamples":
+        """Return the samples with these columns set. Every source then has them."""
+        obs = self.obs.copy(deep=False)
+        for name, values in columns.items():
+            obs[name] = values
+        return replace(self, obs=obs, columns=tuple((*own, *columns) for own in self.columns))
 
     def describe(self, row: int) -> str:
         """Name a sample for a message, as in `'AAAC-1' of a.h5ad`."""
@@ -93,8 +102,49 @@ class InputSamples:
         return f"{self.names[source]} has no obs column {column!r}, which {flag} needs. {remedy}"
 
 
+class Aliases:
+    """Applies `--obs-alias` to one source's obs after another, and then reports what it did."""
+
+    def __init__(self, new_names: Mapping[str, str], diagnostics: Diagnostics) -> None:
+        if ours := [name for name in new_names.values() if name in OWN_COLUMNS]:
+            raise InputError(f"--obs-alias cannot give the name {ours[0]!r}, which shardify uses.")
+        self._new_names, self._diagnostics = new_names, diagnostics
+        self._renamed: dict[str, list[str]] = {old: [] for old in new_names}
+        self._with_both: dict[str, list[str]] = {old: [] for old in new_names}
+
+    def apply(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
+        for old, new in self._new_names.items():
+            if old in frame.columns and new in frame.columns and old != new:
+                self._with_both[old].append(source)
+            elif old in frame.columns:
+                frame = frame.rename(columns={old: new})
+                self._renamed[old].append(source)
+        return frame
+
+    def report(self, columns: Iterable[str], *, required: bool) -> None:
+        """An append inherits the aliases, so they are not `required` to apply to its inputs."""
+        for old, new in self._new_names.items():
+            renamed, with_both = self._renamed[old], self._with_both[old]
+            if required and not renamed and not with_both:
+                raise InputError(
+                    f"No input has the obs column {old!r} of --obs-alias. {suggest(old, columns)}"
+                )
+            found = {"old": old, "new": new, "inputs": len(renamed)}
+            self._diagnostics.findings.setdefault("obs_aliases", []).append(found)
+            if renamed:
+                self._diagnostics.note(
+                    f"The obs column {old!r} is now {new!r} in {counted(len(renamed), 'input')}: "
+                    f"{listing(renamed, 3)}."
+                )
+            if with_both:
+                self._diagnostics.warn(
+                    f"Both {old!r} and {new!r} are obs columns of {listing(with_both, 3)}, so "
+                    "--obs-alias renames nothing there."
+                )
+
+
 def gather_obs(
-    sources: Sequence[Source], existing: Existing | None, problems: Problems
+    sources: Sequence[Source], aliases: Aliases, existing: Existing | None, problems: Problems
 ) -> InputSamples:
     """Read and merge every source's obs."""
     taken = set(existing.obs["_source"].unique() if existing else ())
@@ -105,12 +155,14 @@ def gather_obs(
     def read(source: Source) -> pd.DataFrame:
         frame = pd.DataFrame(index=pd.Index([], dtype=str))
         with problems.tolerated():
-            frame = source.obs()
+            frame = aliases.apply(source.obs(), source.name)
         sizes.append(len(frame))
         columns.append((*map(str, frame.columns), "_source", "_row"))
         return frame
 
     obs = merge_frames(map(read, sources))
+    with problems.tolerated():
+        aliases.report(obs.columns, required=existing is None)
     if replaced := [column for column in OWN_COLUMNS if column in obs.columns]:
         note(f"Columns of the inputs' obs are replaced by this conversion's: {listing(replaced)}.")
     codes = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)

@@ -4,11 +4,31 @@ Each is declared once, here, for the CLI, the config file and `convert`. A group
 heading in `--help`.
 """
 
+import hashlib
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
 
 from shardify._core import parsers
+from shardify._core.errors import InputError
 from shardify._core.options import OptionGroup, declare_flag, declare_option, flag_of, pairs
 from shardify._sources.options import ReadOptions
+
+GIVEN_FRAMES: WeakValueDictionary[str, Any] = WeakValueDictionary()
+"""The DataFrames that callers gave as `obs_table`, by the names that stand for them in options."""
+
+
+def _name_of_table(table: Any) -> Any:
+    """Return a path unchanged. Name a DataFrame by its content, since options are saved as text."""
+    pandas = sys.modules.get("pandas")  # A caller who has a DataFrame has imported it.
+    if pandas is None or not isinstance(table, pandas.DataFrame):
+        return table
+    digest = hashlib.sha256(f"{list(table.dtypes)}{table.to_csv()}".encode()).hexdigest()
+    name = f"<DataFrame {digest[:12]}>"
+    GIVEN_FRAMES[name] = table
+    return name
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,12 @@ class LabelOptions(OptionGroup):
     no_label: bool = declare_flag("Put every sample in one class.")
     labels: str | None = declare_option(
         None, parsers.text, "FILE", "Join a table to obs on the sample's name."
+    )
+    obs_table: tuple[str, ...] = declare_option(
+        (), parsers.assignments, "COL=FILE", "Join a table to obs on this column."
+    )
+    obs_alias: tuple[str, ...] = declare_option(
+        (), parsers.assignments, "OLD=NEW", "Rename an obs column in the inputs that have it."
     )
     rename_labels: str | None = declare_option(
         None, parsers.text, "FILE", "A table of old and new labels."
@@ -43,8 +69,18 @@ class LabelOptions(OptionGroup):
     )
 
     def __post_init__(self) -> None:
+        given: Any = self.obs_table
+        if isinstance(given, Mapping):
+            object.__setattr__(self, "obs_table", {c: _name_of_table(t) for c, t in given.items()})
         super().__post_init__()
         self._exclusive("no_label", "label", "rename_labels", "roll_up")
+        if len(pairs(self.obs_alias)) < len(self.obs_alias):
+            raise InputError("--obs-alias gives one column two new names. Keep one.")
+
+    @property
+    def obs_tables(self) -> list[tuple[str, str]]:
+        """The column and the path of each `--obs-table`. Several may join on one column."""
+        return [item.partition("=")[::2] for item in self.obs_table]
 
 
 @dataclass(frozen=True)
@@ -62,6 +98,9 @@ class GeneOptions(OptionGroup):
         parsers.text,
         "PATH",
         "Take genes, classes and encoders from a shard set or a saved schema.",
+    )
+    gene_map: str | None = declare_option(
+        None, parsers.text, "FILE", "A table of old and new gene ids. Genes that meet are summed."
     )
     gene_positions: tuple[str, ...] = declare_option(
         (), parsers.texts, "FILE", "A GTF, GFF3, BED or table of positions. One for each organism."
@@ -174,8 +213,9 @@ class ResolveOptions:
         named: list[tuple[str, str | None]] = []
         named += [("hierarchy", path) for path in pairs(labels.hierarchy).values()]
         named += [("gene_positions", path) for path in genes.gene_positions]
-        named.append(("rename_labels", labels.rename_labels))
+        named += [("obs_table", path) for _, path in labels.obs_tables]
+        named += [("rename_labels", labels.rename_labels), ("gene_map", genes.gene_map)]
         if (genes.genes or "").lower() not in ("union", "intersection"):
             named.append(("genes", genes.genes))
-        named += [("labels", labels.labels), ("like", genes.like)]
+        named += [("labels", labels.labels), ("like", genes.like), ("var", self.read.var)]
         return [(option, path) for option, path in named if path]

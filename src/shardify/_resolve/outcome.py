@@ -3,6 +3,7 @@
 The writer supplies `Existing` and `Measures`, and receives the others.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,6 +113,8 @@ class Existing:
         renames: The new name of each label that its last `--rename-labels` table was applied to,
             including the labels that kept their name.
         file_digests: By path, a hash of each file that its last part's options name.
+        obs_tables: By column and path, a function that reads what it holds of an `--obs-table`.
+        gene_map: The old and the new ids of its last `--gene-map`.
     """
 
     schema: Schema
@@ -119,3 +122,5 @@ class Existing:
     rolled_up: dict[str, str]
     renames: dict[str, str] = field(default_factory=dict)
     file_digests: dict[str, str] = field(default_factory=dict)
+    obs_tables: Mapping[tuple[str, str], Callable[[], pd.DataFrame]] = field(default_factory=dict)
+    gene_map: list[list[str]] = field(default_factory=list)

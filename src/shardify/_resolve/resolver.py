@@ -17,15 +17,17 @@ import numpy as np
 
 from shardify._core.errors import ShardifyWarning, note
 from shardify._core.lazy import cached_property
+from shardify._core.options import pairs
 from shardify._resolve import source_fields
 from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.filters import KeptRows, check_matrix_filters
 from shardify._resolve.genes.vocabulary import Vocabulary, resolve_genes
+from shardify._resolve.graphs import with_graph_fields
 from shardify._resolve.inherited import Inherited
 from shardify._resolve.labels.choice import choose_label
 from shardify._resolve.labels.classes import Labels, label_samples, load_renames, report_classes
 from shardify._resolve.labels.roll_up import plan_roll_up
-from shardify._resolve.obs import gather_obs, kept_obs
+from shardify._resolve.obs import Aliases, gather_obs, kept_obs
 from shardify._resolve.ontology.encoders import without_unused_values
 from shardify._resolve.ontology.hierarchies import add_encoders_and_hierarchies
 from shardify._resolve.options import ResolveOptions
@@ -71,9 +73,13 @@ class Resolver:
         self._inherited = inherited = Inherited(options, existing, like)
 
         # 1. Merge the sources' obs and fields.
-        samples = gather_obs(sources, existing, errors)
+        aliases = Aliases(pairs(options.labels.obs_alias), diagnostics)
+        samples = gather_obs(sources, aliases, existing, errors)
         self.names, self.sizes = samples.names, samples.sizes
         self.fields = source_fields.merge(sources, self.names, inherited, errors, diagnostics)
+        if options.read.obsp:
+            with errors.tolerated():
+                self.fields = with_graph_fields(self.fields, sources, options.read, inherited)
         if inherited.file_digests:
             diagnostics.findings["file_digests"] = inherited.file_digests
 
@@ -138,6 +144,13 @@ class Resolver:
     def _resolve_genes(self, sources: Sequence[Source]) -> Vocabulary | None:
         inherited, vocabulary = self._inherited, None
         with self._problems.tolerated():
+            gene_map = None
+            if path := self._options.genes.gene_map:
+                gene_map = inherited.gene_map(path)
+                # The manifest keeps one copy of the table, for an append after the file has gone.
+                ids = [gene_map.old, gene_map.new]
+                if not inherited.existing or ids != inherited.existing.gene_map:
+                    self._diagnostics.findings["gene_map_ids"] = ids
             vocabulary = resolve_genes(
                 sources,
                 self._samples.organisms(),
@@ -146,6 +159,7 @@ class Resolver:
                 frozen=inherited.frozen,
                 id_column=self._options.read.gene_ids,
                 appending=inherited.appending,
+                gene_map=gene_map,
             )
             if vocabulary and inherited.schema and inherited.schema.var is not None:
                 added = vocabulary.var.iloc[len(inherited.schema.var) :]

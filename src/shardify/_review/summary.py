@@ -1,6 +1,7 @@
 """What a shard set holds, as data and as text: for `shardify inspect`, and after a conversion."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shardify._store.manifest import VERSION, Manifest
 _RECOMMEND_PACKED_FROM = 1_000_000
 _MAX_CLASSES = 40
 _MAX_UNSTORED = 30
+_NEXT_LINE = "\n" + " " * 12
 _STORING_FLAGS = {"layers": "--layer", "obsm": "--obsm"}
 
 
@@ -61,11 +63,40 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
             kind: sorted({name for own in unstored for name in own.get(kind, ())})
             for kind in _STORING_FLAGS
         },
+        **_metadata(manifest),
         "encodings": list(dict.fromkeys(part.encoding for part in parts)),
         "parts": len(parts),
         "shards": len(manifest.shardlist),
         "bytes": sum(stored.filesize for stored in manifest.files()),
     }
+
+
+def _metadata(manifest: Manifest) -> dict[str, Any]:
+    """Return what the last part's aliases, tables and gene map did, for those that it has."""
+    findings = manifest.parts[-1].provenance["findings"]
+    return {k: findings[k] for k in ("obs_aliases", "obs_tables", "gene_map") if k in findings}
+
+
+def _metadata_lines(summary: dict[str, Any], noun: str) -> dict[str, str]:
+    aliases = [
+        f"{alias['old']} as {alias['new']}, in {counted(alias['inputs'], 'input')}"
+        for alias in summary.get("obs_aliases", ())
+    ]
+    tables = []
+    for table in summary.get("obs_tables", ()):
+        line = (
+            f"{Path(table['file']).name} on {table['on']}: {listing(table['columns'])}, for "
+            f"{table['matched']:,} of {counted(table['samples'], noun)}"
+        )
+        if count := table["keys_without_row"]["count"]:
+            examples = listing(table["keys_without_row"]["examples"][:5])
+            line += f"; no row for {counted(count, 'key')}, such as {examples}"
+        tables.append(line)
+    lines = {"aliases": _NEXT_LINE.join(aliases), "tables": _NEXT_LINE.join(tables)}
+    if found := summary.get("gene_map"):
+        genes = counted(found["genes"], "gene")
+        lines["gene map"] = f"{Path(found['file']).name} maps {found['mapped']:,} of {genes}"
+    return {title: line for title, line in lines.items() if line}
 
 
 def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
@@ -87,6 +118,7 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
         if names:
             hint = f"{_STORING_FLAGS[kind]} NAME stores one"
             lines[kind] = f"not stored: {listing(names, _MAX_UNSTORED)} ({hint})"
+    lines |= _metadata_lines(summary, noun)
     by = f", by {' | '.join(summary['label'])}" if summary["label"] else ""
     lines["classes"] = f"{len(classes):,}{by}"
     if filled := [item for item in classes if item["samples"]]:
@@ -100,7 +132,7 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
             f"{n:,} by {flag_of(k)}" for k, n in summary["dropped"].items()
         )
     if summary["skipped"]:
-        lines["skipped"] = "\n            ".join(summary["skipped"])
+        lines["skipped"] = _NEXT_LINE.join(summary["skipped"])
     encodings = " and ".join(summary["encodings"])
     if "estimate" in summary:
         needs = {name: in_bytes(size) for name, size in summary["estimate"].items()}

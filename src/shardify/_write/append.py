@@ -5,9 +5,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from shardify._core.errors import InputError, note, warn
 from shardify._core.options import flag_of, pairs
@@ -48,9 +52,22 @@ def inherit_options(
     if given.get("hierarchy"):
         # A hierarchy for one column leaves those of the other columns in force.
         values["hierarchy"] = pairs(inherited.get("hierarchy", ())) | pairs(given["hierarchy"])
+    if given.get("obs_alias"):
+        values["obs_alias"] = pairs(inherited.get("obs_alias", ())) | pairs(given["obs_alias"])
+    if given.get("obs_table"):
+        values["obs_table"] = _merged_tables(inherited.get("obs_table", ()), given["obs_table"])
     merged = Options.of(**values)
     inherited_files = named_files(merged).keys() - named_files(options).keys()
     return replace(merged, inherited_files=tuple(sorted(inherited_files)))
+
+
+def _merged_tables(inherited: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Put the `given` tables in the place of those that joined on the same column."""
+    merged = []
+    for item in inherited:
+        column = item.partition("=")[0]
+        merged += [new for new in given if new.partition("=")[0] == column] or [item]
+    return list(dict.fromkeys([*merged, *given]))
 
 
 def _check_given_options(given: dict[str, Any], recorded: dict[str, Any], out: Path) -> None:
@@ -82,7 +99,27 @@ def read_existing(out: Path, options: Options) -> Existing:
     rolled_up = {old: new for found in findings for old, new in found.get("rolled_up", {}).items()}
     inherits_renames = options.labels.rename_labels in options.inherited_files
     renames = _stored_renames(catalog, shards.schema) if inherits_renames else {}
-    return Existing(shards.schema, obs, rolled_up, renames, findings[-1].get("file_digests", {}))
+    digests = findings[-1].get("file_digests", {})
+    tables = {table: partial(_stored_table, catalog, *table) for table in options.labels.obs_tables}
+    gene_map = next((f["gene_map_ids"] for f in reversed(findings) if "gene_map_ids" in f), [])
+    return Existing(shards.schema, obs, rolled_up, renames, digests, tables, gene_map)
+
+
+def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
+    """Rebuild an `--obs-table` from obs, in case the file is gone. A key's last sample counts."""
+    joined = [
+        name
+        for part in catalog.manifest.parts
+        for table in part.provenance["findings"].get("obs_tables", ())
+        if (table["on"], table["file"]) == (column, path)
+        for name in table["columns"]
+    ]
+    obs = read_obs(catalog, list(dict.fromkeys([column, *joined])))
+    digests = [p.provenance["findings"].get("file_digests", {}) for p in catalog.manifest.parts]
+    # Only the parts that were made with the table as it was last read can speak for it.
+    same = [found.get(path) == digests[-1].get(path) for found in digests]
+    rows = np.repeat(same, [part.samples for part in catalog.manifest.parts])
+    return obs[rows].drop_duplicates(column, keep="last").reset_index(drop=True)
 
 
 def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:

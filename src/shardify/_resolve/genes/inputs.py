@@ -40,6 +40,7 @@ class GeneNaming(IntEnum):
     WITH_IDS = 1  # A var column gives stable ids.
     WITHOUT_IDS = 2
     BY_NUMBERS = 3
+    BY_MAP = 4  # Not an input's way, but the group of the features that `--gene-map` renamed.
 
 
 class InputMatrix(NamedTuple):
@@ -90,6 +91,7 @@ class InputFeatures:
         groups: By organism and naming. A feature belongs to one group.
         synonyms: Pairs of a symbol and a feature, where an input gives a feature with a stable id
             another symbol than an earlier input did.
+        mapped: The features that `--gene-map` renamed.
     """
 
     def __init__(self, id_column: str | None) -> None:
@@ -97,6 +99,7 @@ class InputFeatures:
         self.matrices: list[InputMatrix | None] = []
         self.groups: dict[tuple[str, GeneNaming], FeatureGroup] = defaultdict(FeatureGroup)
         self.synonyms: dict[tuple[str, int], None] = {}
+        self.mapped = np.empty(0, np.int64)
         self.var_columns = InputVarColumns()
         self._id_column = id_column  # The var column that --gene-ids names.
         self._without_id_column: list[str] = []
@@ -149,6 +152,13 @@ class InputFeatures:
         """Every feature, by its number. No input may be added after this is read."""
         names, organisms, kinds, ids = map(np.concatenate, zip(*self._new, strict=True))
         return GeneTable.of(names, self._symbols, organisms, kinds, ids)
+
+    def replace_features(self, features: GeneTable, mapped: np.ndarray) -> None:
+        """Take the result of `--gene-map`. The `mapped` features form a group of no organism."""
+        self.__dict__["features"], self.mapped = features, mapped
+        for group in self.groups.values():
+            group.features = group.features[~np.isin(group.features, mapped)]
+        self.groups["", GeneNaming.BY_MAP].features = mapped
 
     @property
     def n_inputs(self) -> int:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import by_number, counted
+from shardify._resolve.genes.gene_map import GeneMap, adopt_organisms
 from shardify._resolve.genes.inputs import InputFeatures
 from shardify._resolve.genes.lists import read_gene_list, required_share, with_input_kinds
 from shardify._resolve.genes.matching import match_features
@@ -60,6 +61,7 @@ def resolve_genes(
     frozen: bool,
     id_column: str | None = None,
     appending: bool = False,
+    gene_map: GeneMap | None = None,
 ) -> Vocabulary | None:
     """Decide the vocabulary. Return None if no source has genes.
 
@@ -78,6 +80,8 @@ def resolve_genes(
     if not inputs.lists:
         if options.genes or options.gene_positions:
             warn("No input has genes, so --genes and --gene-positions have no effect.")
+        if gene_map:
+            warn("No input has genes, so --gene-map has no effect.")
         return None
     inputs.check_id_column(required=not appending)
 
@@ -93,7 +97,10 @@ def resolve_genes(
         listed, embeddings = read_gene_list(options.genes)
         base, origin, fixed = with_input_kinds(listed, inputs.features), options.genes, True
 
+    findings: dict[str, Any] = {"gene_map": gene_map.apply(inputs, base)} if gene_map else {}
     table, rows = match_features(base, inputs)
+    if gene_map:
+        adopt_organisms(inputs, table, rows)
     if fixed or (options.genes or "").lower() != "union":
         check_overlap(inputs, table, rows, len(base), origin, fixed)
     kept = np.arange(len(base)) if fixed else _selected(inputs, table, rows, options.genes)
@@ -107,7 +114,6 @@ def resolve_genes(
         symbols = np.where(table.symbols != "", table.symbols, positions.symbols)
         table = replace(table, symbols=symbols)
     flags = _flag_columns(table, positions, stored)
-    findings: dict[str, Any] = {}
     if frozen and stored is not None:
         var = stored
     else:
@@ -115,7 +121,10 @@ def resolve_genes(
         if positions is not None:
             findings["positions"] = positions.report(table, kept)
             ours = ours.join(positions.columns(table, kept, options.position_tolerance, ours.index))
-        var = build_var(ours, inputs.var_columns, targets, stored)
+        # A gene that is mapped to a symbol must not get its old id back from an input's var.
+        described = targets.copy()
+        described[inputs.mapped[~inputs.features.stable[inputs.mapped]]] = -1
+        var = build_var(ours, inputs.var_columns, described, stored)
 
     is_gene = inputs.features.is_gene
     if table.is_gene[kept].any():

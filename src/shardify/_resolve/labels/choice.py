@@ -10,6 +10,7 @@ from shardify._core.errors import InputError, listing, note
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.inherited import Inherited
+from shardify._resolve.labels.obs_tables import join_obs_tables
 from shardify._resolve.labels.tables import join_table
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._resolve.options import ResolveOptions
@@ -45,7 +46,7 @@ def choose_label(
     problems: Problems,
     diagnostics: Diagnostics,
 ) -> tuple[InputSamples, tuple[str, ...]]:
-    """Return the samples with the `--labels` table joined, and the label's columns.
+    """Return the samples with `--labels` and each `--obs-table` joined, and the label's columns.
 
     A label of no columns puts every sample in one class.
     """
@@ -55,6 +56,9 @@ def choose_label(
     if given.labels:
         with problems.tolerated():
             samples, joined = join_table(samples, given.labels, label, other_columns, diagnostics)
+    samples = join_obs_tables(
+        samples, given, label, other_columns, inherited, problems, diagnostics
+    )
     if previous is not None:
         _require_inherited_label(label, previous.label, inherited)
     elif not label and not given.no_label:
@@ -74,9 +78,10 @@ def choose_label(
 
 
 def _columns_of_other_options(options: ResolveOptions) -> list[str]:
-    """Return the obs columns that filters and splits refer to."""
+    """Return the obs columns that filters, splits and `--obs-table` refer to."""
     splits = options.splits
     columns = [*splits.split_by, *splits.test_by, *filter(None, [splits.split_column])]
+    columns += [column for column, _ in options.labels.obs_tables]
     for text in filter(None, (options.filters.where, splits.val_where, splits.test_where)):
         with suppress(InputError):  # A bad expression is reported where it is evaluated.
             columns += Expression(text).columns

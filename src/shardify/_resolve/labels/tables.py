@@ -1,4 +1,7 @@
-"""Reads the user's tables: `--labels`, which is joined to obs, and `--rename-labels`."""
+"""Reads the user's tables: `--labels`, which is joined to obs, and `--rename-labels`.
+
+`obs_tables` shares the functions that name, type and add the joined columns.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -47,33 +50,47 @@ def join_table(
     if table.columns.empty:
         raise InputError(f"{path} has names but no column to join. Add a column of labels.")
     _report_join(entries, table, key, samples, path, diagnostics)
-    obs = samples.obs.copy(deep=False)
     # While the label is not known, any column that may be chosen as the label stays text.
     spare = [column for column in table.columns if column not in named]
     labels = label or [c for c in table.columns if spare == [c] or "celltype" in fold(c)]
     table = with_numbers(table, [c for c in table.columns if c not in labels], path)
-    for column, values in table.items():
-        if column in obs.columns:
-            renamed = f"{column}_original"
-            while renamed in obs.columns or renamed in table.columns:
-                renamed += "_"
-            obs.columns = pd.Index([renamed if c == column else c for c in obs.columns])
-            diagnostics.note(f"{column!r} comes from {path}. The inputs' own is {renamed!r}.")
-        obs[column] = _to_obs_column(values, as_text=column in labels).take(
-            entries, allow_fill=True
-        )
-    added = tuple(c for c in obs.columns if c in table.columns or c not in samples.obs.columns)
-    columns = tuple(own + added for own in samples.columns)
-    return replace(samples, obs=obs, columns=columns), list(table.columns)
+    joined = {
+        column: to_obs_column(values, as_text=column in labels).take(entries, allow_fill=True)
+        for column, values in table.items()
+    }
+    return add_columns(samples, joined, path, diagnostics), list(table.columns)
+
+
+def add_columns(
+    samples: InputSamples, joined: Mapping[str, Any], path: str, diagnostics: Diagnostics
+) -> InputSamples:
+    """Add a table's columns to obs. A column of the same name there becomes `NAME_original`."""
+    obs, originals = samples.obs.copy(deep=False), {}
+    for column in [column for column in joined if column in obs.columns]:
+        renamed = f"{column}_original"
+        while renamed in obs.columns or renamed in joined:
+            renamed += "_"
+        obs.columns = pd.Index([renamed if c == column else c for c in obs.columns])
+        originals[renamed] = obs[renamed].array
+        diagnostics.note(f"{column!r} comes from {path}. The inputs' own is {renamed!r}.")
+    return replace(samples, obs=obs).with_columns(originals | dict(joined))
+
+
+def with_named_headers(
+    table: pd.DataFrame, named: Sequence[str], path: str, key: str | None = None
+) -> pd.DataFrame:
+    """Respell each header that matches a `named` column except for case or punctuation."""
+    for name in named:
+        column = find_column(table, [name], path, required=False)
+        if column is not None and column not in (key, *named) and name not in OWN_COLUMNS:
+            table = table.rename(columns={column: name})
+    return table
 
 
 def _read_label_table(
     path: str, names: pd.Index, named: Sequence[str], label: Sequence[str]
 ) -> tuple[pd.DataFrame, str]:
-    """Return the table and its column of sample names.
-
-    A header that matches a `named` column except for case or punctuation takes that spelling.
-    """
+    """Return the table and its column of sample names."""
     expected = [name.lower() for name in (*_NAME_HEADERS, *_LABEL_HEADERS, *named)]
     table = read_table(path, expect=expected, header=True)
     table = table.rename(columns=lambda c: "_source" if str(c).lower() == "_source" else str(c))
@@ -85,11 +102,7 @@ def _read_label_table(
         other = label[0] if len(label) == 1 else "label"
         columns = ["_name" if column == key else other for column in table.columns]
         table, key = read_table(path, header=False).set_axis(columns, axis=1), "_name"
-    for name in named:
-        column = find_column(table, [name], path, required=False)
-        if column is not None and column not in (key, *named) and name not in OWN_COLUMNS:
-            table = table.rename(columns={column: name})
-    return table.drop_duplicates(), key
+    return with_named_headers(table, named, path, key).drop_duplicates(), key
 
 
 def _find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
@@ -131,7 +144,7 @@ def _match_rows(
     table_names = np.where(table[key].isna(), -1, names.get_indexer(table[key].astype(str)))
     if "_source" in table.columns:
         # Join on the source and the name together, combined into one integer.
-        sources = _find_sources(table["_source"], samples.names, path)
+        sources = find_sources(table["_source"], samples.names, path)
         table_names = np.where(
             (table_names < 0) | (sources < 0), -1, sources * len(names) + table_names
         )
@@ -158,11 +171,16 @@ def _match_rows(
     return found
 
 
-def _find_sources(values: pd.Series, names: Sequence[str], path: str) -> np.ndarray:
+def source_spellings(name: str) -> tuple[str, str]:
+    """Return the shorter names by which a table may call a source."""
+    return PurePath(name).name, PurePath(name).stem
+
+
+def find_sources(values: pd.Series, names: Sequence[str], path: str) -> np.ndarray:
     """Return the number of each value's source, or -1. A value is a path, file name or stem."""
     meanings: dict[str, set[int]] = defaultdict(set)
     for number, name in enumerate(names):
-        for spelling in (PurePath(name).name, PurePath(name).stem):
+        for spelling in source_spellings(name):
             meanings[spelling].add(number)
     meanings.update({name: {number} for number, name in enumerate(names)})
     if values.isna().any():
@@ -180,7 +198,7 @@ def _find_sources(values: pd.Series, names: Sequence[str], path: str) -> np.ndar
                 f"{listing(names[number] for number in sorted(meant))}. Write it in full."
             )
         numbers.append(min(meant, default=-1))
-    if max(numbers) < 0:
+    if max(numbers, default=-1) < 0:
         raise InputError(
             f"No _source in {path} is an input. The table has {listing(spellings, 3)}, and the "
             f"inputs are {listing(names, 3)}. Use those names."
@@ -188,7 +206,7 @@ def _find_sources(values: pd.Series, names: Sequence[str], path: str) -> np.ndar
     return np.array(numbers, np.int64)[codes]
 
 
-def _to_obs_column(values: pd.Series, *, as_text: bool) -> Any:
+def to_obs_column(values: pd.Series, *, as_text: bool) -> Any:
     """Convert text to categories, or to numbers if that merges no values and drops no zeros."""
     if values.dtype.kind in "biu":
         return pd.array(values)

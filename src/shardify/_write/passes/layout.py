@@ -35,7 +35,7 @@ from shardify._write.duplicates import check_samples_are_new, input_digest, loca
 from shardify._write.job import Job, edges_of, rows_per_source
 from shardify._write.options import Options
 from shardify._write.output_folder import create_file, part_ids, write_bytes
-from shardify._write.passes import tar_cuts, write
+from shardify._write.passes import neighbours, tar_cuts, write
 from shardify._write.passes.encode import LOCATION, collect_results, slices_by_size
 
 _MAX_TARS_PER_TASK = 64
@@ -64,7 +64,12 @@ def lay_out(
     if previous:
         check_samples_are_new(job, inputs, outcome.obs, locations[order.argsort()], spill_sizes)
 
-    # 3. Work out the size of each sample in its tar, and cut the tars.
+    # 3. Work out the size of each sample in its tar, with its neighbours, and cut the tars.
+    graphs_hash = hashlib.sha256()
+    for places in neighbours.save_graphs(job, sources, assignment.rows, first_row, order):
+        graphs_hash.update(places["digest"].tobytes())
+        for key in ("size", "payload", "members"):
+            info[key] += places[key]
     encoding, dtypes = job.options.output.encoding or "plain", _stored_dtypes(job, info)
     if encoding == "plain":
         name_sizes = write.save_names(job, _json_names(outcome.obs.index, order))
@@ -82,6 +87,8 @@ def lay_out(
     hashed = hashlib.sha256(json.dumps(identity).encode())
     for key in ("digest", "row"):
         hashed.update(np.ascontiguousarray(locations[key]).data)
+    if job.options.read.obsp:
+        hashed.update(graphs_hash.digest())
     part_id = hashed.hexdigest()[:12]
 
     # 5. Stage every file of the part except the tars and the index.

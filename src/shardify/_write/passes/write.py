@@ -24,6 +24,7 @@ from shardify._store.manifest import Manifest, Shard
 from shardify._write.job import Job, Task, edges_of
 from shardify._write.output_folder import create_file, write_bytes
 from shardify._write.passes.encode import read_spill, slices_by_size
+from shardify._write.passes.neighbours import with_neighbours
 
 LOCATIONS = "where"
 """A job's array with an `encode.LOCATION` for each position."""
@@ -116,12 +117,13 @@ def _tar_chunks(
         for chunk in slices_by_size(records.sizes + _MIN_SAMPLE_BYTES, _CHUNK_BYTES):
             task.raise_if_stopped()
             rows = slice(loaded.start + chunk.start, loaded.start + chunk.stop)
+            samples = records.take(chunk)
+            if job.options.read.obsp:
+                samples = with_neighbours(job, samples, first + rows.start)
             if names is None:
-                pieces = _packed_members(records.take(chunk), locations[rows])
+                pieces = _packed_members(samples, locations[rows])
             else:
-                pieces = _plain_members(
-                    records.take(chunk), locations[rows], names.take(rows), addition
-                )
+                pieces = _plain_members(samples, locations[rows], names.take(rows), addition)
             joined = join(pieces, out)
             breaks = edges[(edges > rows.start) & (edges < rows.stop)] - rows.start
             for start, stop in zip([0, *breaks], [*breaks, len(joined.sizes)], strict=True):
