@@ -8,7 +8,7 @@ import pytest
 import shardify
 from shardify import InputError, ShardifyWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*which are summed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(which are summed|not measured in every)")
 
 H1, H2, H3 = (f"ENSG{n:011}" for n in (1, 2, 3))
 M1, M2, M3 = (f"ENSMUSG{n:011}" for n in (1, 2, 3))

@@ -6,6 +6,7 @@ each, and their text is held once. Which features are the same gene is left to `
 """
 
 import hashlib
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from shardify._resolve.genes.table import GeneTable, are_numbers, as_texts, look
 from shardify._schema.fields import MATRIX
 from shardify._schema.genes import stable_ids, stable_ids_in, strip_version
 from shardify._sources.base import Genes, Source
+from shardify._sources.cells.source import CellSource
 from shardify._tables.frames import merge_frames, with_default_text
 
 INPUT_NAME = "_name"
@@ -105,6 +107,8 @@ class InputFeatures:
         self._without_id_column: list[str] = []
         self._other_columns: dict[str, None] = {}  # What those inputs have instead.
         self._list_indices: dict[tuple[object, ...], int] = {}
+        # Inputs may share one `Genes`, which is then examined only once for each organism.
+        self._examined: dict[tuple[object, ...], tuple[weakref.ref[Genes], int]] = {}
         self._symbols = np.empty(0, object)
         # The names, organisms, kinds and ids of the new features of each input.
         self._new: list[tuple[np.ndarray, ...]] = []
@@ -115,12 +119,25 @@ class InputFeatures:
         if genes is None:
             self.matrices.append(None)
             return
+        # Asking a `CellSource` for its fields would open its file.
+        layers = source.layers if isinstance(source, CellSource) else source.fields()
+        known = self._examined.get(key := (id(genes), organism, str(layers)))
+        if known is None or known[0]() is not genes:
+            known = self._examined[key] = weakref.ref(genes), self._examine(source, genes, organism)
+        if self._id_column not in (None, *genes.var.columns, genes.var.index.name):
+            self._without_id_column.append(source.name)
+            self._other_columns |= dict.fromkeys(map(str, genes.var.columns))
+        self.lists[known[1]].sources.append(source.name)
+        self.matrices.append(InputMatrix(known[1], genes.values, genes.matrix))
+
+    def _examine(self, source: Source, genes: Genes, organism: str | None) -> int:
+        """Number an input's features, and return the index of its columns in `lists`."""
         names = as_texts(genes.ids)
         if (blank := names == "").any():
             names = np.where(blank, as_texts(genes.var.index), names)
         kinds = table.kinds_from_var(genes.var)
         is_gene = np.ones(len(names), bool) if kinds is None else kinds == ""
-        ids = self._stable_ids(genes.var, names, is_gene, source.name)
+        ids = self._stable_ids(genes.var, names, is_gene)
         stated_organism = table.organism_name(organism or genes.organism or "")
         organism, naming = _organism_and_naming(names[is_gene], ids[is_gene])
         organism = organism or stated_organism
@@ -144,8 +161,7 @@ class InputFeatures:
         if index == len(self.lists):
             self.lists.append(FeatureList(by_field, organism))
         self.lists[index].states_organism |= bool(stated_organism)
-        self.lists[index].sources.append(source.name)
-        self.matrices.append(InputMatrix(index, genes.values, genes.matrix))
+        return index
 
     @cached_property
     def features(self) -> GeneTable:
@@ -175,16 +191,11 @@ class InputFeatures:
             raise InputError(f"{message}. {suggest(self._id_column, self._other_columns)}")
         note(f"{message}, so the genes there are named as they would be without --gene-ids.")
 
-    def _stable_ids(
-        self, var: pd.DataFrame, names: np.ndarray, is_gene: np.ndarray, source: str
-    ) -> np.ndarray:
+    def _stable_ids(self, var: pd.DataFrame, names: np.ndarray, is_gene: np.ndarray) -> np.ndarray:
         """Return each feature's stable id, or an empty text."""
-        if self._id_column is not None:
-            if self._id_column in (*var.columns, var.index.name):
-                # The names come from the user's column, which no other column may overrule.
-                return stable_ids(names)
-            self._without_id_column.append(source)
-            self._other_columns |= dict.fromkeys(map(str, var.columns))
+        if self._id_column is not None and self._id_column in (*var.columns, var.index.name):
+            # The names come from the user's column, which no other column may overrule.
+            return stable_ids(names)
         return stable_ids_in(var, names, is_gene & (table.kinds_from_names(names) == ""))
 
     def _number(
