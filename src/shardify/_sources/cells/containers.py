@@ -51,6 +51,17 @@ class Container(ABC):
         entry = self.obsm_entry(key)
         return SlicedArray(entry.to_numpy()) if isinstance(entry, pd.DataFrame) else entry
 
+    def obsp_keys(self) -> list[str]:
+        return []
+
+    def obsp(self, key: str) -> Matrix:
+        """A graph of cells by cells, in the order of `obs`."""
+        return self.matrix(f"obsp/{key}")
+
+    def notes(self) -> list[str]:
+        """Notes for the user about how the input is read. `{}` stands for its name."""
+        return []
+
     def organism(self) -> str | None:
         return None
 
@@ -63,7 +74,10 @@ class FileContainer(Container):
     """The reader of a `CellFormat`. The static methods are asked before any input is opened.
 
     The constructor takes the input's `Path` and an `ExitStack`, which closes whatever it opens.
+    `cells_in` is then set to the value of `--cells-in`.
     """
+
+    cells_in: str | None = None
 
     @staticmethod
     def recognises(file: Any) -> bool:

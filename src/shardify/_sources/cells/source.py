@@ -17,6 +17,7 @@ import pandas as pd
 
 from shardify._core.errors import warn
 from shardify._core.units import counted
+from shardify._core.urls import as_path
 from shardify._schema.columns import SparseRows
 from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Block, Genes, Source, Workspace
@@ -40,6 +41,7 @@ class CellSource(Source):
         matrix: The key of the matrix that becomes the field `x`.
         values: Whether that matrix holds `counts` or `other` values.
         gene_ids: The var column that `--gene-ids` names.
+        cells_in: The value of `--cells-in`.
         layers, obsm: The entries to store as further fields.
         columns: The column names of each obsm table that has them.
         unstored_layers, unstored_obsm: The input's other entries, which the summary lists.
@@ -50,6 +52,7 @@ class CellSource(Source):
     matrix: str = X
     values: str = "other"
     gene_ids: str | None = None
+    cells_in: str | None = None
     layers: Sequence[str] = ()
     obsm: Sequence[str] = ()
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
@@ -119,7 +122,7 @@ class CellSource(Source):
         with self.open() as container:
             transposers = self._transposers(container, workspace)
             streams: dict[str, Iterator[Any]] = {
-                name: matrix.rows(start, stop, memory)
+                name: matrix.wanted_rows(start, stop, memory, workspace.wanted)
                 if isinstance(matrix, RowMatrix)
                 else transposers[name].rows(start, stop)
                 for name, matrix in self.sparse_matrices(container).items()
@@ -180,15 +183,17 @@ class CellFile(CellSource):
     format: str
 
     def container(self, stack: ExitStack) -> Container:
-        return CELL_FORMATS[self.format].reader(Path(self.path), stack)
+        container = CELL_FORMATS[self.format].reader(as_path(self.path), stack)
+        container.cells_in = self.cells_in
+        return container
 
     def files(self) -> Sequence[Path]:
         with reading(self.path):
-            return CELL_FORMATS[self.format].reader.files(Path(self.path), self._keys_in_use())
+            return CELL_FORMATS[self.format].reader.files(as_path(self.path), self._keys_in_use())
 
     def linked_files(self) -> list[str]:
         """The other files to which links inside the input lead."""
-        path, reader = Path(self.path), CELL_FORMATS[self.format].reader
+        path, reader = as_path(self.path), CELL_FORMATS[self.format].reader
         return reader.linked_files(path, self._keys_in_use()) if path.exists() else []
 
     def _keys_in_use(self) -> list[str]:

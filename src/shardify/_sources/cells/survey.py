@@ -41,6 +41,7 @@ def check_field_names(options: ReadOptions) -> None:
 
 def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Survey:
     """Survey a newly opened source. With `read_obs`, errors in obs are found now too."""
+    source = replace(source, cells_in=options.cells_in)
     with source.open() as container:
         in_memory = isinstance(source, CellObject)
         chosen, passed_over = choose_matrix(container, options.counts, in_memory=in_memory)
@@ -56,7 +57,7 @@ def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Surve
             unstored_obsm=tuple(k for k in container.obsm_keys() if k not in options.obsm),
             warned_of_gap=chosen.lost is not None,
         )
-        result = Survey(source)
+        result = Survey(source, container.notes())
         _check_fields(source, container)
         result.source = replace(source, columns=_obsm_column_names(result, container))
         _explain_choice(result, container, chosen, passed_over, asked=bool(options.counts))

@@ -36,6 +36,8 @@ class LiveAnnData:
             if key not in self._values:
                 if key.startswith(LAYER):
                     self._values[key] = self.adata.layers[key.removeprefix(LAYER)]
+                elif key.startswith("obsp/"):
+                    self._values[key] = self.adata.obsp[key.removeprefix("obsp/")]
                 elif key == RAW:
                     self._values[key] = None if self.adata.raw is None else self.adata.raw.X
                 else:
@@ -87,6 +89,9 @@ class AnnDataObject(Container):
         if not isinstance(value, np.ndarray | pd.DataFrame):
             raise not_dense(key)
         return _unmasked(f"obsm/{key}", value) if isinstance(value, np.ndarray) else value
+
+    def obsp_keys(self) -> list[str]:
+        return sorted(self._adata.obsp)
 
     def organism(self) -> str | None:
         return first_text(self._adata.uns.get(name) for name in ORGANISM_KEYS)

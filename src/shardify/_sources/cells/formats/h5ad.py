@@ -70,6 +70,10 @@ class StoredAnnData(FileContainer):
             raise not_dense(key)
         return read_frame(node)
 
+    def obsp_keys(self) -> list[str]:
+        obsp = child(self._root, "obsp")
+        return [] if obsp is None else sorted(obsp)
+
     def organism(self) -> str | None:
         nodes = (child(self._root, "uns", name) for name in ORGANISM_KEYS)
         return first_text(
