@@ -55,7 +55,8 @@ def from_port(port):
         with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=60)) as upstream:
             upstream.request("GET", target, headers=headers)
             response = upstream.getresponse()
-            span = {name: value for name, value in response.getheaders() if name.title() == _SPAN}
+            kept = (_SPAN, "Etag")
+            span = {name: value for name, value in response.getheaders() if name.title() in kept}
             return Answer(response.status, span, response.read())
 
     return answer
@@ -104,12 +105,17 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(proxy.origin(self.path, headers), fault)
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def _send(self, answer, fault):
         body, middle = bytearray(answer.body), len(answer.body) // 2
         self.send_response(answer.status)
         for name, value in {"Content-Length": len(body), **answer.headers}.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         if fault == "corrupt":
             body[middle] ^= 1
         if fault == "trickle":

@@ -20,6 +20,7 @@ from shardify._core.system_errors import raise_if_temporary
 
 T = TypeVar("T")
 
+_FIRST_PAUSE = 0.1
 _TRIES_AT_FIRST_CONTACT = 3
 _KEPT_DOWNLOADS = 4
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime", "updated", "created")
@@ -171,7 +172,7 @@ class Server:
             else:
                 self._has_answered = True
                 return result
-            time.sleep(min(0.05 * 2 ** min(tries, 10), 30) * random.uniform(0.5, 1))
+            time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), 30) * random.uniform(0.5, 1))
 
     def _failure(self, key: str, error: Exception, *, is_refusal: bool) -> RemoteError:
         queries = [query.replace("&", " ").replace("=", " ") for query in self.queries.values()]
