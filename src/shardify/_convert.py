@@ -11,6 +11,7 @@ from shardify._core.errors import InputError, log, log_to_stderr
 from shardify._core.public import public
 from shardify._core.urls import remote_access
 from shardify._review.summary import summarize
+from shardify._sources import archives
 from shardify._store.shard_set import ShardSet, open_shards
 from shardify._write.output_folder import OutputFolder
 from shardify._write.passes.executors import dask_executor
@@ -54,6 +55,7 @@ def convert(
         raise InputError("executor and scheduler conflict. Give only one.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(remote_access(storage_options))
+        stack.callback(archives.remove_copies)
         # A program that has set up logging decides for itself where notes go.
         if not quiet and not log.hasHandlers():
             stack.enter_context(log_to_stderr(logging.INFO))
@@ -80,7 +82,8 @@ def preview(
     It reads only a sample of each matrix. `"problems"` lists all that would stop the conversion.
     """
     output = None if out is None else OutputFolder(out)
-    with remote_access(storage_options):
+    with remote_access(storage_options), contextlib.ExitStack() as stack:
+        stack.callback(archives.remove_copies)
         manifest, estimate, problems = dry_run(Request.of(inputs, config, options), output)
     if manifest is None or estimate is None:
         return {"problems": problems}

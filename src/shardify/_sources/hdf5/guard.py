@@ -21,6 +21,7 @@ from pathlib import Path
 from shardify._core.errors import InputError, warn
 from shardify._core.system_errors import raise_if_temporary
 from shardify._sources.hdf5 import probe
+from shardify._sources.hdf5.relay import answer_question
 
 CPU_SECONDS = 3.0
 """The limit for one step. It counts processor time, so slow storage is not taken for a loop."""
@@ -29,6 +30,7 @@ STALL_SECONDS = 60.0
 """The longest wait for one step, which is a small read. A whole file may take any time."""
 
 _START_SECONDS = 300.0
+_DEPTH = 7
 
 
 class _ProbeProcess:
@@ -61,13 +63,7 @@ class _ProbeProcess:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            assert process.stdin and process.stdout
-            process.kill()
-            process.stdin.close()
-            process.stdout.close()
-            # A process that waits for a dead mount cannot be killed.
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)
+            stop_probe(process)
 
     def forget(self) -> None:
         """In a forked child, drop the parent's process and lock without stopping that process."""
@@ -76,27 +72,22 @@ class _ProbeProcess:
     def _ask(self, request: probe.ProbeRequest) -> int | None:
         """None if the probe read the file, else the exit status with which it failed."""
         timeout = STALL_SECONDS if self._process else _START_SECONDS
-        process = self._process = self._process or _start()
-        assert process.stdin and process.stdout
+        process = self._process = self._process or start_probe()
+        assert process.stdin
         done = False
         try:
             with suppress(BrokenPipeError):
                 process.stdin.write(json.dumps(request).encode() + b"\n")
-            with selectors.DefaultSelector() as selector:
-                selector.register(process.stdout, selectors.EVENT_READ)
-                while selector.select(timeout):
-                    if not (answer := process.stdout.read(1 << 16)):
-                        return process.wait() or 1
-                    if done := answer.endswith(probe.DONE):
-                        return None
-                    timeout = STALL_SECONDS
+            while answer := receive(process, request, timeout):
+                if done := answer.endswith(probe.DONE):
+                    return None
+                with suppress(BrokenPipeError):
+                    answer_question(answer, request.path, process.stdin)
+                timeout = STALL_SECONDS
+            return process.wait() or 1
         finally:
             if not done:
                 self.stop()
-        raise InputError(
-            f"Reading {request.path} made no progress for {timeout:g} seconds. Check that its "
-            "storage responds, and that of any file it links to, then run again."
-        )
 
 
 _running = _ProbeProcess()
@@ -104,14 +95,13 @@ atexit.register(_running.stop)
 os.register_at_fork(after_in_child=_running.forget)
 
 
-def probe_file(path: Path, obsm: Sequence[str] = (), *, depth: int = 7) -> None:
+def probe_file(path: Path, entries: Sequence[str] = (), *, depth: int = _DEPTH) -> None:
     """Refuse a file that hangs or crashes HDF5 within this many levels of its groups."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110
         raise InputError(f"{path} is not a regular file, which HDF5 needs. Save it to a file.")
-    request = probe.ProbeRequest(str(path.absolute()), list(obsm), depth, CPU_SECONDS)
     try:
         with _running.lock:
-            _running.check(request)
+            _running.check(request_for(path, entries, depth=depth))
     except OSError as error:
         raise_if_temporary(error, path)
         warn(
@@ -120,7 +110,36 @@ def probe_file(path: Path, obsm: Sequence[str] = (), *, depth: int = 7) -> None:
         )
 
 
-def _start() -> subprocess.Popen[bytes]:
+def request_for(
+    path: Path, entries: Sequence[str], *, depth: int = _DEPTH, digest: bool = False
+) -> probe.ProbeRequest:
+    return probe.ProbeRequest(str(path.absolute()), list(entries), depth, CPU_SECONDS, digest)
+
+
+def receive(process: subprocess.Popen[bytes], request: probe.ProbeRequest, timeout: float) -> bytes:
+    """Wait for the next bytes that a probe process writes. There are none if it has ended."""
+    assert process.stdout
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        if selector.select(timeout):
+            return process.stdout.read(1 << 16)
+    raise InputError(
+        f"Reading {request.path} made no progress for {timeout:g} seconds. Check that its "
+        "storage responds, and that of any file it links to, then run again."
+    )
+
+
+def stop_probe(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin and process.stdout
+    process.kill()
+    process.stdin.close()
+    process.stdout.close()
+    # A process that waits for a dead mount cannot be killed.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+
+
+def start_probe() -> subprocess.Popen[bytes]:
     paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # noqa: PTH100
     return subprocess.Popen(
         [sys.executable, "-P", "-m", probe.__name__],
