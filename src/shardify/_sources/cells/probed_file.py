@@ -62,6 +62,11 @@ class ProbedFile(CellFile):
     def fields(self) -> Sequence[Field]:
         return remembered(self, CellFile.fields)
 
+    def obs(self) -> pd.DataFrame:
+        with self.open() as container:
+            obs = container.obs(self.matrix)
+        return obs if len(obs) == remembered(self, _count_cells) else super().obs()
+
     def nbytes(self) -> int:
         return remembered(self, CellFile.nbytes)
 
@@ -89,6 +94,11 @@ class _ProbedH5ad(H5adFile):
         super().__init__(Path(source.path), stack)
         self._source = source
         self._matrices: dict[str, Matrix] = {}
+        self._keys: list[str] = []
+
+    def matrices(self) -> list[str]:
+        self._keys = self._keys or super().matrices()
+        return list(self._keys)
 
     def matrix(self, key: str) -> Matrix:
         if key not in self._matrices:
@@ -133,8 +143,13 @@ def remember(source: CellSource, *questions: Callable[[Any], Any]) -> None:
     if isinstance(source, ProbedFile):
         # An error is raised again when the answer is needed.
         with suppress(InputError):
-            for ask in (CellFile.fields, CellFile.nbytes, _is_scattered, *questions):
+            for ask in (CellFile.fields, CellFile.nbytes, _count_cells, _is_scattered, *questions):
                 remembered(source, ask)
+
+
+def _count_cells(source: CellSource) -> int:
+    with source.open() as container:
+        return container.matrix(source.matrix).shape[0]
 
 
 def _is_scattered(source: CellSource) -> bool:

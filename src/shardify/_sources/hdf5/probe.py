@@ -59,6 +59,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
     with suppress(ImportError):
         import hdf5plugin  # noqa: F401
+    # Once it has freed a block this large, glibc keeps smaller ones for reuse, which is faster.
+    np.empty(1 << 24, np.uint8)
     requests = io.FileIO(0)  # A buffer would hide the requests that are waiting from `select`.
     while select.select([requests], [], [], _IDLE_SECONDS)[0] and (line := requests.readline()):
         request, digest = ProbeRequest(*json.loads(line)), b""

@@ -84,21 +84,19 @@ def _read_runs(handle: int, address: int, runs: list[tuple[int, int, int]]) -> l
     header = os.pread(handle, 16, address)
     size = int.from_bytes(header[8:], "little")
     _require(header[:8] == _SIGNATURE and 4096 <= size <= _MAX_COLLECTION_BYTES and size % 8 == 0)
-    words = np.frombuffer(os.pread(handle, size, address), "<i8", size // 8)
+    words = np.frombuffer(os.pread(handle, size, address), np.int64, size // 8)
     found: list[np.ndarray] = []
-    at, previous = 2, 0
-    while at + 2 <= len(words):
-        number, length = words[at : at + 2].tolist()
-        if number == 0:  # The free space, which must fill the rest.
-            _require(length == 8 * (len(words) - at))
-            break
-        _require(previous < number < 1 << 16 and length >= 0)
-        count, step = 1, 2 + (length + 7) // 8
-        if len(found) < len(runs) and number == runs[len(found)][0]:
-            _, count, step = runs[len(found)]
+    at, previous, end, word = 2, 0, len(words), words.data
+    for first, count, step in [*runs, (1 << 16, 0, 0)]:
+        # Pass over the objects of other datasets.
+        while at + 2 <= end and previous < word[at] < first and word[at + 1] >= 0:
+            at, previous = at + 2 + (word[at + 1] + 7) // 8, word[at]
+        if count:
+            _require(previous < first <= (1 << 16) - count and at + step <= end)
             found.append(words[at : at + step])
-        at, previous = at + step, number + count - 1
-    _require(at <= len(words) and len(found) == len(runs))
+            at, previous = at + step, first + count - 1
+    # The rest is too small for an object, or is object 0, the free space.
+    _require(0 <= end - at < 2 or words[at : at + 2].tolist() == [0, 8 * (end - at)])
     return found
 
 

@@ -33,7 +33,8 @@ def child(node: Node | None, *names: str) -> Node | None:
 
 def attribute_list(node: Node, name: str) -> list[Any]:
     """An attribute as a list. R may write a scalar as a list of one, or the other way round."""
-    if name not in node.attrs or isinstance(value := node.attrs[name], h5py.Empty):
+    attributes = node.attrs
+    if name not in attributes or isinstance(value := attributes[name], h5py.Empty):
         return []
     return [decoded(item) for item in np.ravel(value).tolist()]
 
@@ -53,10 +54,10 @@ def read_frame(node: Node, root: Node | None = None) -> pd.DataFrame:
     """A table such as obs. Before anndata 0.7, its categories were in the `uns` of `root`."""
     if is_group(node):
         index = attribute(node, "_index") or "_index"
-        names = dict.fromkeys([index, *attribute_list(node, "column-order")])
-        columns = {name: _column(node, name) for name in names}
+        order = attribute_list(node, "column-order")
+        columns = {name: _column(node, name) for name in dict.fromkeys([index, *order])}
         labels = columns[index]
-        if index not in attribute_list(node, "column-order"):
+        if index not in order:
             del columns[index]
     else:
         records = read_values(node)
