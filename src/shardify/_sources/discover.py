@@ -6,8 +6,8 @@ and then makes the checks that concern several inputs together.
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,16 @@ from typing import Any
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.options import flag_of
 from shardify._core.system_errors import with_real_cause
-from shardify._sources import folders, registry, unread_files
+from shardify._core.urls import UrlPath, as_path
+from shardify._sources import archives, folders, registry, unread_files
 from shardify._sources.base import Source
-from shardify._sources.cells import droplets, survey, user_source
-from shardify._sources.cells.duplicate_inputs import redundant_inputs
+from shardify._sources.cells import droplets, probed_file, survey, user_source
+from shardify._sources.cells.duplicate_inputs import redundant_inputs, size_if_barcoded
 from shardify._sources.cells.formats.anndata_object import LiveAnnData, is_anndata
+from shardify._sources.cells.probed_file import ProbedFile
 from shardify._sources.cells.source import CellFile, CellObject, CellSource
 from shardify._sources.hdf5.guard import probe_file
+from shardify._sources.hdf5.lookahead import Probed, probe_ahead
 from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand, short_names
 from shardify._sources.registry import CellFormat, ModuleFormat
@@ -29,6 +32,9 @@ from shardify._sources.search import FoundInput, find_inputs
 
 _Opened = list[tuple[Any, FoundInput]]
 """Each source, with the input that it came from."""
+
+_MANY_FILES = 16
+"""From this number of local HDF5 files on, it pays to start several processes to probe them."""
 
 
 @dataclass(frozen=True)
@@ -90,19 +96,21 @@ def discover(
         raise InputError("There are no inputs. Give at least one file, folder or pattern.")
     survey.check_field_names(options)
     errors = _ErrorHandler(problems, options.skip_bad)
-    found = _distinct([one for item in inputs for one in _identify(item, options, errors)], errors)
+    found = [one for item in inputs for one in _identify(item, options, errors, tmp)]
+    found = _distinct(found, errors)
     _check_options(options, found, errors)
 
     opened: _Opened = []
     surveys: list[survey.Survey] = []
-    for one, name in zip(found, _names(found), strict=True):
-        with errors.catching(one.value if isinstance(one.value, Path) else None):
-            for source in _open(one, name, options, errors, tmp):
-                if isinstance(source, CellSource) and source is not one.value:
-                    read_obs = options.skip_bad or problems is not None
-                    surveys.append(survey.survey(source, options, read_obs=read_obs))
-                    source = surveys[-1].source
-                opened.append((source, one))
+    shared, read_obs = probed_file.SharedReads(), options.skip_bad or problems is not None
+    with closing(_probe_results(found, options)) as results:
+        for one, name, probed in zip(found, _names(found), results, strict=True):
+            with errors.catching(one.value if isinstance(one.value, Path) else None):
+                for source in _open(one, name, options, errors, tmp, probed, shared):
+                    if isinstance(source, CellSource) and source is not one.value:
+                        surveys.append(_survey(source, options, read_obs))
+                        source = surveys[-1].source
+                    opened.append((source, one))
 
     redundant = _redundant_ids(opened, errors)
     opened = [(source, one) for source, one in opened if id(source) not in redundant]
@@ -122,12 +130,14 @@ def discover(
             warn(f"Left out as unreadable: {listing(errors.skipped, 3)}. The first: {cause}")
         else:
             errors.refuse(f"No input can be read. The first: {cause}")
+    elif not sources and not problems:
+        errors.refuse("The inputs are only tables, and hold no samples. Give the files of cells.")
     return Discovery(sources, errors.skipped)
 
 
 def describe(source: Source) -> dict[str, Any] | None:
     """The source as JSON data for `revive`, or None if it exists only in this process."""
-    kind: Any = type(source)
+    kind: Any = CellFile if isinstance(source, ProbedFile) else type(source)
     module = "cells" if kind is CellFile else kind.__module__.rpartition(".")[2]
     if kind not in _saved_classes(module):
         return None
@@ -154,7 +164,9 @@ def _saved_classes(module: str) -> Sequence[type[Source]]:
     return [CellFile]
 
 
-def _identify(item: Any, options: ReadOptions, errors: _ErrorHandler) -> Iterator[FoundInput]:
+def _identify(
+    item: Any, options: ReadOptions, errors: _ErrorHandler, tmp: str | None
+) -> Iterator[FoundInput]:
     if isinstance(item, Source):
         with errors.catching():
             has_cells = any(field.kind == "sparse" for field in item.fields())
@@ -165,7 +177,7 @@ def _identify(item: Any, options: ReadOptions, errors: _ErrorHandler) -> Iterato
         with errors.catching():
             for path in expand(os.fsdecode(item)):
                 with errors.catching(None if path.is_dir() else path):
-                    yield from find_inputs(path, options.from_)
+                    yield from find_inputs(path, options.from_, tmp)
     elif isinstance(item, Iterable) and not isinstance(item, bytes | Mapping):
         yield FoundInput(item, registry.ITERABLE)
     else:
@@ -215,13 +227,49 @@ def _names(found: list[FoundInput]) -> Iterator[str]:
             yield f"{kind} {seen[kind]}" if totals[kind] > 1 else kind
 
 
+def _probe_results(found: list[FoundInput], options: ReadOptions) -> Generator[Probed | None]:
+    """For each input, the result of probing it ahead of time, or None."""
+    paths = {
+        number: one.value
+        for number, one in enumerate(found)
+        if isinstance(one.format, CellFormat) and one.format.hdf5
+        if not isinstance(one.value, UrlPath) and os.path.isfile(one.value)  # noqa: PTH113
+    }
+    if len(paths) < _MANY_FILES:
+        paths = {}
+    with closing(probe_ahead(list(paths.values()), _entries_to_probe(options))) as results:
+        for number in range(len(found)):
+            yield next(results) if number in paths else None
+
+
+def _entries_to_probe(options: ReadOptions) -> Sequence[str]:
+    return (*options.obsm, *options.obsp)
+
+
+def _survey(source: CellSource, options: ReadOptions, read_obs: bool) -> survey.Survey:
+    with probed_file.held_open(source):
+        result = survey.survey(source, options, read_obs=read_obs)
+        probed_file.remember(result.source, droplets.advised_min_genes, size_if_barcoded)
+    return result
+
+
 def _open(
-    one: FoundInput, name: str, options: ReadOptions, errors: _ErrorHandler, tmp: str | None
+    one: FoundInput,
+    name: str,
+    options: ReadOptions,
+    errors: _ErrorHandler,
+    tmp: str | None,
+    probed: Probed | None,
+    shared: probed_file.SharedReads,
 ) -> list[Source]:
     value, entry = one.value, one.format
     if isinstance(entry, CellFormat):
-        if entry.hdf5:
-            probe_file(value, options.obsm)
+        if probed and probed.genes and entry.name == "h5ad":
+            path = str(value)
+            return [ProbedFile(title=name, path=path, format="h5ad", probed=probed, shared=shared)]
+        if entry.hdf5 and not probed:
+            with archives.local_copy(value, tmp) as copy:
+                probe_file(copy, _entries_to_probe(options))
         return [CellFile(title=name, path=str(value), format=entry.name)]
     if isinstance(entry, ModuleFormat):
         on_bad_file: folders.OnBadFile = errors.report
@@ -247,7 +295,7 @@ def _check_droplets(sources: list[CellSource], errors: _ErrorHandler) -> None:
     advised = {}
     for source in sources:
         with errors.catching():
-            if min_genes := droplets.advised_min_genes(source):
+            if min_genes := probed_file.remembered(source, droplets.advised_min_genes):
                 advised[source.name] = min_genes
     droplets.warn_of_droplets(advised)
 
@@ -260,10 +308,10 @@ def _check_module_inputs(opened: _Opened, errors: _ErrorHandler) -> None:
             sources.append(source)
             if one.value.is_dir():
                 searched[one.value] = one.format.side_files
-    for path, count in Counter(Path(source.path).resolve() for source in sources).items():
+    for path, count in Counter(as_path(source.path).resolve() for source in sources).items():
         if count > 1:
             errors.refuse(f"{path} is given twice. Give each input once.")
-    used = {*map(Path, errors.skipped), *(file for source in sources for file in source.files())}
+    used = {*map(as_path, errors.skipped), *(file for source in sources for file in source.files())}
     for folder, side_files in searched.items():
         others = [f for f in folders.walk(folder) if f not in used and f.suffix not in side_files]
         folders.warn_of_broken_links(folder, list(filter(folders.is_broken_link, others)))
