@@ -2,14 +2,12 @@
 
 import gc
 import json
-import multiprocessing
 import re
 import shutil
 import socket
 import tarfile
 import uuid
 import zlib
-from concurrent.futures import ProcessPoolExecutor
 from urllib.parse import quote, unquote, urlsplit
 
 import h5py
@@ -22,10 +20,17 @@ from servers import BUCKET, HOST, Answer, Proxy, from_folder, from_port, s3_serv
 
 from shardify import InputError, RemoteError, convert, open_shards, preview
 from shardify._core import servers
+from shardify._core.urls import as_path
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 
 TOKEN = "dummy-token-123"
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp",
+    "dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+}
 
 
 def with_index_pages(root):
@@ -108,6 +113,15 @@ def assert_as_from_disk(local, out, **options):
     pd.testing.assert_frame_equal(open_shards(out).obs, expected.obs)
 
 
+def _write_parquet(path, adata):
+    rows = {"genes": adata.X.indices, "expressions": adata.X.data}
+    rows = {name: np.split(values, adata.X.indptr[1:-1]) for name, values in rows.items()}
+    adata.obs.assign(**rows).to_parquet(path, index=False, row_group_size=20)
+    genes = pd.DataFrame({"ensembl_id": adata.var_names, "token_id": range(adata.n_vars)})
+    (path.parent / "metadata").mkdir()
+    genes.to_parquet(path.parent / "metadata/gene_metadata.parquet")
+
+
 def _write_input(kind, data):
     adata = cells()
     if kind == "csc.h5ad":
@@ -124,6 +138,13 @@ def _write_input(kind, data):
         adata.write_zarr(data / "a.zarr")
         if kind.endswith(".zip"):
             shutil.make_archive(data / "a.zarr", "zip", data / "a.zarr")
+    elif kind == "GSE1_RAW.tar":
+        with tarfile.open(data / kind, "w") as archive:
+            archive.add(gzipped(save(data / "GSM1_a.h5ad", adata)), "GSM1_a.h5ad.gz")
+    elif kind == "counts.csv":
+        adata.to_df().T.to_csv(data / kind)
+    elif kind == "a.parquet":
+        _write_parquet(data / kind, adata)
     elif kind == "a.npz":
         np.savez(data / kind, x=adata.X.toarray(), label=np.arange(adata.n_obs) % 3)
     else:
@@ -138,13 +159,53 @@ def _write_input(kind, data):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "kind",
-    "a.h5ad chunked.h5ad csc.h5ad a.h5ad.gz a.h5 mtx a.zarr a.zarr.zip a.npz a.tar images".split(),  # noqa: SIM905
+    [
+        *("a.h5ad", "chunked.h5ad", "csc.h5ad", "a.h5ad.gz", "a.h5", "mtx", "a.zarr", "a.zarr.zip"),
+        *("a.parquet", "GSE1_RAW.tar", "counts.csv", "a.npz", "a.tar", "images"),
+    ],
 )
 def test_each_format_gives_the_shards_that_it_gives_from_disk(kind, data, publish, tmp_path):
     _write_input(kind, data)
-    convert(f"{publish()}/{kind}", tmp_path / "out", quiet=True)
-    assert_as_from_disk(data / kind, tmp_path / "out")
+    options = {"no_label": True} if kind in ("a.h5", "mtx", "counts.csv") else {}
+    convert(f"{publish()}/{kind}", tmp_path / "out", quiet=True, **options)
+    assert_as_from_disk(data / kind, tmp_path / "out", **options)
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.parametrize("name", ["a.h5ad", "a.parquet", "mtx/matrix.mtx.gz"])
+def test_a_file_needs_no_index_page(name, status, data, tmp_path):
+    _write_input(name.partition("/")[0], data)
+    with Proxy(from_folder(data)) as web:
+        web.misbehave = lambda request: not (data / request.target[1:]).is_file() and status
+        convert(f"{web.url}/{name}", tmp_path / "out", no_label=True, quiet=True)
+    assert_as_from_disk(data / name, tmp_path / "out", no_label=True)
+
+
+def test_no_search_climbs_above_the_host():
+    path = as_path("https://127.0.0.1/a/b")
+    assert list(map(str, path.parents)) == ["https://127.0.0.1/a", "https://127.0.0.1"]
+    assert str(path.parent.parent.parent) == "https://127.0.0.1"
+
+
+def test_a_table_that_an_option_names_may_be_at_a_url(data, web, tmp_path):
+    cells().write_h5ad(data / "a.h5ad")
+    rows = "".join(f"donor {number},site {number}\n" for number in range(4))
+    (data / "donors.csv").write_text(f"donor_id,site\n{rows}")
+    web.misbehave = lambda request: None if TOKEN in request.target else 401
+    table = f"donor_id={web.url}/data/donors.csv?key={TOKEN}"
+    shards = convert(data / "a.h5ad", tmp_path / "out", obs_table=table, quiet=True)
+    assert shards.obs["site"].str[-1].equals(shards.obs["donor_id"].str[-1])
+    assert not any(TOKEN.encode() in text for text in files_of(tmp_path / "out").values())
+
+
+def test_the_command_line_does_not_show_a_token(data, web, tmp_path):
+    save(data / "a.h5", cells())
+    url = f"{web.url}/data/a.h5?key={TOKEN}"
+    suggestion = run_cli(url, tmp_path / "out").err
+    warning = run_cli("plan", url, tmp_path / "out", "--no-label").err
+    assert "For example" in suggestion and "query are not saved" in warning
+    assert TOKEN not in suggestion + warning
 
 
 def test_folders_patterns_and_lists_find_the_files_that_they_find_on_disk(data, publish):
@@ -343,10 +404,13 @@ def test_a_token_is_sent_and_is_never_saved_or_shown(way, data, web, tmp_path, c
 
 
 @pytest.mark.slow
-def test_workers_in_other_processes_get_the_storage_options(data, web, tmp_path):
+def test_dask_workers_get_the_storage_options(data, web, tmp_path):
+    from distributed import LocalCluster
+
     write_three(data)
     url, options, has_token = _credentials("header", web)
     web.misbehave = lambda request: None if has_token(request) else 401
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        convert(url, tmp_path / "out", storage_options=options, executor=pool, quiet=True)
+    with LocalCluster(n_workers=1, local_directory=str(tmp_path / "dask"), **LOOPBACK) as cluster:
+        address = cluster.scheduler_address
+        convert(url, tmp_path / "out", storage_options=options, scheduler=address, quiet=True)
     assert_as_from_disk(data, tmp_path / "out")

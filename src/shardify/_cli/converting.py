@@ -15,7 +15,8 @@ from shardify._cli.common import (
     quiet_option,
     typed_options,
 )
-from shardify._core.errors import InputError
+from shardify._core import urls
+from shardify._core.errors import InputError, warn
 from shardify._core.options import flag_of
 from shardify._core.units import counted
 
@@ -43,7 +44,8 @@ def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator
             for item in value if isinstance(value, tuple) else [value]:
                 typed += [flag_of(name)] if item is True else [flag_of(name), item]
         typed += ["--label", error.candidates[0]] if error.candidates else ["--no-label"]
-        raise InputError(f"{error}\nFor example:\n  {shlex.join(typed)}") from None
+        shown = shlex.join(map(urls.without_credentials, typed))
+        raise InputError(f"{error}\nFor example:\n  {shown}") from None
 
 
 def _closing_summary(out: str) -> None:
@@ -117,6 +119,11 @@ def plan(paths: Sequence[str], config: str | None, **options: Any) -> None:
     typed = options | {"config": config}
     with print_messages(), _suggesting_label(["plan", *paths], typed), output.locked():
         job = planning.plan(request, output).job
+        if any(server.queries or "@" in server.url for server in urls.servers()):
+            warn(
+                "A URL's password and query are not saved, so the tasks will go without them. If "
+                "the server needs them, give them in FSSPEC_HTTP, or use `shardify convert`."
+            )
     prepare = counted(len(job.preparations), "prepare task")
     click.echo(f"Planned {prepare} and {counted(len(job.row_ranges), 'encode task')}.")
     click.echo("Run each pass for every I from 0 to N - 1, and let it end before the next:")

@@ -27,6 +27,10 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime", "updated", 
 """What file systems call the value that changes with a file's content, the best first."""
 
 
+class RefusedError(RemoteError):
+    """The server has refused a request, and would do so again."""
+
+
 class RemoteEntry(NamedTuple):
     """A file or a folder. `version` is a file's ETag, or else its time, or else empty."""
 
@@ -50,6 +54,8 @@ class Server:
         options: The user's storage options.
         queries: The query to send with each key, and with the keys below it.
     """
+
+    _listings_are_complete = True
 
     def __init__(self, url: str, options: Mapping[str, Any], queries: dict[str, str]) -> None:
         self.url, self.options, self.queries = url, options, queries
@@ -88,7 +94,8 @@ class Server:
         if (names := self._names.get(key)) is None:
             found = self._retried(key, lambda: self._list(key)) or {}
             names = self._names[key] = self._remember(key, found)
-            self._ever_listed.add(key)
+            if names and self._listings_are_complete:
+                self._ever_listed.add(key)
         return names
 
     def tree(self, key: str) -> list[str]:
@@ -185,7 +192,8 @@ class Server:
             else "Check the address and the network, and run the same command again to carry on."
         )
         shown = self.location.shown(key)
-        return RemoteError(f"{shown} cannot be read ({cause[:300].rstrip(': .')}). {remedy}")
+        kind = RefusedError if is_refusal else RemoteError
+        return kind(f"{shown} cannot be read ({cause[:300].rstrip(': .')}). {remedy}")
 
     def _changed_error(self, key: str) -> RemoteError:
         return RemoteError(
@@ -200,6 +208,8 @@ class WebServer(Server):
     Files are asked for with GET alone, since a presigned URL allows nothing else. If the server
     ignores `Range`, they are downloaded whole, and only the last few are kept.
     """
+
+    _listings_are_complete = False
 
     def __init__(self, url: str, options: Mapping[str, Any], queries: dict[str, str]) -> None:
         super().__init__(url, options, queries)

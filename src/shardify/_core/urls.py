@@ -22,7 +22,7 @@ from urllib.parse import quote, unquote
 
 from shardify._core.errors import InputError
 from shardify._core.location import HTTP, RemoteLocation
-from shardify._core.servers import RemoteEntry, Server
+from shardify._core.servers import RefusedError, RemoteEntry, Server
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/?#]*)(.*)", re.DOTALL)
 _BLOCK = 1 << 16
@@ -97,6 +97,12 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
+def without_credentials(text: str) -> str:
+    """Text that may be a URL, or NAME=URL, with the URL as its path shows it."""
+    name, equals, url = ("", "", text) if is_url(text) else text.partition("=")
+    return f"{name}{equals}{as_path(url)}" if is_url(url) else text
+
+
 def as_path(name: str | os.PathLike[str]) -> Path:
     """A `UrlPath` for a URL, and a plain `Path` for anything else."""
     if isinstance(name, Path):
@@ -151,7 +157,7 @@ class UrlPath(PosixPath):
 
     @property
     def entry(self) -> RemoteEntry | None:
-        return self.server.entry(self.key) if len(self.parts) > 1 else None
+        return self.server.entry(self.key)
 
     @property
     def storage_options(self) -> dict[str, Any]:
@@ -159,6 +165,16 @@ class UrlPath(PosixPath):
         from fsspec.config import conf
 
         return conf.get(self.parts[0][:-1], {}) | self.server.location.options
+
+    @property
+    def parent(self) -> Self:
+        """The bucket or host is its own parent, so that no search can climb to another host."""
+        return self if len(self.parts) == 2 and self.parts[0].endswith(":") else super().parent
+
+    @property
+    def parents(self) -> Any:
+        above = tuple(super().parents)
+        return above[:-2] if self.parts and self.parts[0].endswith(":") else above
 
     def absolute(self) -> Self:
         return self
@@ -173,17 +189,20 @@ class UrlPath(PosixPath):
         return self.entry is not None
 
     def is_dir(self, **_: Any) -> bool:
-        return (entry := self.entry) is not None and entry.is_folder
+        return (entry := self._visible_entry()) is not None and entry.is_folder
 
     def is_file(self, **_: Any) -> bool:
-        return (entry := self.entry) is not None and not entry.is_folder
+        return (entry := self._visible_entry()) is not None and not entry.is_folder
 
     def stat(self, **_: Any) -> Any:
         """The size and the mode. The version stands for the times: it can only be compared."""
         entry = self._existing_entry()
-        mode, version = S_IFDIR if entry.is_folder else S_IFREG, entry.version
         return SimpleNamespace(
-            st_mode=mode, st_size=entry.size, st_mtime_ns=version, st_ctime_ns=version
+            st_mode=S_IFDIR if entry.is_folder else S_IFREG,
+            st_size=entry.size,
+            st_mtime_ns=entry.version,
+            # Without a version, what was cached about the file is good for one conversion only.
+            st_ctime_ns=entry.version or self.server,
         )
 
     def iterdir(self) -> Any:
@@ -224,6 +243,13 @@ class UrlPath(PosixPath):
     def read_bytes(self) -> bytes:
         size = self._existing_entry().size
         return self.server.read(self.key, 0, size) if size else b""
+
+    def _visible_entry(self) -> RemoteEntry | None:
+        """Readers look for side files by name, and many servers refuse a name that they lack."""
+        try:
+            return self.entry
+        except RefusedError:
+            return None
 
     def _existing_entry(self) -> RemoteEntry:
         if (entry := self.entry) is None:

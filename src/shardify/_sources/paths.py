@@ -11,7 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from shardify._core.errors import InputError, suggest
-from shardify._core.urls import UrlPath, as_path, is_url
+from shardify._core.urls import UrlPath, as_path, is_url, without_credentials
 from shardify._sources import folders
 
 MAX_PATHS = 1_000_000
@@ -147,7 +147,8 @@ def _expand_braces(text: str) -> list[str]:
     except ValueError:  # Unbalanced braces are part of a name.
         return [text]
     except OverflowError:
-        raise InputError(f"{text} stands for more than {MAX_PATHS:,} paths. Narrow it.") from None
+        shown = without_credentials(text)
+        raise InputError(f"{shown} stands for more than {MAX_PATHS:,} paths. Narrow it.") from None
     return names
 
 

@@ -91,6 +91,9 @@ def _of_option_files(options: Options) -> Iterator[Any]:
     like = options.genes.like
     if like and "://" in like and not options.run.append:
         yield catalog_of(open_shards(like)).manifest.to_bytes().decode()
+    for option, name in options.named_paths():
+        if option != "like" and isinstance(url := as_path(name), UrlPath):
+            yield url.entry
     for name in options.files():
         # An append takes its schema from the shard set itself, whose manifest it will replace.
         if options.run.append and name == like:

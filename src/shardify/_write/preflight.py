@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardify._core.errors import InputError
+from shardify._core.urls import without_credentials
 from shardify._resolve.diagnostics import Problems
 from shardify._resolve.resolver import Resolver
 from shardify._schema.schema import Schema
@@ -143,7 +144,7 @@ class Preflight:
             )
 
     def _options_in_force(self, request: Request) -> Options:
-        options, output = request.options.with_absolute_paths(), self._output
+        options, output = _without_credentials(request.options).with_absolute_paths(), self._output
         if options.run.tmp:
             _check_tmp(Path(options.run.tmp).expanduser().resolve(), output)
         if not options.run.append:
@@ -159,6 +160,17 @@ class Preflight:
             self.discovery = duplicates.leave_out_stored(
                 self.discovery, self._inputs.paths, self._output.root, parts, self._problems
             )
+
+
+def _without_credentials(options: Options) -> Options:
+    """Take passwords and tokens out of the URLs of files that options name, which get saved."""
+    values = options.flat()
+    for name in {"root", *dict(options.named_paths())} - {"like"}:
+        if isinstance(value := values[name], str):
+            values[name] = without_credentials(value)
+        elif value:
+            values[name] = list(map(without_credentials, value))
+    return Options.of(**values)
 
 
 def _check_tmp(tmp: Path, output: OutputFolder | None) -> None:
