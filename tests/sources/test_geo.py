@@ -1,0 +1,306 @@
+"""Archives, count tables and aligners' mtx files give the cells that were written into them."""
+
+import gzip
+import io
+import logging
+import tarfile
+import zipfile
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+from aligner_outputs import BARCODES, run, save
+from builders import run_cli
+from cell_inputs import assert_same, read_matrix, source_of
+from scipy import sparse
+
+from shardify import InputError, ShardifyWarning, convert, open_shards
+
+CELLS, GENES = BARCODES[:6], [f"ENSG{i:011d}" for i in range(4)]
+COUNTS = np.arange(24).reshape(6, 4) * 7 % 11
+TABLE = pd.DataFrame(COUNTS, CELLS, GENES)
+
+
+def mtx(matrix):
+    stream = io.BytesIO()
+    scipy.io.mmwrite(stream, sparse.coo_matrix(matrix), symmetry="general")
+    return stream.getvalue()
+
+
+def packed(name, content):
+    content = "\n".join(content) + "\n" if isinstance(content, list) else content
+    content = content.encode() if isinstance(content, str) else content
+    return gzip.compress(content) if name.endswith(".gz") and ".tar" not in name else content
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(packed(name, content))
+    return folder
+
+
+def triple(pattern, counts=COUNTS):
+    return {
+        f"{pattern.format('matrix')}.mtx.gz": mtx(counts.T),
+        f"{pattern.format('barcodes')}.tsv.gz": CELLS,
+        f"{pattern.format('features')}.tsv.gz": GENES,
+    }
+
+
+def archive(path, files):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as out:
+            for name, content in files.items():
+                out.writestr(name, packed(name, content))
+        return path
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as out:
+        for name, content in files.items():
+            member, data = tarfile.TarInfo(name), packed(name, content)
+            member.size = len(data)
+            out.addfile(member, io.BytesIO(data))
+    return path
+
+
+def cells_of(shards):
+    """The cells in the order of their inputs."""
+    rows = np.array([sample["x"] for sample in shards.__getitems__(range(len(shards)))])
+    data = ad.AnnData(rows, shards.obs.reset_index(drop=True).rename(index=str), shards.var)
+    data.obs_names = shards.obs.index
+    return data[np.lexsort((data.obs["_row"], data.obs["_source"].astype(str)))]
+
+
+def converted(path, tmp_path, **options):
+    return cells_of(convert(path, tmp_path / "out", no_label=True, overwrite=True, **options))
+
+
+def assert_counts(data, counts=COUNTS):
+    assert_same(data.X, counts)
+    assert (list(data.obs_names), list(data.var_names)) == (CELLS, GENES)
+
+
+LAYOUTS = {
+    "suffix": triple("GSM1_{}_T_cells"),
+    "transposed": triple("{}", COUNTS.T),
+    "series": {"GSM1_a.mtx": mtx(COUNTS.T), "GSM1_a_barcodes.txt": CELLS, "GSE1_genes.txt": GENES},
+    "bustools": {
+        "cells_x_genes.mtx": mtx(COUNTS),
+        "cells_x_genes.barcodes.txt": CELLS,
+        "cells_x_genes.genes.txt": GENES,
+        "cells_x_genes.genes.names.txt": list("abcd"),
+    },
+    "alevin": {
+        "alevin/quants_mat.mtx": mtx(COUNTS),
+        "alevin/quants_mat_rows.txt": CELLS,
+        "alevin/quants_mat_cols.txt": GENES,
+    },
+    "parse": {
+        "count_matrix.mtx": mtx(COUNTS),
+        "cell_metadata.csv": ["bc_wells,sample,reads", *(f"{cell},NA,7" for cell in CELLS)],
+        "all_genes.csv": ["gene_id,gene_name,genome", *(f"{g},S{g[-1]},hg38" for g in GENES)],
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_of_an_mtx_gives_its_cells_and_states_its_orientation(tmp_path, caplog, layout):
+    with caplog.at_level(logging.INFO, "shardify"):
+        data = converted(write(tmp_path / "in", LAYOUTS[layout]), tmp_path)
+    assert_counts(data)
+    cells_in = "columns" if layout in ("suffix", "series") else "rows"
+    assert f"the cells are the {cells_in}" in caplog.text
+    if layout == "parse":
+        assert (set(data.obs["sample"]), data.obs["reads"].sum()) == ({"NA"}, 42)
+
+
+def test_samples_share_only_a_list_of_genes_that_has_no_matrix_of_its_own(tmp_path):
+    folder = write(tmp_path / "in", triple("GSM1_a_{}") | triple("GSM2_b_{}", COUNTS + 1))
+    (folder / "GSM2_b_features.tsv.gz").unlink()
+    with pytest.raises(InputError, match=r"needs GSM2_b_features\.tsv"):
+        converted(folder, tmp_path)
+    (folder / "GSM1_a_features.tsv.gz").rename(folder / "GSE1_features.tsv.gz")
+    assert_same(converted(folder, tmp_path).X, np.vstack([COUNTS, COUNTS + 1]))
+
+
+def test_a_square_mtx_of_no_known_tool_needs_the_flag(tmp_path):
+    files = {"a.mtx": mtx(COUNTS[:4]), "a_cells.txt": CELLS[:4], "a_genes.txt": GENES}
+    folder = write(tmp_path / "in", files)
+    with pytest.raises(InputError, match="--cells-in rows or --cells-in columns"):
+        converted(folder, tmp_path)
+    assert_same(converted(folder, tmp_path, cells_in="rows").X, COUNTS[:4])
+    assert_same(converted(folder, tmp_path, cells_in="columns").X, COUNTS[:4].T)
+    with pytest.raises(InputError, match="so its cells are its columns"):
+        converted(write(tmp_path / "other", triple("{}")), tmp_path, cells_in="rows")
+
+
+@pytest.mark.parametrize("layout", ["files", "columns", "usa"])
+def test_spliced_and_unspliced_counts_become_layers(tmp_path, layout):
+    kinds = {"spliced": COUNTS, "unspliced": COUNTS[::-1], "ambiguous": COUNTS % 2}
+    files = {"barcodes.tsv": CELLS, "features.tsv": GENES}
+    if layout == "files":
+        files |= {f"{kind}.mtx": mtx(counts.T) for kind, counts in kinds.items()}
+    elif layout == "columns":
+        files["matrix.mtx"] = ["%%MatrixMarket matrix coordinate integer general", "4 6 24"] + [
+            " ".join(map(str, [gene + 1, cell + 1, *(k[cell, gene] for k in kinds.values())]))
+            for cell, gene in np.ndindex(6, 4)
+        ]
+    else:
+        files = {
+            "quants_mat.mtx": mtx(np.hstack(list(kinds.values()))),
+            "quants_mat_rows.txt": CELLS,
+            "quants_mat_cols.txt": [gene + end for end in ("", "-U", "-A") for gene in GENES],
+        }
+    folder = write(tmp_path / "in", files)
+    data, expected = converted(folder, tmp_path), COUNTS + (layout == "usa") * kinds["ambiguous"]
+    assert_counts(data, expected)
+    assert data.obs["_n_genes"].tolist() == np.count_nonzero(expected, axis=1).tolist()
+    for kind, counts in kinds.items():
+        assert_same(read_matrix(source_of(folder, counts=kind), tmp_path), counts)
+
+
+def test_real_files_read_as_scipy_and_pandas_read_them(tmp_path, shared_data):
+    folder = shared_data / "other"
+    expected = scipy.io.mmread(folder / "bustools/genes.mtx").toarray()
+    assert_same(read_matrix(source_of(folder / "bustools"), tmp_path), expected)
+    table = pd.read_csv(folder / "scprep_counts.tsv", sep="\t", index_col=0)
+    source = source_of(folder / "scprep_counts.tsv")
+    assert_same(read_matrix(source, tmp_path), table.to_numpy())
+    assert (list(source.obs().index), list(source.genes().ids)) == (list(table.index), list(table))
+
+
+TEXTS = {
+    "a.csv.gz": TABLE.T.to_csv(),
+    "rows.tsv": TABLE.to_csv(sep="\t", index_label="barcode"),
+    "from_r.txt": TABLE.T.to_csv(sep=" ", index_label=False, quoting=2),
+    "short_header.tsv": TABLE.T.to_csv(sep="\t", index_label=False),
+    "excel.csv": "\ufeffsep=;\r\nCounts;;\r\n\r\n"
+    + TABLE.T.astype(float).to_csv(sep=";", decimal=",", lineterminator=";;\r\n"),
+    "annotated.tsv": "# featureCounts\n"
+    + TABLE.T.assign(symbol="a b", Length=9)[["symbol", "Length", *CELLS]].to_csv(sep="\t"),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_table_gives_its_cells_however_it_was_saved(tmp_path, name):
+    assert_counts(converted(write(tmp_path / "in", {name: TEXTS[name]}), tmp_path))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_table_larger_than_memory_reads_as_pandas_reads_it(tmp_path, monkeypatch, transposed):
+    monkeypatch.setattr("shardify._sources.cells.formats.count_table._BLOCK_CHARACTERS", 2000)
+    table = run(cells=250, genes=60).to_df().astype(object)
+    table.iloc[-1, -1] = 1 / 3
+    (table.T if transposed else table).to_csv(tmp_path / "a.csv")
+    source = source_of(tmp_path / "a.csv")
+    assert source.genes().values == "other"
+    assert_same(read_matrix(source, tmp_path / "scratch", 20_000), table.to_numpy(float))
+
+
+def test_a_table_whose_names_do_not_tell_needs_the_flag(tmp_path):
+    pd.DataFrame(COUNTS, list("abcdef"), list("wxyz")).to_csv(path := tmp_path / "a.csv")
+    with pytest.raises(InputError, match="--cells-in rows or --cells-in columns"):
+        converted(path, tmp_path)
+    assert_same(converted(path, tmp_path, cells_in="rows").X, COUNTS)
+    assert_same(converted(path, tmp_path, cells_in="columns").X, COUNTS.T)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (TABLE.to_csv()[:-5], "has 3 columns on line 7, but its header has 5"),
+        (TABLE.to_csv().replace(",7,", ",NA,", 1), f"'NA' on line 2, in column '{GENES[1]}'"),
+        (TABLE.to_csv().replace(",7,", ",,", 1), "'' on line 2"),
+        (TABLE.to_csv().replace(",7,", ",7,7,", 1), "6 columns on line 2"),
+        (TABLE.to_csv(header=False), "has no header"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        converted(write(tmp_path, {"a.csv": text}) / "a.csv", tmp_path)
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+def test_lists_and_folders_of_files_are_not_taken_for_counts(tmp_path):
+    write(tmp_path, {f"in/{name}/0.csv": TABLE.to_csv() for name in "ab"})
+    write(tmp_path, {"list.csv": ["name,x,y", "in/a/0.csv,1,2", "in/b/0.csv,3,4"]})
+    for path in ("in", "list.csv"):
+        assert len(convert(tmp_path / path, tmp_path / "out", no_label=True, overwrite=True)) == 2
+    assert len(converted(tmp_path / "in", tmp_path, from_="table")) == 12
+
+
+def test_new_layouts_beside_released_ones_are_passed_over_unless_asked_for(tmp_path):
+    files = triple("Gene/{}") | LAYOUTS["alevin"] | {"counts.csv": (TABLE + 1).to_csv()}
+    folder = write(tmp_path / "in", files)
+    with pytest.warns(ShardifyWarning, match=r"quants_mat\.mtx.*counts\.csv"):
+        assert_counts(converted(folder, tmp_path))
+    assert_counts(converted(folder, tmp_path, from_="table"), COUNTS + 1)
+
+
+@pytest.mark.parametrize("name", ["GSE1_RAW.tar", "study.tar.gz", "study.zip"])
+def test_an_archive_gives_its_members_under_their_names(tmp_path, name):
+    files = triple("GSM1_{}") | triple("../../GSM2_{}", COUNTS + 1)
+    files |= triple(f"{tmp_path}/GSM3_{{}}", COUNTS + 2)
+    path = archive(tmp_path / "in" / name, files)
+    for given in (path, path.parent):
+        data = converted(given, tmp_path, tmp=tmp_path / "a/b")
+        assert_same(data.X, np.vstack([COUNTS, COUNTS + 1, COUNTS + 2]))
+        assert set(data.obs["_source"]) == {f"GSM{i}_matrix.mtx.gz" for i in (1, 2, 3)}
+    assert [*tmp_path.rglob("GSM*")] == []
+
+
+@pytest.mark.slow
+def test_archives_may_hold_hdf5_files_and_other_archives(tmp_path):
+    runs = [run(seed)[:40] for seed in range(3)]
+    inner = {"outs/a.h5": save(tmp_path / "a.h5", runs[0]).read_bytes()}
+    files = {
+        "GSM1.tar.gz": archive(tmp_path / "inner.tar.gz", inner).read_bytes(),
+        "GSM2.h5ad.gz": save(tmp_path / "b.h5ad", runs[1]).read_bytes(),
+        "GSM3_counts.csv.gz": runs[2].to_df().T.to_csv(),
+    }
+    path = archive(tmp_path / "GSE1_RAW.tar", files)
+    with pytest.warns(ShardifyWarning, match=r"in \S*GSE1_RAW\.tar that .*GSM3_counts"):
+        convert(path, tmp_path / "out", no_label=True)
+    data = cells_of(convert(path, tmp_path / "out", from_="table", append=True))
+    assert_same(data.X, sparse.vstack([runs[i].X for i in (1, 2, 0)]))
+    with pytest.raises(InputError, match="is already in"):
+        convert(path, tmp_path / "out", from_="table", append=True)
+
+
+@pytest.mark.slow
+def test_a_job_array_unpacks_an_archive_again_and_sees_a_change(tmp_path):
+    from shardify._sources.archives import remove_copies
+
+    path, out = archive(tmp_path / "GSE1_RAW.tar", triple("GSM1_{}")), tmp_path / "out"
+    run_cli("plan", path, out, "--no-label")
+    for step in (*(("task", out, p) for p in ("prepare", "encode", "write")), ("finish", out)):
+        remove_copies()  # As if each step were a process of its own.
+        run_cli(*step)
+    assert_counts(cells_of(open_shards(out)))
+    run_cli("plan", path, out, "--no-label", "--overwrite")
+    archive(path, triple("GSM1_{}", COUNTS + 1))
+    assert "has changed" in run_cli("task", out, "encode").err
+
+
+@pytest.mark.parametrize("name", ["GSE1_RAW.tar", "study.zip"])
+@pytest.mark.parametrize("kept", [0, 600, 3072, -1])
+def test_a_damaged_archive_is_refused_and_leaves_nothing(tmp_path, name, kept):
+    path = archive(tmp_path / name, triple("GSM1_{}") | triple("GSM2_{}"))
+    data = path.read_bytes()
+    path.write_bytes(data[:700] + b"x" * 400 + data[1100:] if kept < 0 else data[:-99][:kept])
+    with pytest.raises(InputError, match=f"{name} .*damaged"):
+        converted(path, tmp_path, tmp=tmp_path / "tmp")
+    assert [*tmp_path.glob("tmp/*"), *tmp_path.glob("out/manifest.json")] == []
+
+
+def test_a_link_in_a_tar_never_leads_to_a_file_on_disk(tmp_path):
+    files = triple("GSM1_{}")
+    outside = write(tmp_path, {"genes.tsv": files.pop("GSM1_features.tsv.gz")}) / "genes.tsv"
+    with tarfile.open(path := archive(tmp_path / "GSE1_RAW.tar", files), "a") as out:
+        link = tarfile.TarInfo("GSM1_features.tsv")
+        link.type, link.linkname = tarfile.SYMTYPE, str(outside)
+        out.addfile(link)
+    with pytest.raises(InputError, match="to a file that it does not hold"):
+        converted(path, tmp_path)
