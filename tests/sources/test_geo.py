@@ -175,6 +175,7 @@ TEXTS = {
     "a.csv.gz": TABLE.T.to_csv(),
     "rows.tsv": TABLE.to_csv(sep="\t", index_label="barcode"),
     "from_r.txt": TABLE.T.to_csv(sep=" ", index_label=False, quoting=2),
+    "totals.csv": pd.concat([TABLE, TABLE.sum().to_frame("Total").T]).to_csv(),
     "short_header.tsv": TABLE.T.to_csv(sep="\t", index_label=False),
     "excel.csv": "\ufeffsep=;\r\nCounts;;\r\n\r\n"
     + TABLE.T.astype(float).to_csv(sep=";", decimal=",", lineterminator=";;\r\n"),
@@ -214,6 +215,9 @@ def test_a_table_whose_names_do_not_tell_needs_the_flag(tmp_path):
         (TABLE.to_csv().replace(",7,", ",NA,", 1), f"'NA' on line 2, in column '{GENES[1]}'"),
         (TABLE.to_csv().replace(",7,", ",,", 1), "'' on line 2"),
         (TABLE.to_csv().replace(",7,", ",7,7,", 1), "6 columns on line 2"),
+        (TABLE.assign(kind="B").to_csv(), "'B' on line 2, in column 'kind'"),
+        (TABLE.assign(Total=9).to_csv(), "a column 'Total'"),
+        (TABLE.to_csv(sep=";").replace(";7;", ";1.200;"), "thousands or decimals"),
         (TABLE.to_csv(header=False), "has no header"),
     ],
 )
@@ -221,6 +225,14 @@ def test_a_faulty_table_is_refused_with_the_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         converted(write(tmp_path, {"a.csv": text}) / "a.csv", tmp_path)
     assert not (tmp_path / "out/manifest.json").exists()
+
+
+def test_a_damaged_table_in_a_folder_is_an_error_alone_or_among_others(tmp_path):
+    folder = write(tmp_path / "in", {"a.csv.gz": TABLE.to_csv()})
+    (folder / "a.csv.gz").write_bytes((folder / "a.csv.gz").read_bytes()[:-9])
+    for others in ({}, {"b.csv": TABLE.to_csv()}):
+        with pytest.raises(InputError, match=r"a\.csv\.gz is a damaged gzip"):
+            converted(write(folder, others), tmp_path)
 
 
 def test_lists_and_folders_of_files_are_not_taken_for_counts(tmp_path):

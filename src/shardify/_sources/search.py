@@ -90,6 +90,8 @@ def _find_in_folder(folder: Path, forced: str | None, tmp: str | None) -> list[F
         for formats in later:
             if found := _search_folder(folder, files, formats, unreadable):
                 return found
+        if unreadable:
+            raise next(iter(unreadable.values())) from None
         raise
 
 

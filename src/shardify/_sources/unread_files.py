@@ -81,10 +81,13 @@ def refuse_cells_as_bytes(path: Path, files: Sequence[Path]) -> None:
     patterns = (_UNSUPPORTED_CELLS, _CELLS, _COUNT_TABLE, _PARQUET)
     matrices = [file for file in files if any(p.search(file.name) for p in patterns)]
     if len(matrices) * 5 > len(files):
+        cause, remedy = "matrices that shardify cannot read", _REMEDY
+        if all(_PARQUET.search(file.name) for file in matrices):
+            cause = "parquet files, but none with cells as lists of numbers"
+            remedy = "Give the folder of the cells."
         raise InputError(
-            f"{path} holds matrices in a format that shardify cannot read: "
-            f"{relative(path, matrices)}. {_REMEDY} To store each file as one sample of bytes, "
-            "give --from files."
+            f"{path} holds {cause}: {relative(path, matrices)}. {remedy} To store each file as "
+            "one sample of bytes, give --from files."
         )
 
 

@@ -7,7 +7,7 @@ every line. The values are read again when they are needed, a few lines at a tim
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -29,19 +29,21 @@ from shardify._sources.cells.matrices import (
 )
 from shardify._sources.read_errors import Unusable
 from shardify._sources.records.file_lists import AUDIO, IMAGES
-from shardify._tables.text import read_lines
+from shardify._tables.text import normalize, read_lines
 from shardify._tables.user_tables import fold
 
 _TABLE_NAME = re.compile(r"\.(csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"meta|annot|cluster|umap|tsne|pca|coord|position|summary|metrics")
 _COUNTS_NAME = re.compile(r"count|matrix|expr|umi|dge")
 _SEPARATORS = ("\t", ";", ",", "|", " ")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2}(\.\d{3})+(?!\d)")
 _NO_VALUE = {"", "NA", "NaN", "nan"}
-_ANNOTATIONS = {"chr", "start", "end", "strand", "length", "entrez", "entrezid", "cluster"}
+_ANNOTATION = re.compile(r"chr|start|end|strand|length|cluster|entrez(id)?|geneid")
+_TOTALS = {"total", "totals", "sum", "grandtotal"}
 _ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
 _LIST_COLUMN = re.compile(r"(file|image|img|audio|wav)?(path)?|f(ile)?name|label|class")
-_FIRST_LINES = 24
+_FIRST_LINES, _FIRST_COLUMNS = 24, 100
 _BLOCK_CHARACTERS = 1 << 19
 
 _Line = tuple[int, str]
@@ -66,7 +68,10 @@ class _TableLayout(NamedTuple):
 
 
 class _TableScan(NamedTuple):
-    """What the whole of a table shows. `texts` has a row for each line, and its text columns."""
+    """What the whole of a table shows. `texts` has a row for each line, and its text columns.
+
+    A last row of totals is left out of `texts` and `nonzeros`, and so is never read.
+    """
 
     layout: _TableLayout
     header: list[str]
@@ -74,12 +79,11 @@ class _TableScan(NamedTuple):
     nonzeros: int
     dtype: np.dtype
     sample: np.ndarray
+    has_totals: bool
 
 
 class CountTable(FileContainer):
     """A CSV or TSV file of cells by genes, or of genes by cells."""
-
-    cells_in: str | None = None
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
         stat = path.stat()
@@ -88,10 +92,11 @@ class CountTable(FileContainer):
 
     @staticmethod
     def recognises(file: Path) -> bool:
-        """Whether a text file's rows end in numbers, and do not name files."""
-        if not _TABLE_NAME.search(file.name) or not (layout := _layout(file)):
-            return False
-        return not _names_files(file, layout)
+        """Whether a text file's rows are mostly numbers, and do not name files."""
+        with suppress(csv.Error):
+            layout = _layout(file) if _TABLE_NAME.search(file.name) else None
+            return layout is not None and not _names_files(file, layout)
+        return False
 
     @staticmethod
     def is_stray(path: Path) -> bool:
@@ -104,6 +109,8 @@ class CountTable(FileContainer):
         if names := self._scan.header[1 : self._scan.layout.text_columns]:
             kept_in = "obs" if cells_in == "rows" else "var"
             notes.append(f"In {{}}, these columns are not counts, and go to {kept_in}: {names}.")
+        if self._scan.has_totals:
+            notes.append("The last row of {} holds totals, and is left out.")
         return notes
 
     def matrix(self, key: str) -> Matrix:
@@ -179,6 +186,8 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         raise Unusable("is not a table of counts, with a header and rows of two or more numbers.")
     if not layout.header:
         raise Unusable("has no header. Add a first line that names its columns.")
+    if fold(last := layout.header[-1]) in _TOTALS:
+        raise Unusable(f"has a column {last!r}, which is no cell and no gene. Remove it.")
     texts: list[list[str]] = []
     nonzeros, dtype, sample = 0, np.dtype(np.int64), np.empty(0)
     for rows, values in _parsed_blocks(path, layout, layout.header):
@@ -190,8 +199,10 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         # One value that is no count shows that the table holds none.
         if len(odd := stored[(stored < 0) | (stored != stored.round())]):
             sample[-1] = odd[0]
+    if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
+        texts, nonzeros = texts[:-1], nonzeros - int(np.count_nonzero(values[-1]))
     table = pd.DataFrame(texts, columns=layout.header[: layout.text_columns], dtype=object)
-    return _TableScan(layout, layout.header, table, nonzeros, dtype, sample)
+    return _TableScan(layout, layout.header, table, nonzeros, dtype, sample, has_totals)
 
 
 def _lines(path: Path) -> Iterator[_Line]:
@@ -204,45 +215,52 @@ def _lines(path: Path) -> Iterator[_Line]:
 def _cells(line: str, separator: str) -> list[str]:
     line = line.lstrip() if separator == " " else line
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+    return [normalize(cell).strip() for cell in cells]
 
 
 def _layout(path: Path) -> _TableLayout | None:
-    """None unless the file starts as a table whose last two columns hold numbers."""
+    """None unless the file starts as a table that has two or more columns of numbers."""
     uncommented = (line for line in _lines(path) if not line[1].startswith(("# ", "##", "```")))
     lines = list(islice(uncommented, _FIRST_LINES))
-    if len(lines) < 2 or max(map(len, re.split(r"[\t;,| ]", lines[-1][1]))) > 1 << 12:
-        return None
     # The last line may be cut short, so the one before it has a say too.
     last = [text for _, text in lines[1:][-2:]]
+    if not last:
+        return None
     separator = max(
-        _SEPARATORS, key=lambda s: any(_numbers_at_end(_cells(t, s)[-2:]) == 2 for t in last)
+        _SEPARATORS, key=lambda s: sum(_is_number(cell) for text in last for cell in text.split(s))
     )
     rows = [_cells(text, separator) for _, text in lines]
     width = max(map(len, rows[1:][-2:]))
     # Titles above the header are shorter. R leaves out the name of the first column.
     at = next(i for i, row in enumerate(rows) if len(row) >= max(width - 1, min(width, 2)))
     header, body = rows[at], [row for row in rows[at + 1 :] if len(row) == width]
-    if not body:
-        return None
     header = ["", *header] if len(header) == width - 1 else header
-    numeric = sorted(map(_numbers_at_end, body))[len(body) // 2]
-    text_columns = max(width - numeric, int(fold(header[0]) in _ID_NAMES))
-    while text_columns < width and fold(header[text_columns]) in _ANNOTATIONS:
-        text_columns += 1
-    if width - text_columns < 2:
+    is_text = [_is_text(column) for column in islice(zip(*body, strict=True), _FIRST_COLUMNS)]
+    texts = int(fold(header[0]) in _ID_NAMES)
+    while texts < len(is_text) and (is_text[texts] or _ANNOTATION.fullmatch(fold(header[texts]))):
+        texts += 1
+    if is_text[texts:].count(False) < max(2, sum(is_text[texts:]) + 1):
         return None
-    has_names = fold(header[0]) in _ID_NAMES or _numbers_at_end(header) < width - text_columns
-    return _TableLayout(separator, header if has_names else None, lines[at][0], text_columns, body)
+    has_names = fold(header[0]) in _ID_NAMES or not all(map(_is_number, header[texts:]))
+    return _TableLayout(separator, header if has_names else None, lines[at][0], texts, body)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip('" ')))
+
+
+def _is_text(column: tuple[str, ...]) -> bool:
+    filled = [cell for cell in column if cell not in _NO_VALUE]
+    return 2 * sum(map(_is_number, filled)) < len(filled)
 
 
 def _names_files(path: Path, layout: _TableLayout) -> bool:
-    """Whether a table whose rows end in numbers is a list of files, with labels."""
+    """Whether a table of mostly numbers is a list of files, with labels."""
     titles, rows = (layout.header or [])[:8], layout.first_rows
-    texts = [text for row in rows for text in row[: layout.text_columns]]
+    texts = [text for row in rows for text in row[:_FIRST_COLUMNS]]
     names = [text for text in texts if re.search(r"[/\\]|\S\.[A-Za-z]\w{0,7}$", text)]
     # Cells may have labels, and be named after their files of reads, but then there are many genes.
-    is_narrow = len(rows[0]) < 100
+    is_narrow = len(rows[0]) < _FIRST_COLUMNS
     return (
         any(name.rpartition(".")[2].lower() in IMAGES | AUDIO for name in names)
         or (is_narrow and len(names) * 2 > len(rows))
@@ -252,12 +270,6 @@ def _names_files(path: Path, layout: _TableLayout) -> bool:
         )
         or all(len(row[0]) < 64 and (path.parent / row[0]).is_file() for row in rows)
     )
-
-
-def _numbers_at_end(cells: list[str]) -> int:
-    """How many cells at the end of a row are numbers, or gaps where a number could be."""
-    is_text = (not (c.isdigit() or c in _NO_VALUE or _NUMBER.fullmatch(c)) for c in cells[::-1])
-    return next((count for count, text in enumerate(is_text) if text), len(cells))
 
 
 def _parsed_blocks(
@@ -287,12 +299,18 @@ def _in_blocks(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
 
 
 def _unquoted(text: str) -> str:
-    text = text.strip()
+    text = normalize(text).strip()
     return text[1:-1].replace('""', '"').strip() if text[:1] == text[-1:] == '"' else text
 
 
 def _numbers(rows: list[str], separator: str) -> np.ndarray:
     if separator == ";":  # Such a table has decimal commas.
+        dotted = [row for row in rows if "." in row]
+        if dotted and not any("." in _THOUSANDS.sub("", row) for row in dotted):
+            raise Unusable(
+                "has semicolons and numbers such as 1.200, whose point may mark thousands or "
+                "decimals. Save it with commas between its columns, and no marks for thousands."
+            )
         rows = [row.replace(",", ".") for row in rows]
     # Integers are parsed several times faster.
     dtype = float if any(mark in row for row in rows for mark in ".eEnN") else np.int64
@@ -313,6 +331,6 @@ def _line_error(block: list[_Line], layout: _TableLayout, header: list[str]) -> 
             if not (_NUMBER.fullmatch(cell) and ("," not in cell or layout.separator == ";")):
                 return Unusable(
                     f"has {cell!r} on line {number:,}, in column {name!r}. Every value must be a "
-                    "plain number, such as 0, 1200 or 0.5."
+                    "plain number, such as 0, 1200 or 0.5. Columns of text belong at the left."
                 )
     return Unusable(f"has a number that is too large, on line {block[0][0]:,} or after it.")

@@ -54,8 +54,6 @@ class _MtxPart(NamedTuple):
 class MtxFiles(FileContainer):
     """An .mtx file, with the lists of cells and of genes beside it."""
 
-    cells_in: str | None = None
-
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self._path, self._lists = path, mtx_lists.required_lists(path)
 
