@@ -35,6 +35,10 @@ from shardify._sources.cells.matrices import DenseMatrix, Matrix
 from shardify._sources.cells.source import CellFile
 from shardify._sources.options import ReadOptions
 from shardify._sources.read_errors import Unusable, reading
+from shardify._sources.registry import Format
+
+QUERY = Format("soma")
+"""The format of an `ExperimentAxisQuery`. Having the same name, it takes the same options."""
 
 _ID, _DATASET, _PRESENCE = "soma_joinid", "dataset_id", "feature_dataset_presence_matrix"
 _S3_SETTINGS = {
