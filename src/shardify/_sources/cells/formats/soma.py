@@ -55,7 +55,7 @@ _S3_SETTINGS = {
 """For each of s3fs's options, TileDB's name for it under `vfs.s3`."""
 
 
-class _Store:
+class Store:
     """Opens SOMA objects when they are first needed, and keeps them for the sources to share.
 
     `settings` are the arguments of a `SOMATileDBContext`. By default they follow from the path.
@@ -67,7 +67,7 @@ class _Store:
         self._opened: dict[tuple[int, str], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Store, (self._settings,)
+        return Store, (self._settings,)
 
     def open(self, path: Path, *members: str) -> Any:
         """The object at `path`, or the one that these names lead to inside it."""
@@ -102,7 +102,7 @@ class SomaSource(CellFile):
     spacing: int = 1
     dataset: str | None = None
     presence_row: int | None = None
-    store: _Store = field(default_factory=_Store, compare=False)
+    store: Store = field(default_factory=Store, compare=False)
 
     def container(self, stack: ExitStack) -> Container:
         return SomaExperiment(self)
@@ -263,7 +263,7 @@ def open_sources(value: Any, name: str, options: ReadOptions) -> list[Any]:
 
 
 def _stored_source(path: Path, name: str) -> SomaSource:
-    store = _Store()
+    store = Store()
     found = list(_experiments(store, path))
     if not found:
         raise Unusable("is no SOMA experiment, and holds none. Give the folder with obs and ms.")
@@ -275,7 +275,7 @@ def _stored_source(path: Path, name: str) -> SomaSource:
     return SomaSource(title=name, path=str(path.joinpath(*found[0])), format="soma", store=store)
 
 
-def _experiments(store: _Store, path: Path, *names: str) -> Iterator[tuple[str, ...]]:
+def _experiments(store: Store, path: Path, *names: str) -> Iterator[tuple[str, ...]]:
     """The names that lead to each experiment at or under a path."""
     found = store.open(path, *names)
     if found.soma_type == "SOMAExperiment":
@@ -296,7 +296,7 @@ def _query_source(query: Any, name: str) -> SomaQuery:
         path=uri if "://" in uri and not uri.startswith("file:") else str(as_path(uri).absolute()),
         format="soma",
         measurement=query.measurement_name,
-        store=_Store({"tiledb_config": config, "timestamp": experiment.tiledb_timestamp_ms}),
+        store=Store({"tiledb_config": config, "timestamp": experiment.tiledb_timestamp_ms}),
         cell_joinids=np.sort(query.obs_joinids().to_numpy()),
         gene_joinids=None
         if len(genes) == experiment.ms[query.measurement_name].var.count
