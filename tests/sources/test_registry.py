@@ -55,15 +55,15 @@ class ToyFile(FileContainer):
 
 
 def test_a_new_format_of_cells_needs_only_an_entry_and_a_container(tmp_path, monkeypatch):
-    entry = registry.CellFormat("toy", suffixes=(".loom",), shared_suffixes=(".h5",), hdf5=True)
+    entry = registry.CellFormat("toy", suffixes=(".toy",), shared_suffixes=(".h5",), hdf5=True)
     monkeypatch.setattr(registry, "ToyFile", ToyFile, raising=False)
     object.__setattr__(entry, "location", "registry:ToyFile")
     monkeypatch.setitem(registry.CELL_FORMATS, "toy", entry)
     (tmp_path / "in").mkdir()
-    for number, name in enumerate(["by name.loom", "by content.h5"]):
+    for number, name in enumerate(["by name.toy", "by content.h5"]):
         with h5py.File(tmp_path / "in" / name, "w") as file:
             file["toy"], file["cells"] = np.full((3, 2), number + 1), np.arange(3) + 3 * number
     shards = convert(tmp_path / "in", tmp_path / "out", label="_source")
-    assert list(shards.classes) == ["by content.h5", "by name.loom"]
+    assert list(shards.classes) == ["by content.h5", "by name.toy"]
     assert shards.obs["_total_counts"].tolist() == [4, 4, 4, 2, 2, 2]
-    assert len(convert(tmp_path / "in/by name.loom", tmp_path / "one", no_label=True)) == 3
+    assert len(convert(tmp_path / "in/by name.toy", tmp_path / "one", no_label=True)) == 3

@@ -108,6 +108,22 @@ _ENTRIES = (
         from_aligner=True,
     ),
     CellFormat(
+        "loom",
+        (*_MATRIX, "obsm", "layer"),
+        "cells.formats.loom:LoomFile",
+        suffixes=(".loom", ".loom.gz"),
+        hdf5=True,
+        only_if_alone=True,
+    ),
+    CellFormat(
+        "soma",
+        (*_MATRIX, "obsm", "layer"),
+        "cells.formats.soma:SomaExperiment",
+        suffixes=(".soma",),
+        markers=("__tiledb_group.tdb", "__group"),
+        only_if_alone=True,
+    ),
+    CellFormat(
         "table",
         ("gene_ids", "cells_in"),
         "cells.formats.count_table:CountTable",
