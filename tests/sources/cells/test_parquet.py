@@ -274,6 +274,22 @@ def test_wrong_options_and_tables_are_clear_errors(tmp_path):
         assert message in ran.err
 
 
+def test_files_without_cells_or_without_values_convert(tmp_path):
+    root = tahoe(tmp_path / "tahoe", matrix=sparse.csr_matrix((60, 40)))
+    pq.write_table(pq.read_table(root / "data/train-0.parquet")[:0], root / "data/none.parquet")
+    with pytest.warns(shardify.ShardifyWarning, match="every cell is empty"):
+        assert_same(in_input_order(convert(root, tmp_path / "out"))[0], np.zeros((60, 40)))
+
+
+def test_an_index_that_pandas_saved_names_the_cells(tmp_path):
+    write(tmp_path / "var.parquet", {"feature_id": GENES})
+    obs = pd.DataFrame({"cell_barcode": ["AC", "AC"], "ok": [True, None]}, index=["p", "q"])
+    obs.assign(X=list(MATRIX[:2].toarray())).to_parquet(tmp_path / "cells.parquet")
+    ours = source_of(tmp_path / "cells.parquet").obs()
+    assert (ours.index.tolist(), ours.index.name, list(ours)) == (["p", "q"], None, list(obs))
+    assert ours["ok"].dtype == "boolean"
+
+
 def test_a_truncated_file_is_an_error_unless_it_is_skipped(tmp_path):
     path = tahoe(tmp_path / "tahoe") / "data/train-1.parquet"
     path.write_bytes(path.read_bytes()[:-50])

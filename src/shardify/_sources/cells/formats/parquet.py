@@ -40,7 +40,7 @@ _LAYOUTS = (_TAHOE, ("gene_expression", "gene_token_id"), ("X", None))
 """The columns of values and of gene numbers in Tahoe-100M, Orion and scTab."""
 
 _CELL_NAMES = ("BARCODE_SUB_LIB_ID", "cell_barcode")
-_READ_BYTES = 1 << 20
+_READ_BYTES = 1 << 16
 _SEEKABLE_VALUES = 1 << 24
 
 
@@ -112,7 +112,8 @@ class ParquetContainer(Container):
         schema = self._file.schema_arrow
         table = self._file.read([c.name for c in schema if not pa.types.is_nested(c.type)])
         saved_index = (schema.pandas_metadata or {}).get("index_columns", [])
-        index = next((n for n in (*_CELL_NAMES, *saved_index) if n in table.column_names), None)
+        names = [name for name in (*saved_index, *_CELL_NAMES) if name in table.column_names]
+        index = min(names, key=lambda name: pa.types.is_integer(table[name].type), default=None)
         rows = pd.RangeIndex(self._file.metadata.num_rows)
         obs = pd.DataFrame({n: _series(table[n]) for n in table.column_names if n != index}, rows)
         for name, path in self._source.lookups.items():
@@ -121,7 +122,8 @@ class ParquetContainer(Container):
             obs["split"] = constant(self._source.split, len(obs))
         if index is None:
             return obs.set_axis(text_index(rows.astype(str)))
-        return obs.set_axis(text_index(table[index].to_pandas(), None if "__" in index else index))
+        is_unnamed = index.startswith("__")  # Such as pandas' `__index_level_0__`.
+        return obs.set_axis(text_index(table[index].to_pandas(), None if is_unnamed else index))
 
 
 def _series(column: pa.ChunkedArray) -> pd.Series:

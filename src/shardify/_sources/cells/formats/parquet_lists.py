@@ -21,6 +21,8 @@ MARKER_NUMBER, MARKER_VALUE = 1, -2
 
 _SAMPLE_MEMORY = 4 << 20
 _BYTES_PER_VALUE = 16
+_MAX_BLOCK_CELLS = 512
+"""A block is sized by its row group's mean cell. This limits it where deep cells lie together."""
 
 
 class Lists(NamedTuple):
@@ -119,7 +121,7 @@ class ListMatrix(RowMatrix):
             if wanted is not None and not wanted[low - start : high - start].any():
                 yield self._empty_cells(high - low)
                 continue
-            size = max(1, limit * cells // max(values, 1))
+            size = min(max(1, limit * cells // max(values, 1)), _MAX_BLOCK_CELLS)
             for batch in self._file.iter_batches(size, [group], columns, use_threads=False):
                 first, row = row, row + len(batch)
                 if row > low:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 
 from shardify._core.errors import InputError, listing
 from shardify._core.urls import as_path
@@ -101,20 +102,20 @@ def _gene_numbers(column: pd.Series) -> np.ndarray:
 
 def _indexed_by_gene(table: pd.DataFrame) -> pd.DataFrame:
     """Index the table by its row names, its usual column of ids, or its first column of text."""
-    table = table.set_axis(text_index(np.arange(len(table))))
-    texts = [name for name in table if not text_index(table[name][:100]).str.isdecimal().all()]
-    name = _ROW_NAMES if _ROW_NAMES in texts else id_column(table, None) or next(iter(texts), None)
-    if name is None:
-        return table
-    return table.set_axis(text_index(table.pop(name), None if name == _ROW_NAMES else name))
+    row_numbers = text_index(np.arange(len(table) + 1))
+    rows = text_index(table.pop(_ROW_NAMES)) if _ROW_NAMES in table else row_numbers[:-1]
+    name = id_column(table := table.set_axis(rows), None)
+    if name is None and rows.isin(row_numbers).all():
+        name = next((n for n in table if not text_index(table[n]).str.isdecimal().all()), None)
+    return table if name is None else table.set_axis(text_index(table.pop(name), name))
 
 
 def named_labels(codes: pd.Series, path: str) -> pd.Categorical:
     """Replace integers by their names in a table of scTab. As in pandas, -1 means missing."""
-    with reading(path):
-        table = read_table(as_path(path))
-        names = table[find_column(table, ("label", table.columns[-1]), path)]
-        known = table.index if table.shape[1] == 1 else pd.Index(table.iloc[:, 0])
+    with reading(path), as_path(path).open("rb") as stream:
+        table = pq.ParquetFile(stream).read().to_pandas()
+        names = table.pop("label" if "label" in table else table.columns[-1])
+        known = pd.Index(table.iloc[:, 0]) if table.shape[1] else table.index
         rows = known.get_indexer(codes)
     if len(unknown := codes[(rows < 0) & (codes.fillna(-1) != -1)].unique()):
         raise InputError(
