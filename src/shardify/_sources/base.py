@@ -66,6 +66,7 @@ class Genes:
         values: `counts` (whole, not negative) or `other`, judged from a sample of the matrix.
         matrix: Which matrix was taken, such as `raw.X`.
         columns: The gene ids of each sparse field whose columns are not `ids`.
+        measured: A bool for each gene, if the input lists some that it did not measure.
     """
 
     var: pd.DataFrame
@@ -75,6 +76,7 @@ class Genes:
     values: str
     matrix: str
     columns: Mapping[str, np.ndarray]
+    measured: np.ndarray | None = None
 
 
 @public
