@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from shardify import Field
 from shardify._collate.base import ShardSetInfo
 from shardify._schema.columns import Arrays, Blobs, SparseRows
-from shardify._schema.fields import Field
 
 
 def random_counts(seed, cells=24, genes=300):

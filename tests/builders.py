@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from shardify._cli.main import main
-
 ROOT = Path(__file__).resolve().parents[1]
+COMMAND = distribution("shardify").entry_points["shardify"]
 
 
 def make_adata(counts=(40, 12, 5, 1), *, genes=30, donors=4, seed=0, prefix="cell"):
@@ -64,7 +64,7 @@ def run_cli(*words):
     out, err, status = io.StringIO(), io.StringIO(), 0
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
-            main([str(word) for word in words])
+            COMMAND.load()([str(word) for word in words])
         except SystemExit as stop:
             status = stop.code
     return CliResult(status, out.getvalue(), err.getvalue())

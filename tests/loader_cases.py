@@ -2,15 +2,21 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import threading
+import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
+import pytest
 import torch
+from builders import make_adata
 
-from shardify import wds_loader
+from shardify import ShardifyWarning, convert, wds_loader
 
 
 def plain(value):
@@ -83,3 +89,28 @@ def leaving_nothing():
     yield
     left = held() - before
     assert not left, left
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def drain(shards, pause=0.0, steps=None, **arguments):
+    for _ in itertools.islice(wds_loader(shards, **arguments), steps):
+        time.sleep(pause)
+
+
+def in_two_parts(folder):
+    """A shard set in two parts, with uneven donors."""
+    rng = np.random.default_rng(0)
+    for part in range(2):
+        adata = make_adata((120, 40, 20), seed=part, prefix=f"part{part}-")
+        adata.obs["donor_id"] = pd.Categorical(rng.choice(list("abc"), 180, p=[0.6, 0.25, 0.15]))
+        with pytest.warns(ShardifyWarning):
+            made = convert(adata, folder, val=0.2, append=bool(part), quiet=True)
+    return made

@@ -12,8 +12,6 @@ import scipy.sparse as sp
 
 import shardify
 from shardify import Field
-from shardify._schema.columns import SparseRows
-from shardify._sources.base import Genes
 
 ENTRY_BYTES = {"index.bin": 24, "order.bin": 12, "totals.bin": 12}
 
@@ -59,13 +57,12 @@ class Everything(shardify.Source):
         return pd.DataFrame({"cell_type": pd.Categorical(self.kinds)}, index=names)
 
     def genes(self):
-        return Genes(pd.DataFrame(index=self.ids), self.ids, None, None, "counts", "X", {})
+        return pd.DataFrame(index=self.ids)
 
     def read(self, start, stop, workspace):
         block = {name: [s[name] for s in self.samples[start:stop]] for name in self.samples[0]}
         for name in ("x", "scaled"):
-            rows = sp.csr_matrix(np.stack(block[name]))
-            block[name] = SparseRows(rows.indptr, rows.indices, rows.data, len(self.ids))
+            block[name] = sp.csr_matrix(np.stack(block[name]))
         yield block
 
 

@@ -235,9 +235,8 @@ def test_a_shard_set_that_changes_under_a_loader_is_not_called_lost(folder, tmp_
 
 def test_without_numbas_compiler_there_is_one_clear_error(folder, tmp_path):
     script = """
-import sys
+import runpy, sys
 import shardify
-from shardify._cli.main import main
 
 out, source, new = sys.argv[1:]
 for work in (
@@ -250,8 +249,9 @@ for work in (
     except shardify.ShardifyError as error:
         print(error)
 for words in (["verify", out], [source, new, "-q"], ["export", out, new + ".h5ad", "-q"]):
+    sys.argv[1:] = words
     try:
-        main(words)
+        runpy.run_module("shardify")
     except SystemExit as stop:
         print("exit", stop.code)
 """

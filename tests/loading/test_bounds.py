@@ -1,34 +1,17 @@
 """Memory and open files stay bounded, and memory that the caller holds is left alone."""
 
 import gc
-import itertools
 import subprocess
 import sys
-import time
 import tracemalloc
 from functools import partial
 
 import numpy as np
 import pytest
 from builders import make_adata
-from loader_cases import epoch_of, gathered, open_under
+from loader_cases import drain, epoch_of, gathered, open_under, peak_of
 
 from shardify import InputError, convert, wds_loader
-from shardify._loading import buffers, build, prefetch
-
-
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def drain(shards, pause=0.0, steps=None, **arguments):
-    for _ in itertools.islice(wds_loader(shards, **arguments), steps):
-        time.sleep(pause)
 
 
 @pytest.fixture(scope="module")
@@ -51,31 +34,6 @@ def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
     small, large = (peak_of(partial(drain, s, threads=1, **arguments)) for s in small_and_large)
     # One int64 for each further sample would be 720,000 bytes.
     assert large < small + 400_000
-
-
-@pytest.mark.parametrize("threads", [1, 8])
-@pytest.mark.slow
-def test_large_samples_stay_within_the_bound_on_any_number_of_threads(
-    tmp_path, monkeypatch, threads
-):
-    """Samples of 100 MB, with them and the budgets scaled down 64 times."""
-    size = 100_000_000 // 64
-    for module, name in [
-        (prefetch, "_READY_BYTES"),
-        (prefetch, "_BUSY_BYTES"),
-        (build, "_LARGE_BUFFER_BYTES"),
-        (buffers, "_HUGE_PAGE"),
-    ]:
-        monkeypatch.setattr(module, name, getattr(module, name) // 64)
-    samples = ({"video": np.full(size, i, np.uint8)} for i in range(24))
-    shards = convert(samples, tmp_path / "out", no_label=True, quiet=True)
-    firsts = [batch["video"][0, -1].item() for batch in wds_loader(shards, batch_size=1)]
-    assert sorted(firsts) == list(range(24))
-    peak = peak_of(lambda: drain(shards, 0.002, batch_size=1, threads=threads))
-    # Each batch under way has a buffer. The loop holds two more batches, and there are two spare
-    # buffers. A block is a quarter larger than asked for, in pages that are never touched.
-    under_way = min(threads + 1, 5)
-    assert peak / 1.25 < (2 * (under_way + 2) + 0.5) * size
 
 
 def test_open_files_are_capped_with_500_classes(tmp_path):

@@ -1,6 +1,5 @@
 """However an iteration ends, nothing is left behind, nothing hangs, and the state is right."""
 
-import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -8,7 +7,6 @@ import os
 import shutil
 import signal
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,6 @@ from builders import make_adata
 from loader_cases import epoch_of, leaving_nothing, plain, saved
 
 from shardify import DamageError, ShardifyError, convert, wds_loader
-from shardify._store.reader import SampleRead
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -184,14 +181,3 @@ def test_a_fork_during_iteration(shards, unbroken):
     assert epoch_of(batches) == unbroken[1:]
     process.join(60)
     assert process.exitcode == 0
-
-
-@pytest.mark.parametrize("prefix", ["", "file://"])
-def test_the_last_reads_may_outlast_the_start_of_the_last_task(
-    shards, unbroken, prefix, monkeypatch
-):
-    read = SampleRead._read_chunk
-    monkeypatch.setattr(SampleRead, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
-    loader = wds_loader(f"{prefix}{shards.path}", **ARGUMENTS | {"threads": 8})
-    with contextlib.nullcontext() if prefix else leaving_nothing():
-        assert epoch_of(loader) == unbroken

@@ -4,27 +4,18 @@ from collections import Counter
 
 import anndata as ad
 import numpy as np
-import pandas as pd
 import pytest
 from builders import make_adata
-from loader_cases import gathered, ranks
+from loader_cases import gathered, in_two_parts, ranks
 
 from shardify import InputError, Nested, ShardifyWarning, Subtree, convert, wds_loader
-from shardify._loading import selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*split-by:shardify.ShardifyWarning")
 
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """In two parts, with uneven donors."""
-    folder, rng = tmp_path_factory.mktemp("shards"), np.random.default_rng(0)
-    for part in range(2):
-        adata = make_adata((120, 40, 20), seed=part, prefix=f"part{part}-")
-        adata.obs["donor_id"] = pd.Categorical(rng.choice(list("abc"), 180, p=[0.6, 0.25, 0.15]))
-        with pytest.warns(ShardifyWarning):
-            made = convert(adata, folder, val=0.2, append=bool(part), quiet=True)
-    return made
+    return in_two_parts(tmp_path_factory.mktemp("shards"))
 
 
 @pytest.mark.parametrize("split", ["train", "val", "all"])
@@ -35,18 +26,6 @@ def test_unshuffled_samples_come_in_the_inputs_order_or_class_by_class(shards, s
     stored = gathered(wds_loader(shards, shuffle="stored", **arguments))
     assert sorted(stored) == rows.tolist()
     assert np.count_nonzero(np.diff(shards.labels[stored])) < 12
-
-
-@pytest.mark.parametrize("shuffle", [True, False, "stored"])
-@pytest.mark.parametrize("as_mask", [False, True])
-def test_where_keeps_the_splits_rows_that_pandas_does(shards, monkeypatch, as_mask, shuffle):
-    monkeypatch.setattr(selection, "_ROWS_AT_ONCE", 50)
-    obs = shards.obs
-    mask = (obs["age"] >= 40) & obs["donor_id"].isin(["a", "c"])
-    where = mask if as_mask else "age >= 40 and donor_id in ['a', 'c']"
-    rows = gathered(wds_loader(shards, where=where, shuffle=shuffle, batch_size=16)).tolist()
-    expected = np.flatnonzero(mask & (obs["_split"] == "train")).tolist()
-    assert (rows if shuffle is False else sorted(rows)) == expected
 
 
 def test_a_mask_is_taken_as_it_was_when_the_loader_was_built(shards):

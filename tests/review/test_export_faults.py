@@ -13,8 +13,9 @@ from shardify._review.hdf5_output import _UnfailingStream
 # In a process of its own, because HDF5 crashes the one in which a write fails.
 LIMITED_EXPORTS = """
 import os, resource, sys
-from shardify._cli.main import main
+from importlib.metadata import distribution
 
+main = distribution("shardify").entry_points["shardify"].load()
 shards, path = sys.argv[1:]
 main(["export", shards, path, "--quiet"])
 size = os.path.getsize(path)

@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 
 from shardify import Encoder, InputError
-from shardify._tables.values import text_of
 
 
 @pytest.mark.parametrize(
@@ -22,9 +21,10 @@ from shardify._tables.values import text_of
     ],
 )
 def test_values_become_class_names(values, dtype, expected):
-    names = text_of(pd.Series(values, dtype=dtype))
-    assert [None if pd.isna(name) else name for name in names] == expected
-    assert set(names.categories) == set(expected) - {None}
+    column = pd.Series(values, dtype=dtype)
+    encoder = Encoder.of(column)
+    assert encoder.decode(encoder.encode(column)).tolist() == expected
+    assert set(encoder.values) == set(expected) - {None}
 
 
 def test_names_sort_as_text_unless_all_are_whole_numbers():

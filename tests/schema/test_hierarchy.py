@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,6 @@ import pytest
 import torch
 
 from shardify import Hierarchy, InputError
-from shardify._schema.hierarchy import canonical_id, outline
 
 BLOOD = Hierarchy(
     values=("lymphocyte", "CD4 T", "T cell", "B"),
@@ -34,6 +34,17 @@ def numbers(terms):
     return [int(term[1:]) for term in terms]
 
 
+def drawn(hierarchy):
+    """The roots, and the children of every term, as read from the lines of `tree()`."""
+    roots, children, path = [], {}, []
+    for indent, term in re.findall(r"^(\W*?)(t\d+)", hierarchy.tree(), re.MULTILINE):
+        path = path[: len(indent) // 3]
+        (children[path[-1]] if path else roots).append(term)
+        children.setdefault(term, [])
+        path.append(term)
+    return roots, children
+
+
 def test_leaves_come_first_as_in_scdataloader():
     assert BLOOD.terms == ("CD4 T", "B", "lymphocyte", "T cell")
     assert BLOOD.leaves_under == {2: [0, 1], 3: [0]}
@@ -56,9 +67,9 @@ def test_relations_equal_the_transitive_closure(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_outline_keeps_every_relation_and_no_implied_edge(seed):
+def test_the_tree_keeps_every_relation_and_no_implied_edge(seed):
     hierarchy, above = random_dag(seed)
-    roots, children = outline(hierarchy)
+    roots, children = drawn(hierarchy)
     assert set(hierarchy.terms) <= children.keys()
     kept = list(children)
     strict = above[np.ix_(numbers(kept), numbers(kept))] & ~np.eye(len(kept), dtype=bool)
@@ -92,7 +103,8 @@ def test_terms_are_found_by_name_or_id_and_mistakes_are_named():
 
 
 def test_ordinary_labels_are_not_taken_for_ids():
-    assert [canonical_id(label) for label in ("donor_12", "CL_1", "T cell")] == [None] * 3
+    hierarchy = Hierarchy((), dict.fromkeys(["donor:12", "CL:1", "T:cell"], ()))
+    assert [hierarchy.matches(label) for label in ("donor_12", "CL_1", "T cell")] == [()] * 3
 
 
 def test_a_hierarchy_survives_json():
@@ -101,5 +113,5 @@ def test_a_hierarchy_survives_json():
 
 @pytest.mark.slow
 def test_importing_it_needs_neither_pandas_nor_torch():
-    code = "import sys, shardify._schema.hierarchy; print({'pandas', 'torch'} & set(sys.modules))"
+    code = "import sys, shardify; shardify.Hierarchy; print({'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

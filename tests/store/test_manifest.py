@@ -3,10 +3,10 @@ import os
 import re
 
 import pytest
+from builders import run_cli
 from shard_sets import manifest_of, reseal, same_sample, write_manifest
 
 from shardify import DamageError, InputError, open_shards
-from shardify._store.shard_set import is_shard_set
 
 
 def forge(folder, path, value):
@@ -133,7 +133,9 @@ def test_a_pipe_or_a_folder_in_a_files_place_is_an_error_and_no_hang(copy, patte
 
 def test_what_is_no_shard_set_is_told_apart(copy, tmp_path):
     (tmp_path / "manifest.json").write_text('{"images": []}')
-    assert is_shard_set(str(copy)) and not is_shard_set(str(tmp_path))
+    refusal = "--label is for inputs, and this is a shard set"
+    assert refusal in run_cli("inspect", copy, "--label", "kind").err
+    assert refusal not in run_cli("inspect", tmp_path, "--label", "kind").err
     with pytest.raises(DamageError, match="not a shardify manifest"):
         open_shards(tmp_path)
     with pytest.raises(InputError, match="is a file, and a shard set is a folder"):

@@ -1,15 +1,19 @@
 """Samples of any size are read whole, by any route, and only what is wanted is kept."""
 
+import contextlib
 import ctypes
 import os
+import time
 
 import numpy as np
 import pytest
+from builders import make_adata
+from loader_cases import epoch_of, leaving_nothing
 
-from shardify import DamageError, convert, open_shards
+from shardify import DamageError, convert, open_shards, wds_loader
 from shardify._store import reader
 from shardify._store.codec.members import MemberSlots
-from shardify._store.reader import SLICE_BYTES
+from shardify._store.reader import SLICE_BYTES, SampleRead
 from shardify._store.shard_set import catalog_of
 
 SIZES = [1, 63, 64, 65, 100_000, 2 * SLICE_BYTES, *range(SLICE_BYTES - 4096, SLICE_BYTES, 512)] * 2
@@ -61,10 +65,23 @@ def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
 
     def read():
         with catalog.storage.fresh() as storage:
-            return reader.SampleRead(catalog, storage, np.arange(100)).read(slots)
+            return SampleRead(catalog, storage, np.arange(100)).read(slots)
 
     assert read().found.sum(axis=2).max() < 100 * 200
     (tar,) = tmp_path.rglob("*.tar")
     tar.write_bytes(tar.read_bytes().replace(bytes(4000), b"\1" * 4000, 1))
     with pytest.raises(DamageError, match="is altered"):
         read()
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_loaders_last_reads_may_outlast_the_start_of_its_last_task(tmp_path, prefix, monkeypatch):
+    convert(make_adata((200, 60, 20)), tmp_path, shard_size="100KB", quiet=True)
+    arguments = {"batch_size": 4, "shuffle_buffer": 16}
+    expected = epoch_of(wds_loader(tmp_path, threads=3, **arguments))
+    read = SampleRead._read_chunk
+    monkeypatch.setattr(SampleRead, "_read_chunk", lambda *given: time.sleep(0.02) or read(*given))
+    loader = wds_loader(f"{prefix}{tmp_path}", threads=8, **arguments)
+    with contextlib.nullcontext() if prefix else leaving_nothing():
+        assert epoch_of(loader) == expected
