@@ -61,6 +61,7 @@ def test_two_tables_join_on_one_column():
         ([1, 2], ["1", "2.0"]),
         ([1.0, 2.5], ["01", "2.50"]),
         (["007", "08"], [7, 8]),
+        ([1031, 2000], ["1,031", "2 000"]),
         (["1", "2"], [1.0, 2.0]),
         (["01", "1"], ["01", "1"]),
         ([2**60, 2**60 + 1], [str(2**60), str(2**60 + 1)]),
@@ -69,6 +70,12 @@ def test_two_tables_join_on_one_column():
 def test_keys_meet_across_spaces_and_types(keys, table_keys):
     table = pd.DataFrame({"donor": table_keys, "sex": ["f", "m"]})[::-1]
     assert values(convert(cells(donor=keys), obs_table={"donor": table}), "sex") == ["f", "m"]
+
+
+def test_a_row_of_units_leaves_numbers_as_numbers():
+    table = written("Doses\n\nSample;dose\n;uM\ns1;0,05\ns2;5\n")
+    shards = convert(cells(sample=["s1", "s2"]), obs_table={"sample": table})
+    assert values(shards, "dose") == [0.05, 5]
 
 
 def test_two_names_of_one_number_stay_apart():
@@ -155,6 +162,9 @@ def test_an_append_inherits_a_data_frame():
     table = pd.DataFrame({"sample": ["s1", "s2"], "age": [30, 40]})
     convert(cells(sample=["s1", "s2"]), obs_table={"sample": table})
     assert values(convert(cells("b", sample=["s2"]), append=True), "age") == [30, 40, 40]
+    convert(cells("c", sample=["s2"]), append=True, obs_table={"sample": table.assign(age=50)})
+    with pytest.raises(InputError, match="no row for the key 's1'"):
+        convert(cells("d", sample=["s1"]), append=True)
 
 
 def test_a_job_notices_that_its_table_has_changed():

@@ -107,19 +107,19 @@ def read_existing(out: Path, options: Options) -> Existing:
 
 def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
     """Rebuild an `--obs-table` from obs, in case the file is gone. A key's last sample counts."""
-    joined = [
-        name
-        for part in catalog.manifest.parts
-        for table in part.provenance["findings"].get("obs_tables", ())
-        if (table["on"], table["file"]) == (column, path)
-        for name in table["columns"]
-    ]
-    obs = read_obs(catalog, list(dict.fromkeys([column, *joined])))
-    digests = [p.provenance["findings"].get("file_digests", {}) for p in catalog.manifest.parts]
-    # Only the parts that were made with the table as it was last read can speak for it.
-    same = [found.get(path) == digests[-1].get(path) for found in digests]
-    rows = np.repeat(same, [part.samples for part in catalog.manifest.parts])
-    return obs[rows].drop_duplicates(column, keep="last").reset_index(drop=True)
+    parts = catalog.manifest.parts
+    findings = [part.provenance["findings"] for part in parts]
+    digests = [found.get("file_digests", {}).get(path) for found in findings]
+    joined, used_it = [column], np.zeros(len(parts), bool)
+    for number, found in enumerate(findings):
+        for table in found.get("obs_tables", ()):
+            # Only the parts that were made with the table as it was last read can speak for it.
+            if (table["on"], table["file"], digests[number]) == (column, path, digests[-1]):
+                joined += table["columns"]
+                used_it[number] = True
+    obs = read_obs(catalog, list(dict.fromkeys(joined)))
+    obs = obs[used_it.repeat([part.samples for part in parts])]
+    return obs.drop_duplicates(column, keep="last").reset_index(drop=True)
 
 
 def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:

@@ -26,6 +26,7 @@ from shardify._tables.user_tables import find_column, fold, read_table
 from shardify._tables.values import distinct, text
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
+_WITH_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(?:[, ][0-9]{3})+")
 _ZERO_FRACTION = re.compile(r"^(-?[0-9]+)\.0+$")
 _MAX_EXAMPLES = 100
 
@@ -78,6 +79,8 @@ def _join(
     stored = inherited.stored_table(column, path)
     table = _read(path, [column, *named]) if stored is None else stored
     key_column = _find_key_column(table, column, keys, path, diagnostics)
+    # A row without a key, such as one of units, must not keep a column of numbers as text.
+    table = table[table[key_column].notna()].reset_index(drop=True)
     table_keys = table[key_column]
     if column == "_source" and stored is None:
         table_keys = _source_names(table_keys, samples.names, path)
@@ -102,7 +105,7 @@ def _join(
     if not matched and path not in inherited.files:
         raise InputError(
             f"No {column!r} of the inputs has a row in {path}. The table has "
-            f"{listing(table_keys.dropna().unique(), 3) or 'none'}, and the inputs have "
+            f"{listing(table_keys.unique(), 3) or 'none'}, and the inputs have "
             f"{listing(lacking, 3) or 'none'}. Spell them alike, or join on another column."
         )
     _report(path, column, list(table.columns), matched, len(codes), lacking, diagnostics)
@@ -151,7 +154,7 @@ def _find_key_column(
 
 def _source_names(values: pd.Series, names: Sequence[str], path: str) -> pd.Series:
     """Replace each path, file name or stem of an input by the input's name in `_source`."""
-    values = values.dropna().map(_spelling)
+    values = values.map(_spelling)
     numbers = tables.find_sources(values, names, path)
     return values.where(numbers < 0, np.array(names, object)[numbers])
 
@@ -178,6 +181,8 @@ def _spelling(value: object) -> str:
 def _meaning(value: object) -> str | Decimal:
     """Return the number that a value spells, so that `007` equals 7, or else its spelling."""
     spelling = _spelling(value)
+    if _WITH_THOUSANDS.fullmatch(spelling):
+        return Decimal(re.sub("[, ]", "", spelling))
     return Decimal(spelling) if _NUMBER.fullmatch(spelling) else spelling
 
 
@@ -185,8 +190,7 @@ def _match(keys: Sequence[Any], table_keys: pd.Series, table: pd.DataFrame, path
     """Return each key's row, or -1. A key takes the rows of its spelling, or else of its number."""
     by_spelling: dict[str, list[int]] = {}
     by_meaning: dict[str | Decimal, list[int]] = {}
-    table_keys = table_keys.dropna()
-    for row, key in zip(table_keys.index, table_keys.to_numpy(), strict=True):
+    for row, key in enumerate(table_keys.to_numpy()):
         if spelling := _spelling(key):
             by_spelling.setdefault(spelling, []).append(row)
             by_meaning.setdefault(_meaning(key), []).append(row)
