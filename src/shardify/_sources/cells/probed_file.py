@@ -26,6 +26,9 @@ from shardify._sources.hdf5.lookahead import Probed, stamp_of
 T = TypeVar("T")
 
 _KEPT_GENE_SETS = 8
+_SMALL_FILE_CELLS = 5_000
+_CELLS_READ_EARLY = 500_000
+"""The obs of small files is read during the survey, until it has this many cells in all."""
 
 
 class SharedReads:
@@ -33,10 +36,12 @@ class SharedReads:
 
     Attributes:
         held: The container of the file that is being held open, by its path.
+        cells_read_early: The cells of the files for which `read_early` has kept something.
     """
 
     def __init__(self) -> None:
         self.held: dict[str, Container] = {}
+        self.cells_read_early = 0
         self._by_digest: dict[str, dict[Hashable, Any]] = {}
 
     def get(self, digest: str, key: Hashable, compute: Callable[[], T]) -> T:
@@ -63,9 +68,8 @@ class ProbedFile(CellFile):
         return remembered(self, CellFile.fields)
 
     def obs(self) -> pd.DataFrame:
-        with self.open() as container:
-            obs = container.obs(self.matrix)
-        return obs if len(obs) == remembered(self, _count_cells) else super().obs()
+        obs = take_early(self, CellFile.obs)
+        return super().obs() if obs is None else obs
 
     def nbytes(self) -> int:
         return remembered(self, CellFile.nbytes)
@@ -85,7 +89,7 @@ class ProbedFile(CellFile):
 
     @cached_property
     def answers(self) -> dict[Callable[[Any], Any], Any]:
-        """The results that `remembered` keeps."""
+        """The results that `remembered` and `read_early` keep."""
         return {}
 
 
@@ -95,6 +99,15 @@ class _ProbedH5ad(H5adFile):
         self._source = source
         self._matrices: dict[str, Matrix] = {}
         self._keys: list[str] = []
+        self._cell_names: pd.Index | None = None
+
+    def obs(self, key: str) -> pd.DataFrame:
+        obs = super().obs(key)
+        self._cell_names = obs.index
+        return obs
+
+    def cell_names(self, key: str) -> pd.Index:
+        return super().cell_names(key) if self._cell_names is None else self._cell_names
 
     def matrices(self) -> list[str]:
         self._keys = self._keys or super().matrices()
@@ -143,8 +156,29 @@ def remember(source: CellSource, *questions: Callable[[Any], Any]) -> None:
     if isinstance(source, ProbedFile):
         # An error is raised again when the answer is needed.
         with suppress(InputError):
-            for ask in (CellFile.fields, CellFile.nbytes, _count_cells, _is_scattered, *questions):
+            for ask in (CellFile.fields, CellFile.nbytes, _is_scattered, *questions):
                 remembered(source, ask)
+
+
+def read_early(source: CellSource, *questions: Callable[[Any], Any]) -> None:
+    """While a small `ProbedFile` is held open, read its obs, and answer these large questions."""
+    if not isinstance(source, ProbedFile):
+        return
+    cells = _count_cells(source)
+    # The tables of a file of a few cells take about as much memory as 200 cells do.
+    total = source.shared.cells_read_early + max(cells, 200)
+    if cells <= _SMALL_FILE_CELLS and total <= _CELLS_READ_EARLY:
+        source.shared.cells_read_early = total
+        with suppress(InputError):
+            for ask in (CellFile.obs, *questions):
+                remembered(source, ask)
+
+
+def take_early(source: CellSource, ask: Callable[[Any], T]) -> T | None:
+    """Hand over an answer of `read_early`, and forget it. None if there is none."""
+    if isinstance(source, ProbedFile) and source.is_unchanged():
+        return source.answers.pop(ask, None)
+    return None
 
 
 def _count_cells(source: CellSource) -> int:
