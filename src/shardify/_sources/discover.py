@@ -20,6 +20,7 @@ from shardify._sources import archives, folders, registry, unread_files
 from shardify._sources.base import Source
 from shardify._sources.cells import droplets, probed_file, survey, user_source
 from shardify._sources.cells.duplicate_inputs import redundant_inputs, size_if_barcoded
+from shardify._sources.cells.formats import soma
 from shardify._sources.cells.formats.anndata_object import LiveAnnData, is_anndata
 from shardify._sources.cells.probed_file import ProbedFile
 from shardify._sources.cells.source import CellFile, CellObject, CellSource
@@ -141,7 +142,8 @@ def describe(source: Source) -> dict[str, Any] | None:
     module = "cells" if kind is CellFile else kind.__module__.rpartition(".")[2]
     if kind not in _saved_classes(module):
         return None
-    state = {field.name: getattr(source, field.name) for field in fields(kind) if field.init}
+    saved = (field.name for field in fields(kind) if field.init and field.type is not soma.Store)
+    state = {name: getattr(source, name) for name in saved}
     return {"module": module, "type": kind.__name__, "state": state}
 
 
@@ -161,7 +163,7 @@ def _saved_classes(module: str) -> Sequence[type[Source]]:
     for entry in registry.MODULE_FORMATS:
         if entry.location.rpartition(".")[2] == module:
             return entry.reader.SOURCES
-    return [CellFile]
+    return [soma.SomaSource] if module == "soma" else [CellFile]
 
 
 def _identify(
@@ -173,6 +175,8 @@ def _identify(
             yield FoundInput(item, registry.CELL_SOURCE if has_cells else registry.SOURCE)
     elif is_anndata(item):
         yield FoundInput(item, registry.ANNDATA)
+    elif soma.is_query(item):
+        yield FoundInput(item, soma.QUERY)
     elif isinstance(item, str | os.PathLike):
         with errors.catching():
             for path in expand(os.fsdecode(item)):
@@ -263,6 +267,8 @@ def _open(
     shared: probed_file.SharedReads,
 ) -> list[Source]:
     value, entry = one.value, one.format
+    if entry.name == "soma":
+        return soma.open_sources(value, name, options)
     if isinstance(entry, CellFormat):
         if probed and probed.genes and entry.name == "h5ad":
             path = str(value)
