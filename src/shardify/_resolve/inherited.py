@@ -15,6 +15,7 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.options import flag_of, pairs
 from shardify._core.units import by_number
+from shardify._core.urls import as_path
 from shardify._resolve.genes import positions
 from shardify._resolve.genes.gene_map import GeneMap
 from shardify._resolve.labels.tables import read_renames
@@ -104,9 +105,9 @@ def named_files(options: ResolveOptions) -> dict[str, str]:
 def _digest(path: str) -> str | None:
     """Hash a file. Return None if it is unreadable, or a pipe, which can be read only once."""
     try:
-        if not Path(path).is_file():
+        if not as_path(path).is_file():
             return None
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     except OSError:
         return None

@@ -61,12 +61,14 @@ class FeatureList:
         by_field: For each sparse field, the int32 number of the feature in each column. A layer
             has -1 for a feature that the main matrix lacks.
         organism: From the ids, or else as the input states it, or else empty.
+        measured: The features of the main matrix, without those listed but not measured.
         states_organism: Whether one of the inputs states its organism.
         sources: The inputs' names.
     """
 
     by_field: dict[str, np.ndarray]
     organism: str
+    measured: np.ndarray
     states_organism: bool = False
     sources: list[str] = field(default_factory=list)
 
@@ -156,10 +158,12 @@ class InputFeatures:
         by_field = {MATRIX: features}
         for name in (f.name for f in source.fields() if f.kind == "sparse"):
             by_field[name] = _layer_features(genes, name, names, features)
-        digests = [(name, hashlib.sha1(f.tobytes()).digest()) for name, f in by_field.items()]
+        measured = features if genes.measured is None else features[genes.measured]
+        lists = [*by_field.items(), ("", measured)]
+        digests = [(name, hashlib.sha1(numbers.tobytes()).digest()) for name, numbers in lists]
         index = self._list_indices.setdefault((organism, naming, *digests), len(self.lists))
         if index == len(self.lists):
-            self.lists.append(FeatureList(by_field, organism))
+            self.lists.append(FeatureList(by_field, organism, measured))
         self.lists[index].states_organism |= bool(stated_organism)
         return index
 

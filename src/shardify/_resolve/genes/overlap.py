@@ -24,7 +24,7 @@ def widely_measured(
     for organism in {organism for _, organism in members}:
         counts, n_inputs = np.zeros(len(table), np.int64), 0
         for feature_list in (own for own, name in members if name == organism):
-            counts[rows[feature_list.features]] += len(feature_list.sources)
+            counts[rows[feature_list.measured]] += len(feature_list.sources)
             n_inputs += len(feature_list.sources)
         kept |= counts >= share * n_inputs * (1 - 1e-12)
     return kept

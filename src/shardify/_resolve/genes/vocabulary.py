@@ -12,7 +12,7 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import by_number, counted
 from shardify._resolve.genes.gene_map import GeneMap, adopt_organisms
-from shardify._resolve.genes.inputs import InputFeatures
+from shardify._resolve.genes.inputs import InputFeatures, InputMatrix
 from shardify._resolve.genes.lists import read_gene_list, required_share, with_input_kinds
 from shardify._resolve.genes.matching import match_features
 from shardify._resolve.genes.overlap import check_overlap, widely_measured
@@ -184,16 +184,16 @@ def _map_columns(
         digest = hashlib.sha1(targets[features].tobytes() + own.tobytes()).digest()
         return distinct_maps.setdefault(digest, ColumnMap(targets[features], own))
 
-    def panel_number(maps: dict[str, ColumnMap]) -> int:
+    def panel_number(matrix: InputMatrix | None) -> int:
         measured = np.zeros(len(var) + 1, bool)
-        if maps:
-            measured[maps[MATRIX].targets] = True
+        if matrix:
+            measured[targets[inputs.lists[matrix.list_index].measured]] = True
         bits = np.packbits(measured[:-1]).tobytes()
         return distinct_panels.setdefault(bits, len(distinct_panels))
 
     by_list = [{k: column_map(v) for k, v in own.by_field.items()} for own in inputs.lists]
     maps = [by_list[matrix.list_index] if matrix else {} for matrix in inputs.matrices]
-    source_panels = tuple(map(panel_number, maps))
+    source_panels = tuple(map(panel_number, inputs.matrices))
     packed = np.array([np.frombuffer(bits, np.uint8) for bits in distinct_panels])
     return Vocabulary(
         var=var,
@@ -223,7 +223,7 @@ def _report_genes(
     measured_in, summed = np.zeros(len(var), np.int64), np.zeros(len(var), bool)
     summed_in, cut_layers = [], set()
     for own in inputs.lists:
-        n_columns = np.bincount(targets[own.features] + 1, minlength=len(var) + 1)[1:]
+        n_columns = np.bincount(targets[own.measured] + 1, minlength=len(var) + 1)[1:]
         measured_in += len(own.sources) * (n_columns > 0)
         summed |= n_columns > 1
         summed_in += own.sources if (n_columns > 1).any() else []
