@@ -25,7 +25,7 @@ from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import Container
 from shardify._sources.cells.matrices import Csr, Entries, Matrix
-from shardify._sources.cells.probed_file import by_genes, remembered
+from shardify._sources.cells.probed_file import by_genes, remembered, take_early
 from shardify._sources.cells.source import CellFile
 from shardify._sources.registry import CELL_FORMATS
 
@@ -82,6 +82,10 @@ def redundant_inputs(
     ordered = sorted(_with_barcodes(sources), key=lambda pair: (pair[0], pair[1].format))
     earlier = _Sketches(len(ordered))
     for _, source in ordered if len(ordered) > 1 else ():
+        early = take_early(source, barcodes_and_sketch)
+        if early and not earlier.may_match(early[0]):
+            earlier.add(source, early[1])
+            continue
         with source.open() as container:
             current = _OpenInput(source, container)
             matches = [m for m in earlier.matches(current) if m.source not in left_out]
@@ -94,7 +98,7 @@ def redundant_inputs(
                 refuse(error)
             elif matches:
                 overlaps.append((source, matches[0].source))
-            earlier.add(current)
+            earlier.add(source, current.sketch())
     if left_out:
         # An aligner's raw matrix is the expected case. A file that a user made or named is not.
         expected = all(sources[s] is not None and s.format in _FROM_ALIGNERS for s in left_out)
@@ -128,6 +132,15 @@ def size_if_barcoded(source: CellFile) -> int | None:
         ):
             return container.matrix(source.matrix).shape[0]
     return None
+
+
+def barcodes_and_sketch(source: CellFile) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """All that is needed of an input that shares no cells, so that it is not opened again."""
+    if remembered(source, size_if_barcoded) is None:
+        return None
+    with source.open() as container:
+        current = _OpenInput(source, container)
+        return current.barcodes, current.sketch()
 
 
 class _OpenInput:
@@ -233,12 +246,18 @@ class _Sketches:
         self._table = np.zeros(capacity, _SKETCH)
         self._by_first_barcode: dict[int, list[int]] = {}
 
-    def add(self, current: _OpenInput) -> None:
-        if (sketch := current.sketch()) is not None:
+    def add(self, source: CellFile, sketch: np.ndarray | None) -> None:
+        if sketch is not None:
             self._table[len(self._sources)] = sketch
             numbers = self._by_first_barcode.setdefault(int(sketch["barcodes"][0]), [])
             numbers.append(len(self._sources))
-            self._sources.append(current.source)
+            self._sources.append(source)
+
+    def may_match(self, barcodes: np.ndarray) -> bool:
+        """Whether all the sketched cells of some earlier input have one of these barcodes."""
+        index = self._by_first_barcode
+        found = [number for key in index.keys() & barcodes.tolist() for number in index[key]]
+        return bool(found and np.isin(self._table["barcodes"][found], barcodes).all(axis=1).any())
 
     def matches(self, current: _OpenInput) -> list[_Overlap]:
         """The earlier inputs whose sketched cells are in `current`, with equal or close counts."""
