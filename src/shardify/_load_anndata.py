@@ -62,7 +62,8 @@ def anndata_loader(
 ) -> Loader:
     model = _open_model(like)
     known = model if isinstance(model, Schema) else model.schema
-    extras = [field for field in choose_fields(known.fields, batch.fields) if field.name != MATRIX]
+    wanted = choose_fields(known.fields, batch.fields)
+    extras = [field for field in wanted if field.name != MATRIX or field.kind != "sparse"]
     read = ReadOptions(
         counts=layer,
         layer=tuple(field.name for field in extras if field.kind == "sparse"),
@@ -74,15 +75,15 @@ def anndata_loader(
     resolver = Resolver([source], ResolveOptions(read=read), like=known)
     outcome = resolver.preview()
     schema, labels = outcome.schema, outcome.assignment.labels.astype(np.int64)
-    assert resolver.vocabulary is not None
+    vocabulary = resolver.vocabulary
 
     known_schema, statistics = partial(_constant, known), partial(_model_statistics, model)
     genes, digest = choose_genes(batch.genes, known_schema, statistics)
     info = ShardSetInfo(
-        fields=choose_fields(resolver.fields, batch.fields),
+        fields=choose_fields(resolver.fields, tuple(field.name for field in wanted)),
         classes=schema.classes,
         values=schema.values,
-        n_genes=len(resolver.vocabulary.var),
+        n_genes=len(vocabulary.var) if vocabulary else 0,
         genes=genes,
         panels=outcome.panels,
         schema=known_schema,
@@ -95,7 +96,7 @@ def anndata_loader(
     plan = Plan(Population.from_labels(schema.classes, labels), sampling)
     cursor = Cursor([part_id], partial(_constant, plan), digest)
     epochs = EpochState(cursor, runtime.rank, runtime.world_size)
-    fields, column_maps = tuple(resolver.fields), resolver.vocabulary.maps[0]
+    fields, column_maps = tuple(resolver.fields), vocabulary.maps[0] if vocabulary else {}
     reader = _AnnDataReader(source, fields, column_maps, labels, info)
     read_obs = partial(_read_obs, outcome.obs, known)
     return assemble_loader(epochs, info, batch, runtime, read_obs, lambda needs_totals: reader)
@@ -212,7 +213,9 @@ class _AnnDataReader(Reader):
                 buffers.append(join(records.pieces).buffer)
                 measures.append(records.info)
         per_row = np.concatenate(measures)
-        not_counts = per_row["needs"][:, 0] & (row_codec.NEGATIVE | row_codec.FRACTIONAL)
+        not_counts = per_row["needs"][:, :1].sum(axis=1) & (
+            row_codec.NEGATIVE | row_codec.FRACTIONAL
+        )
         if self._info.values == "counts" and not_counts.any():
             raise InputError(
                 f"Row {rows[not_counts.argmax()]:,} of the AnnData holds values that are not "

@@ -10,8 +10,8 @@ import numpy as np
 from shardify._collate.base import Samples, ShardSetInfo, check_keys
 from shardify._core.errors import InputError
 from shardify._native.kernels import kernel
-from shardify._schema.columns import Arrays, Blobs
-from shardify._schema.fields import Field
+from shardify._schema.columns import Arrays, Blobs, fill_matrix
+from shardify._schema.fields import Field, is_modality, is_pairs
 
 _FILLER_BYTES = 4096
 """A multiple of every type's size, so that copies of the filler can be laid end to end."""
@@ -58,14 +58,22 @@ def bind_arrays(
 ) -> Callable[[Samples], dict[str, Any]]:
     """Return a function that gives a batch's entries for the array, ragged and bytes fields."""
     blobs = [field.name for field in info.fields if field.kind == "bytes"]
+    modalities = [f for f in info.fields if is_pairs(f) or (is_modality(f) and f.optional)]
     stackers = [
         _Stacker(field, (paddings or {}).get(field.name, FieldPadding()), info)
         for field in info.fields
-        if field.kind in ("array", "ragged")
+        if field.kind in ("array", "ragged") and field not in modalities
     ]
+    check_keys([f"has_{field.name}" for field in modalities if field.optional], info)
 
     def collate(samples: Samples) -> dict[str, Any]:
         batch: dict[str, Any] = {name: _list_of_bytes(samples.blobs(name)) for name in blobs}
+        for field in modalities:
+            arrays = samples.arrays(field.name)
+            batch[field.name] = samples.empty((len(samples), len(field.columns or ())), field.dtype)
+            fill_matrix(batch[field.name], arrays)
+            if field.optional:
+                batch[f"has_{field.name}"] = arrays.starts >= 0
         copies = tuple(copy for stacker in stackers if (copy := stacker.prepare(samples, batch)))
         if copies:
             # One call for all fields, because this thread must wait for the GIL after each call.

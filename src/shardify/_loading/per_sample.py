@@ -18,8 +18,8 @@ from shardify._core.public import public
 from shardify._core.system_errors import raise_if_temporary
 from shardify._loading.options import BatchOptions
 from shardify._schema.classes import ClassName
-from shardify._schema.columns import Arrays, Blobs
-from shardify._schema.fields import Field
+from shardify._schema.columns import Arrays, Blobs, fill_matrix
+from shardify._schema.fields import Field, is_modality, is_pairs
 
 _Columns = dict[str, list[Any]]
 """For each name, a value for each sample of a batch. None stands for a missing one."""
@@ -82,7 +82,11 @@ class PerSampleSteps:
     def _column(self, field: Field, samples: Samples, rows: np.ndarray) -> list[Any]:
         """Return each sample's value of a field, after `decode` and `field_transforms`."""
         if field.kind != "bytes":
-            values: list[Any] = samples.arrays(field.name).listed()
+            values: list[Any] = (arrays := samples.arrays(field.name)).listed()
+            if is_pairs(field):
+                dense = np.empty((len(values), len(field.columns or ())), field.dtype)
+                fill_matrix(dense, arrays)
+                values = [None if v is None else row for v, row in zip(values, dense, strict=True)]
         elif self._decoder:
             values = _decode(self._decoder, field, samples.blobs(field.name), rows)
         else:
@@ -195,10 +199,15 @@ def _field_of(name: str, arrays: list[np.ndarray | None], stored: Field | None) 
         # A stored array field stays a field, since a collator's options may name it.
         return replace(stored, optional=True) if stored and stored.kind != "bytes" else None
     first = present[0]
-    ragged = stored is not None and stored.kind == "ragged" and first.ndim > 0
+    ragged = (
+        stored is not None and stored.kind == "ragged" and first.ndim > 0 and not is_pairs(stored)
+    )
     if len({(array.dtype, array.ndim if ragged else array.shape) for array in present}) > 1:
         return None
     field = Field(name, "array", first.dtype.name, first.shape, optional=len(present) < len(arrays))
+    if stored and is_modality(stored) and first.ndim == 1:
+        names = stored.columns if len(stored.columns or ()) == len(first) else range(len(first))
+        return replace(field, optional=field.optional or stored.optional, columns=names)  # type: ignore[arg-type]
     return replace(field, kind="ragged", shape=(None,) * first.ndim) if ragged else field
 
 

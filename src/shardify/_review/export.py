@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._review.hdf5_output import whole_hdf5
-from shardify._schema.fields import MATRIX, Field
+from shardify._schema.columns import SparseRows, fill_matrix
+from shardify._schema.fields import MATRIX, Field, is_modality, is_pairs
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.reader import block_samples, read_block
@@ -35,13 +36,20 @@ _BlockWriter = Callable[[SampleBuffer, np.ndarray, int], None]
 def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
     """Write the cells in the inputs' order. The file appears whole or not at all."""
     catalog = catalog_of(shards)
-    frames = {"var": _writable(shards.var, "var"), "obs": _writable(shards.obs, "obs")}
+    # Samples without genes can be written if they are rows of numbers, such as embeddings.
+    only_obsm = all(field.kind == "array" and field.shape for field in catalog.manifest.fields)
+    var = pd.DataFrame() if only_obsm else shards.var
+    frames = {"var": _writable(var, "var"), "obs": _writable(shards.obs, "obs")}
     for field in catalog.manifest.fields:
+        if is_modality(field):
+            if field.optional:
+                note(f"Cells without {field.name!r} are zeros: see obsm['has_{field.name}'].")
+            continue
         if field.kind != "sparse" and (field.optional or field.kind != "array"):
             raise InputError(f"Not all cells have {field.name!r} in one shape, which obsm needs.")
         if field.optional:
             warn(f"Some cells lack the layer {field.name!r}. They are written as zeros.")
-    elements = {**frames, "layers": {}, "obsm": {}, **_measured_genes(catalog)}
+    elements = {**frames, "layers": {}, "obsm": {}, "uns": {}, **_measured_genes(catalog)}
     with whole_hdf5(path) as (file, check):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         with (
@@ -62,8 +70,10 @@ def _write_fields(
     writers = []
     for field in catalog.manifest.fields:
         create = _table_writer if field.columns else _array_writer
-        create = _sparse_writer if field.kind == "sparse" else create
+        create = _sparse_writer if field.kind == "sparse" or is_pairs(field) else create
         writers.append(create(file, field, catalog))
+        if field.optional and field.kind != "sparse":
+            writers.append(_presence_writer(file, field, catalog))
     step = block_samples(catalog)
     bar = tqdm(desc="Export", total=len(catalog), unit="cell", disable=quiet or None)
     with bar, catalog.storage.fresh() as storage:
@@ -140,18 +150,31 @@ def _writable(frame: pd.DataFrame, what: str) -> pd.DataFrame:
 
 
 def _sparse_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
-    """Create `X` or a layer as a CSR matrix that grows with each block."""
-    by_part = [part.dtypes for part in catalog.manifest.parts]
-    stored = np.result_type(*(dtypes[field.name] for dtypes in by_part if field.name in dtypes))
-    group = file.create_group("X" if field.name == MATRIX else f"layers/{field.name}")
-    shape = len(catalog), catalog.width
+    """Create `X`, a layer or a wide modality as a CSR matrix that grows with each block."""
+    if field.columns:
+        stored, group = np.dtype(field.dtype), file.create_group(f"obsm/{field.name}")
+        anndata.io.write_elem(file, f"uns/{field.name}_columns", np.array(field.columns, object))
+    else:
+        by_part = [part.dtypes for part in catalog.manifest.parts]
+        stored = np.result_type(*(dtypes[field.name] for dtypes in by_part if field.name in dtypes))
+        group = file.create_group("X" if field.name == MATRIX else f"layers/{field.name}")
+    shape = len(catalog), len(field.columns) if field.columns else catalog.width
     group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape})
     for name, dtype in (("indices", np.int32), ("data", np.dtype(field.dtype))):
         group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK,))
     group.create_dataset("indptr", (len(catalog) + 1,), np.int64)
 
     def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
-        rows, before = samples.sparse(field, picks, catalog.width, stored), len(group["data"])
+        if field.columns:
+            cells = [
+                np.empty((0, 2), stored) if c is None else c for c in samples.listed(field, picks)
+            ]
+            columns, values = np.concatenate(cells).T
+            indptr = np.cumsum([0, *map(len, cells)])
+            rows = SparseRows(indptr, columns.astype(np.int32), values, shape[1])
+        else:
+            rows = samples.sparse(field, picks, catalog.width, stored)
+        before = len(group["data"])
         values = rows.values.astype(group["data"].dtype)
         if not np.array_equal(values, rows.values, equal_nan=True):
             # Genes that were summed have outgrown the input's type, so rewrite in the stored one.
@@ -177,6 +200,17 @@ def _array_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWrit
     return write
 
 
+def _presence_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
+    """Create the obsm entry that says which cells have a modality."""
+    array = file.create_dataset(f"obsm/has_{field.name}", (len(catalog), 1), bool)
+    array.attrs.update(_ARRAY)
+
+    def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
+        array[first : first + len(picks), 0] = samples.arrays(field, picks).starts >= 0
+
+    return write
+
+
 def _table_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWriter:
     """Create an obsm entry with named columns, as a DataFrame that is indexed like obs."""
     names = _hdf5_names(field.columns or (), f"obsm entry {field.name!r}")
@@ -192,8 +226,9 @@ def _table_writer(file: h5py.File, field: Field, catalog: Catalog) -> _BlockWrit
         column.attrs.update(_ARRAY)
 
     def write(samples: SampleBuffer, picks: np.ndarray, first: int) -> None:
-        block = np.stack(samples.listed(field, picks), axis=1)
-        for column, values in zip(columns, block, strict=True):
+        block = np.empty((len(picks), len(columns)), field.dtype)
+        fill_matrix(block, samples.arrays(field, picks))
+        for column, values in zip(columns, block.T, strict=True):
             column[first : first + len(picks)] = values
 
     return write

@@ -47,6 +47,16 @@ class Arrays(NamedTuple):
         ]
 
 
+def fill_matrix(out: np.ndarray, arrays: Arrays) -> None:
+    """Write a row for each sample: its vector, its `(column, value)` pairs, or else zeros."""
+    out[...] = 0
+    for row, item in zip(out, arrays.listed(), strict=True):
+        if item is not None and item.ndim == 2:
+            row[item[:, 0].astype(np.intp)] = item[:, 1]
+        elif item is not None:
+            row[...] = item
+
+
 class Blobs(NamedTuple):
     """A byte string for each sample, at any offsets in one buffer.
 

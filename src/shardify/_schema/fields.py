@@ -36,7 +36,8 @@ class Field:
         stem: The field's name inside the tars, which conversion chooses. A bytes field has none,
             unless its extension clashes with another field's.
         columns: The names of an array's columns, such as proteins or guides, or None. Inputs that
-            have them in another order are matched by name.
+            have them in another order are matched by name. A ragged field that has them is stored
+            as `(column number, value)` pairs, and delivered as a matrix.
     """
 
     name: str
@@ -61,6 +62,16 @@ class Field:
     def from_json(cls, item: dict[str, Any]) -> "Field":
         tuples: dict[str, Any] = {key: tuple(item[key]) for key in ("shape", "extensions")}
         return cls(**item | tuples)
+
+
+def is_pairs(field: Field) -> bool:
+    """Whether a sample is a `(column number, value)` row for each value that is not zero."""
+    return field.columns is not None and field.kind == "ragged"
+
+
+def is_modality(field: Field) -> bool:
+    """Whether a batch always has a matrix of its columns, with `has_NAME` if it is optional."""
+    return is_pairs(field) or (field.columns is not None and not field.on_request)
 
 
 def column_orders(own: Iterable[Field], stored: Iterable[Field]) -> dict[str, list[int]]:
@@ -109,7 +120,7 @@ def check_field(field: Field, source: str) -> None:
             "Store it as bytes or as an obs column."
         )
     if (columns := field.columns) is not None and (
-        field.shape != (len(columns),) or len(set(columns)) < len(columns)
+        field.shape not in ((len(columns),), (None, 2)) or len(set(columns)) < len(columns)
     ):
         raise InputError(
             f"{source}: field {field.name!r} has shape {field.shape} and the columns "

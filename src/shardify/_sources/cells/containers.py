@@ -13,9 +13,12 @@ import numpy as np
 import pandas as pd
 
 from shardify._sources.cells.arrays import Array, SlicedArray
-from shardify._sources.cells.matrices import Matrix
+from shardify._sources.cells.matrices import Csr, Matrix
+from shardify._sources.cells.modalities import Modality
 
 X, RAW, LAYER = "X", "raw.X", "layers/"
+NO_MATRIX = ""
+"""The key that stands for the matrix of an AnnData that has only obsm. See `empty_matrix`."""
 
 
 class Container(ABC):
@@ -57,6 +60,14 @@ class Container(ABC):
     def obsp(self, key: str) -> Matrix:
         """A graph of cells by cells, in the order of `obs`."""
         return self.matrix(f"obsp/{key}")
+
+    def select(self, modality: str) -> None:
+        """In an input with modalities, choose the one whose matrices and cells are meant."""
+        raise KeyError(modality)
+
+    def modality(self, name: str, key: str) -> Modality:
+        """The matrix `key` of another modality, aligned to the cells of the selected one."""
+        raise KeyError(name)
 
     def notes(self) -> list[str]:
         """Notes for the user about how the input is read. `{}` stands for its name."""
@@ -111,6 +122,12 @@ class FileContainer(Container):
     def linked_files(path: Path, keys: Sequence[str]) -> list[str]:
         """Further files to which links inside the input lead."""
         return []
+
+
+def empty_matrix(cells: int) -> Matrix:
+    """A matrix without genes. With it, an input that has none passes the checks of its cells."""
+    parts = (SlicedArray(np.zeros(size, np.int32)) for size in (cells + 1, 0, 0))
+    return Csr(NO_MATRIX, (cells, 0), *parts)
 
 
 def counts_name(key: str) -> str:

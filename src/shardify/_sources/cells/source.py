@@ -18,18 +18,22 @@ import pandas as pd
 from shardify._core.errors import warn
 from shardify._core.units import counted
 from shardify._core.urls import as_path
-from shardify._schema.columns import SparseRows
+from shardify._schema.columns import Arrays, SparseRows
 from shardify._schema.fields import MATRIX, Field
+from shardify._sources import archives
 from shardify._sources.base import Block, Genes, Source, Workspace
 from shardify._sources.cells.arrays import dense_blocks, for_kernel
-from shardify._sources.cells.containers import LAYER, RAW, Container, X
+from shardify._sources.cells.containers import LAYER, NO_MATRIX, RAW, Container, X
 from shardify._sources.cells.formats.anndata_object import AnnDataObject, LiveAnnData
 from shardify._sources.cells.gene_names import gene_ids, gene_symbols, id_column
 from shardify._sources.cells.matrices import Matrix, RowMatrix, ScatteredMatrix
 from shardify._sources.cells.matrix_choice import find_lost_cells
+from shardify._sources.cells.modalities import Modality
 from shardify._sources.cells.transpose import Transposer, write_piece
 from shardify._sources.read_errors import Unusable, reading
 from shardify._sources.registry import CELL_FORMATS
+
+_BlockColumn = SparseRows | Arrays | np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +42,14 @@ class CellSource(Source):
 
     Attributes:
         title: The source's name.
-        matrix: The key of the matrix that becomes the field `x`.
+        matrix: The key of the matrix that becomes the field `x`, or `NO_MATRIX`.
         values: Whether that matrix holds `counts` or `other` values.
         gene_ids: The var column that `--gene-ids` names.
         cells_in: The value of `--cells-in`.
         layers, obsm: The entries to store as further fields.
-        columns: The column names of each obsm table that has them.
+        modality: The modality that has the matrix, if the input has modalities.
+        modalities: The others to store as fields, each with the key of its matrix.
+        columns: The column names of each of those, and of each obsm table that has them.
         unstored_layers, unstored_obsm: The input's other entries, which the summary lists.
         warned_of_gap: The user has been told that the matrix lacks the values of some cells.
     """
@@ -55,6 +61,8 @@ class CellSource(Source):
     cells_in: str | None = None
     layers: Sequence[str] = ()
     obsm: Sequence[str] = ()
+    modality: str | None = None
+    modalities: Mapping[str, str] = field(default_factory=dict, hash=False)
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
     unstored_layers: Sequence[str] = ()
     unstored_obsm: Sequence[str] = ()
@@ -68,7 +76,10 @@ class CellSource(Source):
     def open(self) -> Iterator[Container]:
         """Any failure inside the block becomes an error that names the input."""
         with reading(getattr(self, "path", self.title)), ExitStack() as stack:
-            yield self.container(stack)
+            container = self.container(stack)
+            if self.modality:
+                container.select(self.modality)
+            yield container
 
     @property
     def name(self) -> str:
@@ -81,11 +92,16 @@ class CellSource(Source):
                 for name, matrix in self.sparse_matrices(container).items()
             ]
             arrays = {key: container.obsm(key) for key in self.obsm}
+            modalities = self._modalities(container)
         names = {key: tuple(columns) for key, columns in self.columns.items()}
-        return sparse + [
-            Field(key, "array", a.dtype.name, a.shape[1:], on_request=True, columns=names.get(key))
-            for key, a in arrays.items()
+        # Where there is no matrix, the obsm entries are what a loader delivers by default.
+        obsm = [
+            Field(
+                k, "array", a.dtype.name, a.shape[1:], on_request=bool(sparse), columns=names.get(k)
+            )
+            for k, a in arrays.items()
         ]
+        return sparse + obsm + [one.field(name, names[name]) for name, one in modalities.items()]
 
     def obs(self) -> pd.DataFrame:
         with self.open() as container:
@@ -97,7 +113,9 @@ class CellSource(Source):
                 )
         return obs
 
-    def genes(self) -> Genes:
+    def genes(self) -> Genes | None:
+        if self.matrix == NO_MATRIX:
+            return None
         with self.open() as container:
             var = container.var(self.matrix)
             ids = gene_ids(var, column := id_column(var, self.gene_ids))
@@ -115,6 +133,7 @@ class CellSource(Source):
         with self.open() as container:
             arrays = [container.obsm(key) for key in self.obsm]
             sparse = sum(8 * m.nonzeros() for m in self.sparse_matrices(container).values())
+            sparse += sum(one.nbytes() for one in self._modalities(container).values())
         return sparse + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
@@ -125,8 +144,10 @@ class CellSource(Source):
                 name: matrix.wanted_rows(start, stop, memory, workspace.wanted)
                 if isinstance(matrix, RowMatrix)
                 else transposers[name].rows(start, stop)
-                for name, matrix in self.sparse_matrices(container).items()
+                for name, matrix in self._matrices(container).items()
             }
+            for name, modality in self._modalities(container).items():
+                streams[name] = modality.arrays(streams[name], start, memory)
             for key in self.obsm:
                 blocks = dense_blocks(container.obsm(key), start, stop, memory)
                 streams[key] = (for_kernel(block, block.dtype.name) for block in blocks)
@@ -144,7 +165,7 @@ class CellSource(Source):
 
     def report_empty_cells(self, rows: np.ndarray) -> None:
         """Warn if some of these rows, which were read as empty, have values in another matrix."""
-        if not self.warned_of_gap:
+        if not self.warned_of_gap and self.matrix != NO_MATRIX:
             with self.open() as container:
                 lost = find_lost_cells(container, self.matrix, rows)
             if lost:
@@ -153,16 +174,24 @@ class CellSource(Source):
     def sparse_matrices(self, container: Container) -> dict[str, Matrix]:
         """The matrix of each sparse field, by the field's name."""
         keys = {MATRIX: self.matrix} | {name: LAYER + name for name in self.layers}
-        return {name: container.matrix(key) for name, key in keys.items()}
+        return {name: container.matrix(key) for name, key in keys.items() if key != NO_MATRIX}
+
+    def _modalities(self, container: Container) -> dict[str, Modality]:
+        return {name: container.modality(name, key) for name, key in self.modalities.items()}
+
+    def _matrices(self, container: Container) -> dict[str, Matrix]:
+        """The matrix of each sparse field and of each modality."""
+        modalities = self._modalities(container).items()
+        return self.sparse_matrices(container) | {name: one.matrix for name, one in modalities}
 
     def _memory_per_field(self, workspace: Workspace) -> int:
-        return workspace.memory // (1 + len(self.layers) + len(self.obsm))
+        return workspace.memory // (1 + len(self.layers) + len(self.obsm) + len(self.modalities))
 
     def _transposers(self, container: Container, workspace: Workspace) -> dict[str, Transposer]:
         memory = self._memory_per_field(workspace)
         return {
             name: Transposer(matrix, memory, workspace.scratch / f"field{number}")
-            for number, (name, matrix) in enumerate(self.sparse_matrices(container).items())
+            for number, (name, matrix) in enumerate(self._matrices(container).items())
             if isinstance(matrix, ScatteredMatrix)
         }
 
@@ -177,17 +206,24 @@ class CellSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class CellFile(CellSource):
-    """A file or a store. `format` is the name of its `CellFormat` in the registry."""
+    """A file or a store. `format` is the name of its `CellFormat` in the registry.
+
+    A member of an archive is unpacked under `tmp`.
+    """
 
     path: str
     format: str
+    tmp: str | None = None
 
     def container(self, stack: ExitStack) -> Container:
-        container = CELL_FORMATS[self.format].reader(as_path(self.path), stack)
+        path = stack.enter_context(archives.local_copy(as_path(self.path), self.tmp))
+        container = CELL_FORMATS[self.format].reader(path, stack)
         container.cells_in = self.cells_in
         return container
 
     def files(self) -> Sequence[Path]:
+        if archive := archives.archive_of(as_path(self.path)):
+            return [archive]
         with reading(self.path):
             return CELL_FORMATS[self.format].reader.files(as_path(self.path), self._keys_in_use())
 
@@ -198,7 +234,7 @@ class CellFile(CellSource):
 
     def _keys_in_use(self) -> list[str]:
         layers, obsm = (LAYER + name for name in self.layers), (f"obsm/{k}" for k in self.obsm)
-        return ["obs", "var", self.matrix, *layers, *obsm]
+        return ["obs", "var", self.matrix or "obs", *layers, *obsm]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,11 +264,15 @@ def _aligned_blocks(streams: dict[str, Iterator[Any]], samples: int) -> Iterator
         samples -= count
 
 
-def _length(column: SparseRows | np.ndarray) -> int:
+def _length(column: _BlockColumn) -> int:
+    if isinstance(column, Arrays):
+        return len(column.starts)
     return len(column.indptr) - 1 if isinstance(column, SparseRows) else len(column)
 
 
-def _slice(column: SparseRows | np.ndarray, start: int, stop: int) -> SparseRows | np.ndarray:
+def _slice(column: _BlockColumn, start: int, stop: int) -> _BlockColumn:
+    if isinstance(column, Arrays):
+        return column._replace(starts=column.starts[start:stop], shapes=column.shapes[start:stop])
     if not isinstance(column, SparseRows):
         return column[start:stop]
     indptr = column.indptr[start : stop + 1]

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note, suggest, warn
-from shardify._core.units import counted
+from shardify._core.units import by_number, counted
 from shardify._schema.fields import MATRIX
 from shardify._sources.cells import gene_names
-from shardify._sources.cells.containers import LAYER, RAW, Container, counts_name
+from shardify._sources.cells.containers import LAYER, NO_MATRIX, RAW, Container, X, counts_name
+from shardify._sources.cells.formats.h5mu import H5muFile
 from shardify._sources.cells.matrix_choice import Candidate, LostCells, choose_matrix
+from shardify._sources.cells.modalities import WIDE
 from shardify._sources.cells.source import CellObject, CellSource
 from shardify._sources.options import ReadOptions
 from shardify._sources.read_errors import Unusable
@@ -43,8 +45,15 @@ def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Surve
     """Survey a newly opened source. With `read_obs`, errors in obs are found now too."""
     source = replace(source, cells_in=options.cells_in)
     with source.open() as container:
+        asked = options.counts
+        if isinstance(container, H5muFile):
+            modality, asked = container.parse(asked or container.gene_expression())
+            container.select(modality)
+            source = replace(source, modality=modality)
+        elif obsm := _obsm_without_matrix(container, options):
+            return _survey_obsm(source, container, obsm, read_obs)
         in_memory = isinstance(source, CellObject)
-        chosen, passed_over = choose_matrix(container, options.counts, in_memory=in_memory)
+        chosen, passed_over = choose_matrix(container, asked, in_memory=in_memory)
         stored = [chosen.key, *(LAYER + name for name in options.layer)]
         source = replace(
             source,
@@ -60,18 +69,16 @@ def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Surve
         result = Survey(source, container.notes())
         _check_fields(source, container)
         result.source = replace(source, columns=_obsm_column_names(result, container))
-        _explain_choice(result, container, chosen, passed_over, asked=bool(options.counts))
+        _explain_choice(result, container, chosen, passed_over, asked=bool(asked))
+        if isinstance(container, H5muFile):
+            _add_modalities(result, container, options.modality)
         _check_genes(result, container)
         if any(map(container.lacks_chunks, stored)):
             result.warnings.append(
                 "Some chunk files of the matrix in {} are missing, and read as zeros. "
                 "Unless it holds large blocks of zeros, the copy is incomplete: copy it again."
             )
-        if partial := [name for name in source.obsm if container.lacks_chunks(f"obsm/{name}")]:
-            result.warnings.append(
-                f"In {{}}, some chunk files of obsm {listing(partial)} are missing, and read as "
-                "zeros. Unless it holds large blocks of zeros, copy the input again."
-            )
+        _check_obsm_chunks(result, container)
     if source.layers and source.matrix == RAW:
         _check_layer_genes(result)
     if read_obs:
@@ -94,6 +101,84 @@ def announce(surveys: Sequence[Survey]) -> None:
             else:
                 subject = f"{len(names):,} inputs ({listing(names, 3)})"
             report(template.replace("{}", subject, 1))
+
+
+def _obsm_without_matrix(container: Container, options: ReadOptions) -> Sequence[str]:
+    """The obsm entries to store if the input has no matrix, and otherwise none."""
+    keys = container.matrices()
+    if options.counts or options.layer or keys not in ([], [X]) or not container.obsm_keys():
+        return ()
+    if keys and container.matrix(X).shape[1]:
+        return ()
+    # Genes without a matrix suggest that it was lost, so the user must ask for obsm.
+    if not options.obsm and len(container.var(X)):
+        raise Unusable(
+            "has no matrix: no X, no raw.X and no layers. To convert its obsm alone, name the "
+            f"entries with --obsm: {listing(container.obsm_keys())}."
+        )
+    return options.obsm or tuple(container.obsm_keys())
+
+
+def _survey_obsm(
+    source: CellSource, container: Container, obsm: Sequence[str], read_obs: bool
+) -> Survey:
+    unstored = tuple(key for key in container.obsm_keys() if key not in obsm)
+    result = Survey(replace(source, matrix=NO_MATRIX, obsm=obsm, unstored_obsm=unstored))
+    _check_fields(result.source, container)
+    _check_obsm_chunks(result, container)
+    result.source = replace(result.source, columns=_obsm_column_names(result, container))
+    result.notes.append(f"There is no matrix in {{}}, so the fields are obsm {listing(obsm)}.")
+    if read_obs:
+        container.obs(NO_MATRIX)
+    return result
+
+
+def _check_obsm_chunks(result: Survey, container: Container) -> None:
+    if partial := [name for name in result.source.obsm if container.lacks_chunks(f"obsm/{name}")]:
+        result.warnings.append(
+            f"In {{}}, some chunk files of obsm {listing(partial)} are missing, and read as "
+            "zeros. Unless it holds large blocks of zeros, copy the input again."
+        )
+
+
+def _add_modalities(result: Survey, file: H5muFile, asked: Sequence[str]) -> None:
+    """Choose the matrix of each other modality that is to be stored, and name its columns."""
+    source, keys, columns = result.source, {}, dict(result.source.columns)
+    result.notes.append(f"The field x is the modality {source.modality!r} of {{}}.")
+    if lacking := file.cells_left_out():
+        result.warnings.append(
+            f"{counted(lacking, 'cell')} of {{}} {by_number(lacking, 'has', 'have')} no "
+            f"{source.modality!r}, and {by_number(lacking, 'is', 'are')} left out. --counts can "
+            "name another modality."
+        )
+    for name, matrix in map(file.parse, asked or (file.parts if file.shares_cells else ())):
+        if name == source.modality:
+            continue
+        part, remedy = file.parts[name], "--modality NAME[/LAYER] names those to store."
+        if name in (MATRIX, *source.layers, *source.obsm):
+            raise Unusable(f"has a modality {name!r}, and another field has that name. {remedy}")
+        try:
+            key = keys[name] = choose_matrix(part, matrix, in_memory=False)[0].key
+        except Unusable as error:
+            raise Unusable(f"has a modality {name!r} that {error} {remedy}") from None
+        part.matrix(key).check()
+        modality, names = file.modality(name, key), part.var(key).index.to_series()
+        if not 0 < modality.width == len(names):
+            raise Unusable(
+                f"names {counted(len(names), 'column')} of {name!r}, whose matrix has "
+                f"{modality.width:,}. {remedy}"
+            )
+        if (repeats := names.groupby(names).cumcount()).any():
+            names = names.where(repeats == 0, names + "-" + repeats.astype(str))
+            result.warnings.append(f"In {{}}, repeated column names of {name!r} get -1, -2, ...")
+        columns[name] = tuple(names)
+        text = f"The field {name!r} is {key} of that modality of {{}}."
+        if not modality.present.all():
+            text += f" Some cells lack it: batch['has_{name}'] says which have it."
+        if modality.width > WIDE:
+            text += " It is wide, so a loader delivers it only if fields= names it."
+        result.notes.append(text)
+    result.source = replace(source, modalities=keys, columns=columns)
 
 
 def _explain_choice(
@@ -141,12 +226,12 @@ def _check_fields(source: CellSource, container: Container) -> None:
         if array.dtype.kind not in "biufc":
             raise Unusable(f"has an obsm entry {key!r} that is not all numbers. Move it to obs.")
         shapes[f"obsm/{key}"] = array.shape
-    cells = shapes[source.matrix][0]
+    cells = container.matrix(source.matrix).shape[0]
     for name, shape in shapes.items():
         if shape[:1] != (cells,):
             raise Unusable(
-                f"has {counted(cells, 'cell')} in {source.matrix}, but {name} has shape {shape}. "
-                "Write it again."
+                f"has {counted(cells, 'cell')} in {source.matrix or 'obs'}, but {name} has "
+                f"shape {shape}. Write it again."
             )
 
 
@@ -196,6 +281,7 @@ def _check_genes(result: Survey, container: Container) -> None:
 def _check_layer_genes(result: Survey) -> None:
     """Layers have the genes of X, but are stored over those of raw.X. Report any difference."""
     genes = result.source.genes()
+    assert genes is not None
     for name, own in genes.columns.items():
         ids, layer_ids = pd.Index(genes.ids), pd.Index(own)
         if len(lost := layer_ids[~layer_ids.isin(ids)]):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._native.addresses import address_of, load_i64, load_u8
@@ -88,10 +89,22 @@ def reordered(block: Block, orders: Mapping[str, Sequence[int]]) -> Block:
         column = columns.get(name)
         if isinstance(column, np.ndarray):
             columns[name] = column.take(order, axis=1)
+        elif isinstance(column, Arrays) and column.shapes.shape[1] == 2:
+            columns[name] = _renumbered(column, order)
         elif column is not None:
             items = column.listed() if isinstance(column, Arrays) else column
             columns[name] = [None if item is None else np.take(item, order, -1) for item in items]
     return columns
+
+
+def _renumbered(pairs: Arrays, order: Sequence[int]) -> list[np.ndarray | None]:
+    """Give `(column number, value)` pairs the shard set's numbers. Drop those without one."""
+    old, items = pd.Index(order), pairs.listed()
+    for i, item in enumerate(items):
+        if item is not None:
+            item[:, 0] = old.get_indexer(item[:, 0].astype(np.int64))
+            items[i] = item[item[:, 0].argsort()[np.count_nonzero(item[:, 0] < 0) :]]
+    return items
 
 
 def encode_block(

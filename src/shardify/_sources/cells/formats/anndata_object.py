@@ -11,7 +11,15 @@ import numpy as np
 import pandas as pd
 
 from shardify._sources.cells.arrays import Array, SlicedArray
-from shardify._sources.cells.containers import LAYER, RAW, Container, X, text_index
+from shardify._sources.cells.containers import (
+    LAYER,
+    NO_MATRIX,
+    RAW,
+    Container,
+    X,
+    empty_matrix,
+    text_index,
+)
 from shardify._sources.cells.formats.h5ad import first_text, not_dense, stored_matrix
 from shardify._sources.cells.hdf5_arrays import hdf5_array
 from shardify._sources.cells.matrices import SPARSE_CLASSES, DenseMatrix, Matrix
@@ -58,6 +66,8 @@ class AnnDataObject(Container):
         return keys + [LAYER + name for name in layers]
 
     def matrix(self, key: str) -> Matrix:
+        if key == NO_MATRIX:
+            return empty_matrix(self._adata.n_obs)
         value = self._live.value(key)
         if isinstance(value, h5py.Dataset) or hasattr(value, "group"):  # It is backed by a file.
             return stored_matrix(key, getattr(value, "group", value), self._array)

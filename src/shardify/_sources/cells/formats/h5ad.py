@@ -9,7 +9,15 @@ import h5py
 import pandas as pd
 
 from shardify._sources.cells.arrays import Array, SlicedArray
-from shardify._sources.cells.containers import LAYER, RAW, FileContainer, X, text_index
+from shardify._sources.cells.containers import (
+    LAYER,
+    NO_MATRIX,
+    RAW,
+    FileContainer,
+    X,
+    empty_matrix,
+    text_index,
+)
 from shardify._sources.cells.formats.elements import (
     Node,
     attribute,
@@ -40,6 +48,8 @@ class StoredAnnData(FileContainer):
         return [key for key in keys if self._node(key) is not None]
 
     def matrix(self, key: str) -> Matrix:
+        if key == NO_MATRIX:
+            return empty_matrix(len(self.cell_names(key)))
         return stored_matrix(key, self._node(key), self._array)
 
     def obs(self, key: str) -> pd.DataFrame:
@@ -97,7 +107,7 @@ class H5adFile(StoredAnnData):
 
     @staticmethod
     def recognises(file: h5py.File) -> bool:
-        return "obs" in file and "var" in file
+        return "obs" in file and "var" in file and "mod" not in file
 
     @staticmethod
     def linked_files(path: Path, keys: Sequence[str]) -> list[str]:
