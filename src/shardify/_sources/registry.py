@@ -116,6 +116,14 @@ _ENTRIES = (
         only_if_alone=True,
     ),
     CellFormat(
+        "h5mu",
+        (*_ANNDATA, "modality"),
+        "cells.formats.h5mu:H5muFile",
+        suffixes=(".h5mu", ".h5mu.gz"),
+        hdf5=True,
+        only_if_alone=True,
+    ),
+    CellFormat(
         "soma",
         (*_MATRIX, "obsm", "layer"),
         "cells.formats.soma:SomaExperiment",
