@@ -101,7 +101,8 @@ def read_existing(out: Path, options: Options) -> Existing:
     renames = _stored_renames(catalog, shards.schema) if inherits_renames else {}
     digests = findings[-1].get("file_digests", {})
     tables = {table: partial(_stored_table, catalog, *table) for table in options.labels.obs_tables}
-    gene_map = next((f["gene_map_ids"] for f in reversed(findings) if "gene_map_ids" in f), [])
+    gene_maps = [found["gene_map_ids"] for found in findings if "gene_map_ids" in found]
+    gene_map = gene_maps[-1] if gene_maps else []
     return Existing(shards.schema, obs, rolled_up, renames, digests, tables, gene_map)
 
 

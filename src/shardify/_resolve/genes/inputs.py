@@ -124,7 +124,7 @@ class InputFeatures:
         # Asking a `CellSource` for its fields would open its file.
         layers = source.layers if isinstance(source, CellSource) else source.fields()
         known = self._examined.get(key := (id(genes), organism, str(layers)))
-        if known is None or known[0]() is not genes:
+        if known is None or known[0]() is None:  # The id of a freed object may be used again.
             known = self._examined[key] = weakref.ref(genes), self._examine(source, genes, organism)
         if self._id_column not in (None, *genes.var.columns, genes.var.index.name):
             self._without_id_column.append(source.name)
