@@ -1,3 +1,5 @@
+import ast
+import re
 import signal
 import subprocess
 import sys
@@ -34,6 +36,16 @@ def test_a_slice_of_the_campaign_finds_no_wrong_sample_and_no_other_failure():
     found, documented = rows(ran.stdout), rows((ROOT / "docs/reliability.md").read_text("utf-8"))
     assert len(found) > 20 and {name for name in found if "epochs" not in name} <= documented.keys()
     assert all(counts == ["0", "0"] for counts in (*found.values(), *documented.values()))
+
+
+def test_the_fuzzers_that_the_campaign_names_exist():
+    # The slice does not run them. Their table is read as text, which spares importing the campaign.
+    table = (ROOT / "tools/campaign/fuzz.py").read_text("utf-8").partition("FUZZERS = ")[2]
+    fuzzers = ast.literal_eval(table[: table.index("}") + 1])
+    assert fuzzers
+    for file, name, function in fuzzers.values():
+        text = (ROOT / "tests" / file).read_text("utf-8")
+        assert re.search(rf"def test_\w*{name}", text) and re.search(rf"\b{function}\(", text), file
 
 
 def test_a_kernel_that_reads_one_byte_too_far_hits_a_guard_page():
