@@ -19,7 +19,11 @@ from shardify._core.urls import UrlPath, as_path
 from shardify._sources import archives, folders, registry, unread_files
 from shardify._sources.base import Source
 from shardify._sources.cells import droplets, probed_file, survey, user_source
-from shardify._sources.cells.duplicate_inputs import redundant_inputs, size_if_barcoded
+from shardify._sources.cells.duplicate_inputs import (
+    barcodes_and_sketch,
+    redundant_inputs,
+    size_if_barcoded,
+)
 from shardify._sources.cells.formats import soma
 from shardify._sources.cells.formats.anndata_object import LiveAnnData, is_anndata
 from shardify._sources.cells.probed_file import ProbedFile
@@ -253,6 +257,7 @@ def _entries_to_probe(options: ReadOptions) -> Sequence[str]:
 def _survey(source: CellSource, options: ReadOptions, read_obs: bool) -> survey.Survey:
     with probed_file.held_open(source):
         result = survey.survey(source, options, read_obs=read_obs)
+        probed_file.read_early(result.source, barcodes_and_sketch)
         probed_file.remember(result.source, droplets.advised_min_genes, size_if_barcoded)
     return result
 
@@ -276,7 +281,8 @@ def _open(
         if entry.hdf5 and not probed:
             with archives.local_copy(value, tmp) as copy:
                 probe_file(copy, _entries_to_probe(options))
-        return [CellFile(title=name, path=str(value), format=entry.name)]
+        unpack_in = tmp if archives.archive_of(value) else None
+        return [CellFile(title=name, path=str(value), format=entry.name, tmp=unpack_in)]
     if isinstance(entry, ModuleFormat):
         on_bad_file: folders.OnBadFile = errors.report
         if entry.takes_any_file and not options.from_ and not value.is_dir():

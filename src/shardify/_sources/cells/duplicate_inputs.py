@@ -23,6 +23,7 @@ import pandas as pd
 from shardify._core.errors import listing, note, warn
 from shardify._core.lazy import cached_property
 from shardify._core.units import counted
+from shardify._core.urls import as_path
 from shardify._sources.cells.containers import Container
 from shardify._sources.cells.matrices import Csr, Entries, Matrix
 from shardify._sources.cells.probed_file import by_genes, remembered, take_early
@@ -396,7 +397,7 @@ def _refuse_similar_names(
     for source, folder in sources.items():
         if folder is None:
             continue
-        path = Path(source.path)
+        path = as_path(source.path)
         *parents, name = CELL_FORMATS[source.format].reader.name_parts(path) or ("",)
         name = re.sub(r"(\.h5|\.h5ad|\.zarr|\.zarr\.zip)(\.gz)?$", "", name)
         parts = (re.sub(r"(raw|filtered)_(?=\w+_bc_matri)", "", p) for p in (*parents, name))
