@@ -8,8 +8,10 @@ import socket
 import tarfile
 import uuid
 import zlib
+from itertools import product
 from urllib.parse import quote, unquote, urlsplit
 
+import fsspec
 import h5py
 import numpy as np
 import pandas as pd
@@ -158,15 +160,17 @@ def _write_input(kind, data):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "kind",
+    ("publish", "kind"),
     [
-        *("a.h5ad", "chunked.h5ad", "csc.h5ad", "a.h5ad.gz", "a.h5", "mtx", "a.zarr", "a.zarr.zip"),
-        *("a.parquet", "GSE1_RAW.tar", "counts.csv", "a.npz", "a.tar", "images"),
+        *product(["web", "s3"], ["a.h5ad", "a.zarr", "a.parquet", "mtx", "images"]),
+        *product(["web"], ["chunked.h5ad", "csc.h5ad", "a.h5ad.gz", "a.h5", "a.zarr.zip"]),
+        *product(["web"], ["GSE1_RAW.tar", "counts.csv", "a.npz", "a.tar"]),
     ],
+    indirect=["publish"],
 )
 def test_each_format_gives_the_shards_that_it_gives_from_disk(kind, data, publish, tmp_path):
     _write_input(kind, data)
-    options = {"no_label": True} if kind in ("a.h5", "mtx", "counts.csv") else {}
+    options = {"no_label": True} if kind in ("a.h5", "mtx", "counts.csv", "a.tar") else {}
     convert(f"{publish()}/{kind}", tmp_path / "out", quiet=True, **options)
     assert_as_from_disk(data / kind, tmp_path / "out", **options)
     assert gc.isenabled()
@@ -180,6 +184,32 @@ def test_a_file_needs_no_index_page(name, status, data, tmp_path):
         web.misbehave = lambda request: not (data / request.target[1:]).is_file() and status
         convert(f"{web.url}/{name}", tmp_path / "out", no_label=True, quiet=True)
     assert_as_from_disk(data / name, tmp_path / "out", no_label=True)
+
+
+def test_any_other_file_system_of_fsspec_works(data, tmp_path):
+    write_three(data)
+    memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}/data"
+    memory.put(str(data), url, recursive=True)
+    convert(url, tmp_path / "out", quiet=True)
+    memory.rm(url, recursive=True)
+    assert_as_from_disk(data, tmp_path / "out")
+
+
+def test_a_file_that_changes_during_a_run_stops_it(data, web, tmp_path):
+    write_large(data)
+    changed, out = bytearray((data / "0.h5ad").read_bytes()), tmp_path / "out"
+    with h5py.File(data / "0.h5ad") as file:
+        changed[file["X/data"].id.get_chunk_info(0).byte_offset + 3] ^= 1
+
+    def change_once_planned(request):
+        if (out / ".shardify/job.json").exists():
+            (data / "new").write_bytes(changed)
+            (data / "new").replace(data / "0.h5ad")
+
+    web.misbehave = change_once_planned
+    with pytest.raises(InputError, match="has changed since the job was planned"):
+        convert(f"{web.url}/data/0.h5ad", out, jobs=1, quiet=True)
+    assert not (out / "manifest.json").exists()
 
 
 def test_no_search_climbs_above_the_host():
@@ -208,6 +238,7 @@ def test_the_command_line_does_not_show_a_token(data, web, tmp_path):
     assert TOKEN not in suggestion + warning
 
 
+@pytest.mark.slow
 def test_folders_patterns_and_lists_find_the_files_that_they_find_on_disk(data, publish):
     write_three(data)
     (data / "more").mkdir()
@@ -222,6 +253,7 @@ def test_folders_patterns_and_lists_find_the_files_that_they_find_on_disk(data, 
     assert preview(f"@{url}/list.txt")["samples"] == 2 * 57
 
 
+@pytest.mark.slow
 def test_a_wrong_url_gets_the_cause_and_writes_nothing(data, publish, tmp_path):
     write_three(data)
     (data / "cut.h5ad").write_bytes((data / "part 0.h5ad").read_bytes()[:5000])
@@ -286,6 +318,7 @@ def test_a_job_array_reads_the_url_and_notices_a_change(data, publish, tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["drop", "cut", 503, "stall midway", "other range"])
+@pytest.mark.slow
 def test_a_failed_request_is_made_again(fault, data, web, tmp_path):
     write_large(data)
     web.misbehave = lambda request: (
@@ -298,6 +331,7 @@ def test_a_failed_request_is_made_again(fault, data, web, tmp_path):
     assert_as_from_disk(data / "0.h5ad", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_to_s3_is_retried(data, s3_port, tmp_path):
     write_large(data)
     upload(data, "dropped")

@@ -77,6 +77,8 @@ class Server:
 
     def refresh(self) -> None:
         self._entries, self._names, self._trees = {}, {}, {}
+        if self._fs is not None:
+            self._fs.invalidate_cache()  # Hugging Face's caches listings even when told not to.
 
     def entry(self, key: str) -> RemoteEntry | None:
         """What is at `key`, or None if there is nothing."""
@@ -142,7 +144,9 @@ class Server:
         return self._by_name(key, [info for name, info in found.items() if name[-1] != "/"])
 
     def _get(self, key: str, start: int, stop: int) -> bytes:
-        return self.fs.cat_file(self._address(key), start=start, end=stop)
+        # A blocking file system opens the file, and would read megabytes ahead.
+        exactly = {} if self.fs.async_impl else {"cache_type": "none"}
+        return self.fs.cat_file(self._address(key), start=start, end=stop, **exactly)
 
     def _by_name(self, key: str, infos: list[Any]) -> dict[str, RemoteEntry | None]:
         above = self._address(key).partition("://")[2].strip("/")
@@ -309,7 +313,9 @@ def _status_of(error: BaseException) -> int | None:
             if response.get("Error", {}).get("Code") == "RequestTimeout":
                 return 408
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        # As aiohttp, Hugging Face and gcsfs give it.
         status = getattr(one, "status", None) or getattr(response, "status_code", None)
+        status = status or getattr(one, "code", None)
         if isinstance(status, int) and status >= 400:
             return status
     if isinstance(error, FileNotFoundError | NotADirectoryError):
