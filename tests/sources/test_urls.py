@@ -279,7 +279,7 @@ def test_a_wrong_url_gets_the_cause_and_writes_nothing(data, publish, tmp_path):
 
 
 def test_inspect_tells_inputs_from_a_shard_set(data, publish):
-    save(data / "sample/matrix.mtx", cells())
+    save(data / "sample/b.h5ad", cells())
     cells().write_h5ad(data / "a.h5ad")
     convert(data / "a.h5ad", data / "set", quiet=True)
     url = publish()

@@ -233,7 +233,7 @@ class UrlPath(PosixPath):
     def rglob(self, pattern: Any, **_: Any) -> Any:
         return self.glob(f"**/{pattern}")
 
-    def open(self, mode: str = "rb", *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def open(self, mode: str = "rb", *_: Any, **__: Any) -> Any:
         if mode != "rb":
             raise ValueError(f"{self} can only be opened with the mode 'rb'")
         if (entry := self._existing_entry()).is_folder:
