@@ -26,7 +26,7 @@ from shardify._sources.cells.arrays import Array, SlicedArray
 from shardify._sources.cells.containers import LAYER, RAW, Container, FileContainer, X, text_index
 from shardify._sources.cells.formats.soma_arrays import (
     DenseRows,
-    Selection,
+    JoinIds,
     SomaMatrix,
     coordinates,
     read_entries,
@@ -91,7 +91,7 @@ class SomaSource(CellFile):
     Attributes:
         named: For each matrix that the user named, the layer that it is.
         span: The first and the last id of its cells, and their number.
-        spacing: See `Selection`.
+        spacing: See `JoinIds`.
         dataset: The `dataset_id` of its cells, if the experiment is divided by that.
         presence_row: The dataset's row of the presence matrix.
     """
@@ -110,7 +110,7 @@ class SomaSource(CellFile):
     def member(self, *names: str) -> Any:
         return self.store.open(as_path(self.path), *names)
 
-    def selection(self) -> Selection:
+    def selection(self) -> JoinIds:
         first, last, count = self.span
         if last - first + 1 == count:
             cells = np.arange(first, last + 1)
@@ -118,7 +118,7 @@ class SomaSource(CellFile):
             ids = _ids_and_datasets(self.member("obs"), (slice(first, last),), bool(self.dataset))
             cells = (ids[ids[_DATASET] == self.dataset] if self.dataset else ids)[_ID].to_numpy()
         genes = _ids_and_datasets(self.member("ms", self.measurement, "var"))[_ID].to_numpy()
-        return Selection(cells, genes, self.spacing, all_genes=True)
+        return JoinIds(cells, genes, self.spacing, all_genes=True)
 
     def genes(self) -> Genes:
         return replace(super().genes(), measured=self._measured())
@@ -157,11 +157,11 @@ class SomaQuery(SomaSource):
     cell_joinids: np.ndarray = field(compare=False)
     gene_joinids: np.ndarray | None = field(compare=False)
 
-    def selection(self) -> Selection:
+    def selection(self) -> JoinIds:
         genes = self.gene_joinids
         if genes is None:
             genes = _ids_and_datasets(self.member("ms", self.measurement, "var"))[_ID].to_numpy()
-        return Selection(self.cell_joinids, genes, self.spacing, self.gene_joinids is None)
+        return JoinIds(self.cell_joinids, genes, self.spacing, self.gene_joinids is None)
 
     def files(self) -> Sequence[Path]:
         # The credentials of a URI are in the query's context, which only TileDB can use.
@@ -213,13 +213,13 @@ class SomaExperiment(FileContainer):
         return SlicedArray(DenseRows(array, self._selection.cells))
 
     @cached_property
-    def _selection(self) -> Selection:
+    def _selection(self) -> JoinIds:
         return self._source.selection()
 
     def _measurement_of(self, key: str) -> str:
         return self._layers[key][0] if key == RAW else self._source.measurement
 
-    def _selection_of(self, key: str) -> Selection:
+    def _selection_of(self, key: str) -> JoinIds:
         if (measurement := self._measurement_of(key)) == self._source.measurement:
             return self._selection
         return replace(self._source, measurement=measurement).selection()

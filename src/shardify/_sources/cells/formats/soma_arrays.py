@@ -24,7 +24,7 @@ _BYTES_PER_VALUE = 64  # TileDB's tiles, and our copies before and after sorting
 _SAMPLE_CELLS = 256
 
 
-class Selection(NamedTuple):
+class JoinIds(NamedTuple):
     """The cells and genes to read.
 
     Attributes:
@@ -45,7 +45,7 @@ class SomaMatrix(RowMatrix):
     `samples` is shared by the experiment's sources, so that each layer is sampled only once.
     """
 
-    def __init__(self, name: str, array: Any, selection: Selection, samples: dict[str, Any]):
+    def __init__(self, name: str, array: Any, selection: JoinIds, samples: dict[str, Any]):
         shape = len(selection.cells), len(selection.genes)
         super().__init__(name, shape, _dtype(array))
         self._array, self._selection, self._samples = array, selection, samples
