@@ -41,6 +41,9 @@ QUERY = Format("soma")
 """The format of an `ExperimentAxisQuery`. Having the same name, it takes the same options."""
 
 _ID, _DATASET, _PRESENCE = "soma_joinid", "dataset_id", "feature_dataset_presence_matrix"
+_SMALL_BUFFERS = {"soma.init_buffer_bytes": 4 << 20}
+"""By default, each read allocates a gigabyte for each column."""
+
 _S3_SETTINGS = {
     "key": "aws_access_key_id",
     "secret": "aws_secret_access_key",
@@ -69,15 +72,15 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._settings,)
 
-    def open(self, path: Path, *members: str) -> Any:
-        """The object at `path`, or the one that these names lead to inside it."""
+    def open(self, uri: str | Path, *members: str) -> Any:
+        """The object at `uri`, or the one that these names lead to inside it."""
         with self._lock:
             # TileDB's threads do not survive a fork.
-            if (key := (os.getpid(), str(path))) not in self._opened:
-                soma = require("tiledbsoma", "soma", f"Reading {path}")
-                settings = dict(self._settings or {"tiledb_config": _tiledb_config(path)})
-                settings["tiledb_config"] |= {"soma.init_buffer_bytes": 4 << 20}
-                self._opened[key] = soma.open(str(path), context=soma.SOMATileDBContext(**settings))
+            if (key := (os.getpid(), str(uri))) not in self._opened:
+                soma = require("tiledbsoma", "soma", f"Reading {uri}")
+                settings = dict(self._settings or {"tiledb_config": _tiledb_config(as_path(uri))})
+                settings["tiledb_config"] = settings["tiledb_config"] | _SMALL_BUFFERS
+                self._opened[key] = soma.open(str(uri), context=soma.SOMATileDBContext(**settings))
             found = self._opened[key]
             for name in members:
                 found = found[name]
@@ -89,6 +92,7 @@ class SomaSource(CellFile):
     """One measurement of the experiment at `path`, for all cells or for those of one dataset.
 
     Attributes:
+        uri: What tiledbsoma opens. It is `path`, unless only a query's own context can reach it.
         named: For each matrix that the user named, the layer that it is.
         span: The first and the last id of its cells, and their number.
         spacing: See `JoinIds`.
@@ -96,6 +100,7 @@ class SomaSource(CellFile):
         presence_row: The dataset's row of the presence matrix.
     """
 
+    uri: str
     measurement: str = ""
     named: Mapping[str, str] = field(default_factory=dict, hash=False)
     span: Sequence[int] = (0, -1, 0)
@@ -108,7 +113,7 @@ class SomaSource(CellFile):
         return SomaExperiment(self)
 
     def member(self, *names: str) -> Any:
-        return self.store.open(as_path(self.path), *names)
+        return self.store.open(self.uri, *names)
 
     def selection(self) -> JoinIds:
         first, last, count = self.span
@@ -162,10 +167,6 @@ class SomaQuery(SomaSource):
         if genes is None:
             genes = _ids_and_datasets(self.member("ms", self.measurement, "var"))[_ID].to_numpy()
         return JoinIds(self.cell_joinids, genes, self.spacing, self.gene_joinids is None)
-
-    def files(self) -> Sequence[Path]:
-        # The credentials of a URI are in the query's context, which only TileDB can use.
-        return () if "://" in self.path else super().files()
 
 
 class SomaExperiment(FileContainer):
@@ -272,7 +273,8 @@ def _stored_source(path: Path, name: str) -> SomaSource:
             f"holds several experiments. Give the path of each that you want: "
             f"{', '.join(str(path.joinpath(*names)) for names in found)}."
         )
-    return SomaSource(title=name, path=str(path.joinpath(*found[0])), format="soma", store=store)
+    uri = str(path.joinpath(*found[0]))
+    return SomaSource(title=name, path=uri, uri=uri, format="soma", store=store)
 
 
 def _experiments(store: Store, path: Path, *names: str) -> Iterator[tuple[str, ...]]:
@@ -290,10 +292,12 @@ def _query_source(query: Any, name: str) -> SomaQuery:
     if experiment.closed:
         raise Unusable("is on a closed experiment. Convert it inside the `with` that opens that.")
     config, genes = dict(experiment.context.tiledb_config), np.sort(query.var_joinids().to_numpy())
-    uri = experiment.uri.rstrip("/")
+    uri = experiment.uri.rstrip("/").removeprefix("file://")
+    uri = uri if "://" in uri else str(Path(uri).absolute())
     return SomaQuery(
         title=name,
-        path=uri if "://" in uri and not uri.startswith("file:") else str(as_path(uri).absolute()),
+        path=f"The query on {uri}" if "://" in uri else uri,
+        uri=uri,
         format="soma",
         measurement=query.measurement_name,
         store=Store({"tiledb_config": config, "timestamp": experiment.tiledb_timestamp_ms}),
@@ -333,11 +337,13 @@ def _with_matrices(source: SomaSource, options: ReadOptions) -> SomaSource:
 
 def _presence_rows(source: SomaSource) -> dict[str, int] | None:
     """Each dataset's row of the presence matrix, from the Census that holds the experiment."""
-    soma, path = sys.modules["tiledbsoma"], as_path(source.path)
+    soma = sys.modules["tiledbsoma"]
     if _DATASET in source.member("obs").schema.names:
-        for folder in (*path.parents[:2], path):
+        for folder in (source.uri.rsplit("/", levels)[0] for levels in (2, 1, 0)):
+            if folder.endswith("/"):  # It is above a bucket.
+                continue
             try:
-                table = source.store.open(folder / "census_info" / "datasets")
+                table = source.store.open(f"{folder}/census_info/datasets")
             except soma.DoesNotExistError:
                 continue
             ids = _ids_and_datasets(table, (), with_datasets=True)
