@@ -36,7 +36,8 @@ COUNTS = (np.random.default_rng(0).poisson(2, (60, 12)) * MEASURED).astype(np.fl
 def add_table(parent, name, **columns):
     table = pa.table(columns)
     domain = [(0, int(max(columns["soma_joinid"])))]
-    with parent.add_new_dataframe(name, schema=table.schema, domain=domain) as frame:
+    uri = parent.add_new_dataframe(name, schema=table.schema, domain=domain).uri
+    with soma.DataFrame.open(uri, "w") as frame:  # Categories need a later timestamp than that.
         frame.write(table)
 
 
