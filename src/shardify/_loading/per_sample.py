@@ -206,8 +206,11 @@ def _field_of(name: str, arrays: list[np.ndarray | None], stored: Field | None) 
         return None
     field = Field(name, "array", first.dtype.name, first.shape, optional=len(present) < len(arrays))
     if stored and is_modality(stored) and first.ndim == 1:
-        names = stored.columns if len(stored.columns or ()) == len(first) else range(len(first))
-        return replace(field, optional=field.optional or stored.optional, columns=names)  # type: ignore[arg-type]
+        # A batch needs only the number of columns, which a transform may have changed.
+        names = stored.columns
+        if len(names or ()) != len(first):
+            names = tuple(map(str, range(len(first))))
+        return replace(field, optional=field.optional or stored.optional, columns=names)
     return replace(field, kind="ragged", shape=(None,) * first.ndim) if ragged else field
 
 

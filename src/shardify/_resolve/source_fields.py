@@ -12,6 +12,7 @@ from shardify._resolve.genes.vocabulary import Vocabulary
 from shardify._resolve.inherited import Inherited
 from shardify._schema.fields import Field, check_field, merge_fields
 from shardify._sources.base import Source
+from shardify._sources.cells.containers import NO_MATRIX
 from shardify._sources.cells.source import CellSource
 
 _KIND_NAMES = {"counts": "counts", "other": "values that are not counts"}
@@ -37,6 +38,8 @@ def merge(
     obsm = sorted({key for source in cells for key in source.unstored_obsm})
     if layers or obsm:
         diagnostics.findings["not_stored"] = {"layers": layers, "obsm": obsm}
+    if any(source.matrix == NO_MATRIX for source in cells):
+        diagnostics.findings["only_obsm"] = True  # They have no genes, but `export` takes them.
     new: Declared = [(name, source.fields()) for name, source in zip(names, sources, strict=True)]
     with problems.tolerated():
         return _common_fields(new, inherited, diagnostics)
@@ -93,7 +96,7 @@ def _compare_column_names(
             raise InputError(
                 f"The columns of {field.name!r} are matched by name, and "
                 f"{', while '.join(differences)}. Give the tables the same columns, or leave "
-                f"{field.name!r} out."
+                f"{field.name!r} out (of an h5mu, with --modality)."
             )
         dropped |= dict.fromkeys(extra)
     if dropped:

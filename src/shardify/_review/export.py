@@ -16,6 +16,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from shardify._core.errors import InputError, listing, note, warn
+from shardify._review.export_graphs import graph_fields, graph_writer, without_graphs
 from shardify._review.hdf5_output import whole_hdf5
 from shardify._schema.columns import SparseRows, fill_matrix
 from shardify._schema.fields import MATRIX, Field, is_modality, is_pairs
@@ -36,11 +37,10 @@ _BlockWriter = Callable[[SampleBuffer, np.ndarray, int], None]
 def export(shards: ShardSet, path: Path, *, quiet: bool = False) -> None:
     """Write the cells in the inputs' order. The file appears whole or not at all."""
     catalog = catalog_of(shards)
-    # Samples without genes can be written if they are rows of numbers, such as embeddings.
-    only_obsm = all(field.kind == "array" and field.shape for field in catalog.manifest.fields)
+    only_obsm = "only_obsm" in catalog.manifest.parts[0].provenance.get("findings", {})
     var = pd.DataFrame() if only_obsm else shards.var
     frames = {"var": _writable(var, "var"), "obs": _writable(shards.obs, "obs")}
-    for field in catalog.manifest.fields:
+    for field in without_graphs(catalog):
         if is_modality(field):
             if field.optional:
                 note(f"Cells without {field.name!r} are zeros: see obsm['has_{field.name}'].")
@@ -67,8 +67,8 @@ def _write_fields(
     file: h5py.File, catalog: Catalog, check: Callable[[], None], quiet: bool
 ) -> None:
     """Write every field of every cell. `check` raises if an earlier write has failed."""
-    writers = []
-    for field in catalog.manifest.fields:
+    writers = [graph_writer(file, key, catalog) for key in graph_fields(catalog)]
+    for field in without_graphs(catalog):
         create = _table_writer if field.columns else _array_writer
         create = _sparse_writer if field.kind == "sparse" or is_pairs(field) else create
         writers.append(create(file, field, catalog))

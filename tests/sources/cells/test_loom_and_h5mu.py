@@ -49,6 +49,7 @@ def assert_aligned(batch, name, cells, modality):
     np.testing.assert_array_equal(batch[name], expected.fillna(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "width", "obsmap"),
     [(np.asarray, 900, True), (sparse.csc_matrix, 5, False), (sparse.csr_matrix, 5000, True)],
@@ -81,6 +82,7 @@ def test_a_modality_is_aligned_by_cell_and_marked_where_it_lacks(tmp_path, form,
     assert_aligned({"adt": values, "has_adt": back["has_adt"][:, 0]}, "adt", rna.obs_names, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [4, 5000])
 def test_appends_match_columns_by_name_and_may_lack_the_modality(tmp_path, width):
     first, second = part(range(8), width, "p"), part(range(8, 20), width, "p")
@@ -91,6 +93,14 @@ def test_appends_match_columns_by_name_and_may_lack_the_modality(tmp_path, width
     shards = shardify.convert([b, c], tmp_path / "out", append=True)
     batch = loaded(shards, fields=["adt"])
     assert_aligned(batch, "adt", shards.obs.index, anndata.concat([first, second]))
+
+
+@pytest.mark.slow
+def test_a_shuffled_modality_that_exceeds_memory_is_sorted_on_disk(tmp_path):
+    rna, other = part(range(900), 5, "g"), part(range(950, 50, -1), 2500, "p")
+    path = write_h5mu(tmp_path / "a.h5mu", rna=rna, adt=other)
+    shards = shardify.convert(path, tmp_path / "out", label="kind")
+    assert_aligned(loaded(shards), "adt", rna.obs_names, other)
 
 
 def test_counts_and_modality_choose_the_matrices(tmp_path):
