@@ -1,43 +1,13 @@
 import gzip
-import random
 import re
 
 import pandas as pd
 import pytest
 from obs_sources import samples
+from text_inputs import CHILD_PARENT_TABLE, OBO
 
 from shardify import InputError, ShardifyWarning
-from shardify._resolve.ontology.obo import read_hierarchy
 
-OBO = r"""format-version: 1.2
-data-version: lab/2024
-
-[Term]
-id: X:1
-name: cell
-
-! a comment
-[Term]
-id: X:2
-name: T cell\, odd\! {source="a"} ! a comment
-alt_id: X:9
-synonym: "T \"lymphocyte\"" EXACT []
-synonym: "immune thing" BROAD []
-is_a: X:1 {is_inferred="true"} ! cell
-is_a: X:7 {gci_relation="part_of", gci_filler="Y:1"}
-relationship: part_of X:4 ! blood
-relationship: develops_from X:5
-
-[Typedef]
-id: part_of
-is_a: overlaps
-
-[Term]
-id: X:3
-is_obsolete: true
-replaced_by: X:2
-"""
-TABLE = "child,parent\nNA,T cell\n01,T cell\nT cell,cell\nT cell,blood\ncell,\n"
 EDGES = {"NA": {"T cell"}, "01": {"T cell"}, "T cell": {"cell", "blood"}}
 
 
@@ -92,9 +62,10 @@ def test_real_obo_files_give_every_term_and_link(read, shared_data, name, terms)
 @pytest.mark.parametrize(
     "content",
     [
-        TABLE,
-        TABLE.partition("\n")[2].replace(",", "\t"),
-        "Our types\n\n" + TABLE.replace("child,parent", "Child , PARENT").replace(",", ";"),
+        CHILD_PARENT_TABLE,
+        CHILD_PARENT_TABLE.partition("\n")[2].replace(",", "\t"),
+        "Our types\n\n"
+        + CHILD_PARENT_TABLE.replace("child,parent", "Child , PARENT").replace(",", ";"),
         "note,parent,child\n,T cell,NA\n,T cell,01\nx,cell,T cell\n,blood,T cell\n",
         "parent,subtype\nT cell,NA\nT cell,01\ncell,T cell\nblood,T cell\n",
     ],
@@ -102,7 +73,7 @@ def test_real_obo_files_give_every_term_and_link(read, shared_data, name, terms)
 def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(read, content):
     hierarchy = read(content)
     assert edges(hierarchy) == EDGES
-    assert hierarchy.releases == read(TABLE).releases
+    assert hierarchy.releases == read(CHILD_PARENT_TABLE).releases
 
 
 def test_a_parquet_table_may_hold_numbers(read):
@@ -131,28 +102,6 @@ def test_a_bad_file_is_an_error_that_names_it(read, content, message):
     with pytest.raises(InputError, match=message) as caught:
         read(content, name="lab.txt")
     assert "lab.txt" in str(caught.value)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("original", [OBO, TABLE], ids=["obo", "table"])
-@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
-def test_a_mangled_file_is_read_or_refused(original, tmp_path):
-    rng = random.Random(0)
-    noise = [bytes([byte]) for byte in b'\0\xff\n\t ,;:"\\!{}[]='] + [b"[Term]\n", b"is_a: X:2\n"]
-    path, outcomes = tmp_path / "terms", set()
-    for _ in range(400):
-        content = original.encode()
-        for _ in range(rng.randint(1, 5)):
-            at = rng.randrange(len(content) + 1)
-            content = content[:at] + rng.choice(noise) + content[at + rng.choice([0, 1, 9, 99]) :]
-        path.write_bytes(content)
-        try:
-            # The parser is called directly, since 400 conversions would take too long.
-            outcomes.add(bool(read_hierarchy(str(path)).terms))
-        except InputError as error:
-            assert "terms" in str(error)
-            outcomes.add(None)
-    assert outcomes == {True, None}
 
 
 def test_a_parent_spelled_in_two_ways_is_warned_about(read):

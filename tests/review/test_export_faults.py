@@ -1,3 +1,4 @@
+import io
 import itertools
 import signal
 import subprocess
@@ -8,7 +9,6 @@ import pytest
 from builders import files_of, make_adata, run_cli
 
 from shardify import convert
-from shardify._review.hdf5_output import _UnfailingStream
 
 # In a process of its own, because HDF5 crashes the one in which a write fails.
 LIMITED_EXPORTS = """
@@ -46,20 +46,18 @@ def test_a_disk_that_fills_at_any_point_gives_one_error_and_keeps_the_old_file(t
 @pytest.mark.slow
 def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
     convert(make_adata(), tmp_path / "out")
-    write, previous = (
-        _UnfailingStream.write,
-        signal.signal(signal.SIGINT, signal.default_int_handler),
-    )
+
+    class InterruptedFile(io.FileIO):
+        def write(self, buffer):
+            if next(writes) == interrupted:
+                signal.raise_signal(signal.SIGINT)
+            return super().write(buffer)
+
+    monkeypatch.setattr(io, "FileIO", InterruptedFile)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for interrupted in itertools.count(0, 11):
             writes = itertools.count()
-
-            def interrupting(self, buffer, writes=writes, interrupted=interrupted):
-                if next(writes) == interrupted:
-                    signal.raise_signal(signal.SIGINT)
-                return write(self, buffer)
-
-            monkeypatch.setattr(_UnfailingStream, "write", interrupting)
             status = run_cli("export", tmp_path / "out", tmp_path / "b.h5ad").status
             if next(writes) <= interrupted:
                 break

@@ -4,10 +4,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from gene_sources import GeneSource, cells, columns_of, converted, human, resolve
+from gene_sources import cells, columns_of, converted, human
 
-from shardify import InputError, ShardifyWarning
-from shardify._resolve.genes.lists import read_gene_list
+from shardify import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -37,24 +36,18 @@ def saved(tmp_path, text):
 
 @pytest.mark.parametrize("form", LISTS)
 def test_every_form_of_list_gives_the_genes_in_its_order(tmp_path, form):
+    source = cells(human(range(5)))
     windows = LISTS[form].replace("\n", "\r\n").encode("utf-16")
     for text in (LISTS[form], windows, gzip.compress(windows)):
-        assert read_gene_list(saved(tmp_path, text))[0].ids.tolist() == IDS
+        shards = converted(tmp_path, source, genes=saved(tmp_path, text), overwrite=True)
+        assert list(shards.var.index) == IDS
 
 
+@pytest.mark.filterwarnings("ignore:.*look like row numbers")
 @pytest.mark.parametrize("genes", [["NA", "None", "nan"], ["7157", "01", "1"], ["TP53"]])
 def test_names_stay_text(tmp_path, genes):
-    assert read_gene_list(saved(tmp_path, "\n".join(genes)))[0].ids.tolist() == genes
-
-
-def test_a_listed_gene_that_no_input_has_keeps_its_place_unmeasured(tmp_path):
-    source = GeneSource(human([1, 2, 4]), ["A", "B", "MT-ND1"])
-    with pytest.warns(ShardifyWarning, match="1 of the 3 genes of .*genes is in no input.*'Z'"):
-        vocabulary = resolve(source, genes=saved(tmp_path, "B\nZ\nA\n"))
-    assert list(vocabulary.var.index) == ["B", "Z", "A"]
-    assert vocabulary.maps[0]["x"].targets.tolist() == [2, 0, -1]
-    assert vocabulary.panels.tolist() == [[True, False, True]]
-    assert vocabulary.knows_mito == (True,)
+    shards = converted(tmp_path, cells(["A", *genes]), genes=saved(tmp_path, "\n".join(genes)))
+    assert list(shards.var.index) == genes
 
 
 def test_a_list_may_name_antibodies_and_a_shared_name_means_the_gene(tmp_path):

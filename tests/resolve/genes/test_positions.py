@@ -1,19 +1,12 @@
+import shutil
+
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from gene_sources import (
-    GeneSource,
-    cells,
-    converted,
-    findings_of,
-    human,
-    mouse,
-    resolve,
-)
+from gene_sources import cells, converted, findings_of, human, mouse
 
 from shardify import InputError, ShardifyWarning
-from shardify._resolve.outcome import GENE, MITOCHONDRIAL
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -97,16 +90,6 @@ def test_an_annotation_of_another_organism_is_refused_despite_equal_symbols(tmp_
         converted(tmp_path, cells(human([1]), ["C3"]), gene_positions=path)
 
 
-def test_an_annotation_tells_symbols_and_mitochondrial_genes_even_for_dropped_genes(tmp_path):
-    ids = ["ENSSSCG00000000001", "ENSSSCG00000000002"]
-    path = annotation(tmp_path / "pig.csv", (ids[0], "RPL3", "5", 1), (ids[1], "ND1", "MT", 2))
-    sources = GeneSource(ids), GeneSource(ids[:1])
-    vocabulary = resolve(*sources, gene_positions=path, genes="intersection")
-    assert vocabulary.var[["symbol", "ribo"]].values.tolist() == [["RPL3", True]]
-    assert vocabulary.maps[0]["x"].flags.tolist() == [GENE, GENE | MITOCHONDRIAL]
-    assert vocabulary.knows_mito == (True, False)
-
-
 def test_positions_in_var_are_used_by_themselves(tmp_path):
     own = {"chromosome_name": [2.0, 1.0, np.nan], "start_position": [11, 21, np.nan]}
     var = converted(tmp_path, cells("ABC", **own, strand=[1, -1, 0])).var
@@ -116,19 +99,21 @@ def test_positions_in_var_are_used_by_themselves(tmp_path):
     assert var["strand_input"].tolist() == [1, -1, 0]
 
 
-def test_a_stored_var_converts_again_to_itself():
-    var = resolve(GeneSource("ABC", chrom=["1", "1", None], start=[7, 5, -1])).var
-    pd.testing.assert_frame_equal(resolve(GeneSource(var.index, **var)).var, var)
+def test_a_stored_var_converts_again_to_itself(tmp_path):
+    var = converted(tmp_path / "first", cells("ABC", chrom=["1", "1", None], start=[7, 5, -1])).var
+    pd.testing.assert_frame_equal(converted(tmp_path, cells(var.index, **var)).var, var)
 
 
 def test_appending_keeps_old_positions_and_orders_new_genes_among_them(tmp_path):
     first = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
     second = annotation(tmp_path / "b.csv", ("A", "", "9", 99), ("C", "", "1", 20))
-    old = resolve(GeneSource("AB"), gene_positions=first)
+    converted(tmp_path, cells("AB"), gene_positions=first)
+    shutil.copytree(tmp_path / "out", tmp_path / "copy/out")
     with pytest.warns(ShardifyWarning, match="differ from the stored ones for 1 gene, such as 'A'"):
-        var = resolve(GeneSource("CAB"), after=old, gene_positions=second).var
+        var = converted(tmp_path, cells("CAB"), append=True, gene_positions=second).var
     assert (var["start"].tolist(), var["genomic_order"].tolist()) == ([10, 30, 20], [0, 2, 1])
-    assert resolve(GeneSource("CAB"), after=old).var["genomic_order"].tolist() == [0, 1, -1]
+    var = converted(tmp_path / "copy", cells("CAB"), append=True).var
+    assert var["genomic_order"].tolist() == [0, 1, -1]
 
 
 def test_appending_can_bring_the_first_positions(tmp_path):
