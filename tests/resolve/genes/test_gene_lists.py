@@ -1,5 +1,6 @@
 import gzip
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -43,9 +44,9 @@ def test_every_form_of_list_gives_the_genes_in_its_order(tmp_path, form):
         assert list(shards.var.index) == IDS
 
 
-@pytest.mark.filterwarnings("ignore:.*look like row numbers")
 @pytest.mark.parametrize("genes", [["NA", "None", "nan"], ["7157", "01", "1"], ["TP53"]])
 def test_names_stay_text(tmp_path, genes):
+    warnings.filterwarnings("ignore", ".*look like row numbers")
     shards = converted(tmp_path, cells(["A", *genes]), genes=saved(tmp_path, "\n".join(genes)))
     assert list(shards.var.index) == genes
 
