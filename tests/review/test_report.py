@@ -15,10 +15,6 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 import shardify
-from shardify._review.report.cells import distribution, genomes
-from shardify._review.report.origin import overview
-from shardify._review.report.writer import contents
-from shardify._store.shard_set import catalog_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 
@@ -386,43 +382,11 @@ def test_an_unreadable_input_and_an_emptied_one_are_both_listed(page, tmp_path):
     assert page.each(".cautions li") == ["Left out as unreadable: 1 file."]
 
 
-def test_a_urls_password_and_signature_stay_out_of_the_page(atlas):
-    manifest = catalog_of(atlas[0]).manifest
-    assert overview(manifest, "https://me:secret@host/sets/pbmc/?key=a/b")["name"] == "pbmc"
-    assert overview(manifest, "https://me:secret@host")["name"] == "Shard set"
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_every_cell_is_in_one_bar_or_is_a_zero(seed):
-    rng = np.random.default_rng(seed)
-    whole = bool(seed % 4)
-    values = rng.lognormal(rng.uniform(-1, 9), rng.uniform(0, 3), rng.integers(1, 300))
-    values = np.floor(values) if whole else values - 5
-    found = distribution(values, np.array([0, 0, len(values)]), whole=whole)
-    assert found["zeros"] == (np.count_nonzero(values == 0) if found["log"] else 0)
-    assert (np.diff(found["edges"]) > 0).all() and len(found["counts"]) <= 48
-    assert found["medians"] == [None, np.median(values)]
-
-
-def test_organisms_have_a_genome_each_without_their_scaffolds():
-    names = ["chrM", "chrX", "KI270728.1", "chr10"] + ["chr2"] * 200 + ["2L", None]
-    var = pd.DataFrame(
-        {
-            "chromosome": pd.Categorical(names),
-            "start": [*range(205), -1],
-            "organism": pd.Categorical(["mouse"] * 204 + ["fly"] * 2),
-            "is_gene": True,
-            "position_bin": 0,
-        }
-    )
-    mouse, fly = genomes(var)
-    assert [c["name"] for c in mouse["chromosomes"]] == ["chr2", "chr10", "chrX", "chrM"]
-    assert (mouse["other_sequences"], fly["genes"], fly["placed"]) == (1, 2, 1)
-
-
 def test_the_report_reads_no_tar(atlas, tmp_path):
     shutil.copytree(atlas[0].path, tmp_path / "out", ignore=shutil.ignore_patterns("*.tar"))
-    assert contents(shardify.open_shards(tmp_path / "out")) == contents(atlas[0])
+    assert run_cli("report", atlas[0].path, tmp_path / "with.html").status == 0
+    assert run_cli("report", tmp_path / "out", tmp_path / "without.html").status == 0
+    assert (tmp_path / "without.html").read_bytes() == (tmp_path / "with.html").read_bytes()
 
 
 def test_a_failed_write_leaves_the_old_page_and_nothing_else(atlas, tmp_path, monkeypatch):

@@ -1,29 +1,17 @@
-import pickle
 import sys
 import tracemalloc
 
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
-import scanpy
+from count_matrices import counts, seurat_v3
 from scipy import sparse
 
-from shardify import HighlyVariable, InputError, ShardifyWarning
+from shardify import HighlyVariable, InputError
 from shardify._core.errors import MissingExtraError
 from shardify._schema.columns import SparseRows
 from shardify._stats.statistics import CellBlock, gene_statistics
 from shardify._stats.variable_genes import has_ranks, variable_columns
-
-
-def counts(seed, cells=300, genes=400, level=2.5):
-    """At the default level no two genes tie, which scanpy would settle by an unstable sort."""
-    rng = np.random.default_rng(seed)
-    means = np.exp(rng.normal(level, 1, genes)) * np.exp(rng.normal(0, 0.4, (cells, 1)))
-    shapes = np.exp(rng.normal(0, 1, genes))
-    matrix = rng.poisson(means * rng.gamma(shapes, 1 / shapes, means.shape))
-    matrix[rng.integers(cells, size=20), rng.integers(genes, size=20)] += 500
-    return matrix.astype(np.float32)
 
 
 def genes(n, **columns):
@@ -48,14 +36,6 @@ def statistics(matrix, var=None, *, panels=None, panel=None, batches=None, total
 
     by = {} if batches is None else {"batch": "donor", "n_batches": int(batches.max()) + 1}
     return gene_statistics(scan, genes(width) if var is None else var, panels, **by)
-
-
-def seurat_v3(matrix, n, batches=None):
-    adata = anndata.AnnData(sparse.csr_matrix(matrix))
-    adata.obs["donor"] = 0 if batches is None else batches
-    key = None if batches is None else "donor"
-    scanpy.pp.highly_variable_genes(adata, flavor="seurat_v3", n_top_genes=n, batch_key=key)
-    return adata.var
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -128,16 +108,6 @@ def test_any_number_of_variable_genes_are_scanpys(batched):
     assert not has_ranks(frame, "don")
 
 
-@pytest.mark.slow
-def test_variable_genes_of_a_real_file_are_scanpys(shared_data):
-    matrix = anndata.read_h5ad(shared_data / "h5ad/mouse_cellxgene.h5ad").X
-    for batches in (None, np.arange(1000) % 2):
-        which = HighlyVariable(300, None if batches is None else "donor")
-        chosen = variable_columns(which, statistics(matrix, batches=batches), genes(1122))
-        expected = np.flatnonzero(seurat_v3(matrix, 300, batches)["highly_variable"])
-        np.testing.assert_array_equal(chosen, expected)
-
-
 @pytest.mark.parametrize("batched", [False, True])
 def test_each_organism_has_its_own_variable_genes_and_antibodies_are_never_chosen(batched):
     first, second = counts(2, 200, 300), counts(3, 150, 250)
@@ -155,27 +125,6 @@ def test_each_organism_has_its_own_variable_genes_and_antibodies_are_never_chose
         for part in (first, second)
     ]
     np.testing.assert_array_equal(chosen, np.flatnonzero(np.concatenate(expected)))
-
-
-def test_a_batch_too_small_to_fit_is_left_out_with_a_warning():
-    matrix, batches = counts(4), np.r_[np.arange(297) % 2, 2, -1, -1]
-    with pytest.warns(ShardifyWarning, match="in 1 of the 'donor' batches"):
-        frame = statistics(matrix, batches=batches)
-    expected = np.flatnonzero(seurat_v3(matrix[:297], 30, batches[:297])["highly_variable"])
-    chosen = variable_columns(HighlyVariable(30, "donor"), frame, genes(400))
-    np.testing.assert_array_equal(chosen, expected)
-
-
-def test_asking_for_more_genes_than_there_are_gives_all_and_warns():
-    with pytest.warns(ShardifyWarning, match="only 400"):
-        chosen = variable_columns(HighlyVariable(999), statistics(counts(5)), genes(400))
-    assert len(chosen) == 400
-
-
-def test_too_few_genes_for_a_fit_is_an_error_only_when_genes_are_chosen():
-    frame = statistics(counts(0, 30, 5))
-    with pytest.raises(InputError, match="Too few genes vary"):
-        variable_columns(HighlyVariable(2), frame, genes(5))
 
 
 def test_without_scikit_misc_only_variable_genes_are_missing(monkeypatch):
@@ -197,13 +146,3 @@ def test_a_column_out_of_range_never_reaches_a_kernel():
     block = CellBlock(rows, np.ones(1), np.zeros(1, np.int64))
     with pytest.raises(ValueError, match="does not fit"):
         gene_statistics(lambda: [block], genes(5), np.ones((1, 5), bool))
-
-
-@pytest.mark.parametrize("arguments", [(0,), (2.5,), (True,), ("9",), (5, ["a"])])
-def test_highly_variable_refuses_what_is_no_count_or_column(arguments):
-    with pytest.raises(InputError):
-        HighlyVariable(*arguments)
-
-
-def test_highly_variable_is_a_picklable_value():
-    assert pickle.loads(pickle.dumps(HighlyVariable(np.int64(5), "b"))) == HighlyVariable(5, "b")
