@@ -87,6 +87,14 @@ def test_a_job_array_stores_the_graph_and_repairs_its_file(tmp_path, monkeypatch
     assert_graph(shardify.open_shards(out), [adata])
 
 
+def test_export_gives_the_graph_back(tmp_path):
+    adata = cells(0)
+    shards = shardify.convert(adata, tmp_path / "out", obsp="knn", min_counts=14)
+    assert not run_cli("export", tmp_path / "out", tmp_path / "back.h5ad").status
+    graph = anndata.read_h5ad(tmp_path / "back.h5ad").obsp["knn"]
+    assert np.array_equal(graph.toarray(), adata[shards.obs.index].obsp["knn"].toarray())
+
+
 def test_a_stored_zero_is_a_neighbour(tmp_path):
     adata = cells(0, 3)
     adata.obsp["knn"] = sparse.csr_matrix(([0.0, 2.0], [2, 1], [0, 2, 2, 2]), (3, 3))
