@@ -143,6 +143,12 @@ def _write_input(kind, data):
     elif kind == "GSE1_RAW.tar":
         with tarfile.open(data / kind, "w") as archive:
             archive.add(gzipped(save(data / "GSM1_a.h5ad", adata)), "GSM1_a.h5ad.gz")
+    elif kind == "a.loom":
+        adata.write_loom(data / kind)
+    elif kind == "a.h5mu":
+        import mudata
+
+        mudata.MuData({"rna": adata}).write(data / kind)
     elif kind == "counts.csv":
         adata.to_df().T.to_csv(data / kind)
     elif kind == "a.parquet":
@@ -158,19 +164,19 @@ def _write_input(kind, data):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("publish", "kind"),
     [
         *product(["web", "s3"], ["a.h5ad", "a.zarr", "a.parquet", "mtx", "images"]),
         *product(["web"], ["chunked.h5ad", "csc.h5ad", "a.h5ad.gz", "a.h5", "a.zarr.zip"]),
-        *product(["web"], ["GSE1_RAW.tar", "counts.csv", "a.npz", "a.tar"]),
+        *product(["web"], ["GSE1_RAW.tar", "counts.csv", "a.loom", "a.h5mu", "a.npz", "a.tar"]),
     ],
     indirect=["publish"],
 )
 def test_each_format_gives_the_shards_that_it_gives_from_disk(kind, data, publish, tmp_path):
     _write_input(kind, data)
-    options = {"no_label": True} if kind in ("a.h5", "mtx", "counts.csv", "a.tar") else {}
+    options = {"no_label": True} if kind in ("a.h5", "mtx", "counts.csv", "a.tar", "a.h5mu") else {}
     convert(f"{publish()}/{kind}", tmp_path / "out", quiet=True, **options)
     assert_as_from_disk(data / kind, tmp_path / "out", **options)
     assert gc.isenabled()
