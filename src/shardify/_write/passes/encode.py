@@ -62,10 +62,11 @@ def slices_by_size(sizes: np.ndarray, limit: int) -> Iterator[slice]:
 def encode(task: Task) -> None:
     """Spill the task's rows that may be kept. Their info, in input order, is its result."""
     job = task.job
+    first_rows = edges_of(job.sizes)
     with create_file(_spill_file(job, task.number), durable=False) as stream:
         writer = _SpillWriter(stream, min(job.memory // 3, _MAX_SEGMENT_BYTES))
         for source, start, stop in job.row_ranges[task.number]:
-            first_row = int(edges_of(job.sizes)[source])
+            first_row = int(first_rows[source])
             hints, done = job.load_array(HINTS, slice(first_row + start, first_row + stop)), 0
             for records in _read_records(task, source, start, stop, hints >= 0):
                 block_hints = hints[done : done + len(records.info)]
