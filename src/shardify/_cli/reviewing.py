@@ -59,8 +59,8 @@ def _checked_path(name: str, overwrite: bool, shards: "ShardSet") -> Path:
 def _is_input_url(text: str) -> bool:
     """Whether a URL names inputs. It is taken for a shard set unless the server shows otherwise."""
     from shardify._core.urls import is_url
-    from shardify._sources.folders import is_output
     from shardify._sources.paths import expand
+    from shardify._store.storage import MANIFEST
 
     if not is_url(text):
         return False
@@ -68,7 +68,7 @@ def _is_input_url(text: str) -> bool:
         return True
     try:
         path = expand(text)[0]
-        return path.is_file() or not is_output(path, {below.name for below in path.iterdir()})
+        return path.is_file() or not (path / MANIFEST).is_file()
     except ShardifyError:
         return False  # A shard set needs no right to list, and a chained URL is never an input.
 
