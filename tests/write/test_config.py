@@ -26,7 +26,10 @@ def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, 
     assert files_of("one") == files_of("two")
     recorded = manifest_of("one")["parts"][0]["provenance"]["options"]
     flags = ["--" + name.rstrip("_").replace("_", "-") for name in recorded]
-    assert flags == documented_flags()[: documented_flags().index("--overwrite")]
+    # Options that release 0.1 lacks are recorded only when they are used.
+    later = "--indices --var --cells-in --obsp --modality --obs-table --obs-alias --gene-map"
+    documented = documented_flags()[: documented_flags().index("--overwrite")]
+    assert flags == [flag for flag in documented if flag not in later.split()]
     assert (recorded["val"], recorded["shard_size"]) == (0.2, 1_000_000)
 
     assert run_cli("a.h5ad", "three", "--config", "c.toml", "--no-label", "--seed", 0).status == 0
