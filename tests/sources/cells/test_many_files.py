@@ -73,6 +73,14 @@ def test_damaged_files_are_named_and_the_files_after_them_are_read(tmp_path, mon
     assert set(shards.obs["_source"]) == {f"{n}.h5ad" for n in (1, 2, 4, 5, 6, 7)}
 
 
+def test_files_with_only_obsm_convert(tmp_path):
+    samples = [ad.AnnData(obs=sample(n).obs, obsm={"e": np.full((10 + n, 2), n)}) for n in range(3)]
+    write_all(tmp_path / "in", samples)
+    shards = shardify.convert(tmp_path / "in", tmp_path / "out", label="kind", obsm="e")
+    numbers = [int(name[0]) for name in shards.obs["_source"]]
+    assert [shards[row]["e"].tolist() for row in range(33)] == [[n, n] for n in numbers]
+
+
 def test_a_subset_of_another_file_is_still_found(tmp_path):
     write_all(tmp_path / "in", [sample(0), sample(20), sample(20)[:12].copy()])
     with pytest.raises(InputError, match=r"1\.h5ad holds all 12 cells of .*2\.h5ad"):

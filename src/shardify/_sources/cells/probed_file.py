@@ -77,7 +77,7 @@ class ProbedFile(CellFile):
     def preparations(self, memory: int) -> int:
         return super().preparations(memory) if remembered(self, _is_scattered) else 0
 
-    def genes(self) -> Genes:
+    def genes(self) -> Genes | None:
         return by_genes(self, replace(self, title="", path=""), super().genes)
 
     def linked_files(self) -> list[str]:
