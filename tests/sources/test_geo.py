@@ -3,8 +3,10 @@
 import gzip
 import io
 import logging
+import multiprocessing
 import tarfile
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 
 import anndata as ad
 import numpy as np
@@ -15,6 +17,7 @@ from aligner_outputs import BARCODES, run, save
 from builders import run_cli
 from cell_inputs import assert_same, read_matrix, source_of
 from scipy import sparse
+from servers import Proxy, from_folder
 
 from shardify import InputError, ShardifyWarning, convert, open_shards
 
@@ -316,3 +319,27 @@ def test_a_link_in_a_tar_never_leads_to_a_file_on_disk(tmp_path):
         out.addfile(link)
     with pytest.raises(InputError, match="to a file that it does not hold"):
         converted(path, tmp_path)
+
+
+@pytest.mark.slow
+def test_worker_processes_unpack_an_archive_under_tmp_and_remove_it(tmp_path):
+    path, tmp = archive(tmp_path / "study.zip", LAYOUTS["alevin"]), tmp_path / "tmp"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        assert_counts(converted(path, tmp_path, executor=executor, tmp=tmp))
+        assert len([*tmp.rglob("quants_mat.mtx")]) == 1
+    assert [*tmp.iterdir()] == []
+
+
+def test_an_archive_may_be_one_store(tmp_path, shared_data):
+    pytest.importorskip("tiledbsoma")
+    source = source_of(shared_data / "other/soma_pbmc_small.tar.gz")
+    assert read_matrix(source, tmp_path).shape == (80, 230)
+
+
+@pytest.mark.slow
+def test_archives_and_tables_are_read_at_a_url(tmp_path):
+    files = {"counts.csv.gz": TABLE.to_csv()}
+    archive(write(tmp_path / "in", files) / "GSE1_RAW.tar", LAYOUTS["parse"])
+    with Proxy(from_folder(tmp_path / "in")) as server:
+        for name in ("GSE1_RAW.tar", "counts.csv.gz"):
+            assert_counts(converted(f"{server.url}/{name}", tmp_path))
