@@ -330,10 +330,9 @@ def test_worker_processes_unpack_an_archive_under_tmp_and_remove_it(tmp_path):
     assert [*tmp.iterdir()] == []
 
 
-def test_an_archive_may_be_one_store(tmp_path, shared_data):
-    pytest.importorskip("tiledbsoma")
-    source = source_of(shared_data / "other/soma_pbmc_small.tar.gz")
-    assert read_matrix(source, tmp_path).shape == (80, 230)
+def test_an_archive_of_a_soma_store_is_to_be_unpacked(shared_data):
+    with pytest.raises(InputError, match=r"holds a SOMA store\. Unpack it"):
+        source_of(shared_data / "other/soma_pbmc_small.tar.gz")
 
 
 @pytest.mark.slow

@@ -112,6 +112,10 @@ def _find_in_archive(archive: Path, forced: str | None, tmp: str | None) -> list
         unreadable: dict[Path, InputError] = {}
         for formats in _search_order(forced):
             if found := _search_folder(folder, files, formats, unreadable, forced, archive):
+                if any(one.format.name == "soma" for one in found):
+                    raise InputError(
+                        f"{archive} holds a SOMA store. Unpack it and give the folder."
+                    )
                 members = [archive.joinpath(*one.value.relative_to(folder).parts) for one in found]
                 return [
                     FoundInput(member, one.format, archive)
