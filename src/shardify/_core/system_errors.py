@@ -37,7 +37,7 @@ class TemporaryError(ShardifyError):
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error, and those that it was raised `from`, or in place of (`from None`)."""
+    """Yield the error and its chain of causes, including those hidden by `raise ... from None`."""
     while error is not None:
         yield error
         error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
@@ -48,7 +48,8 @@ def _temporary_remedy(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.errno:
         return _TEMPORARY.get(error.errno)
     if isinstance(error, MemoryError):
-        # NumPy's error has the array's shape. If that can never fit, a damaged header asked for it.
+        # NumPy's error has the shape of the array that was asked for. If that array could never
+        # fit in memory, assume that a file's header is damaged, which is not temporary.
         return _MEMORY if math.prod(getattr(error, "shape", ())) < memory_limit() else None
     if isinstance(error, OSError | ImportError | RuntimeError):
         # The dynamic loader, HDF5 and torch give the system's message without its number.
@@ -101,9 +102,10 @@ def permission_message(error: BaseException, name: object = None) -> str | None:
 
 
 def with_real_cause(error: InputError, name: object = None) -> InputError:
-    """Return an input's error, reworded if a permission is missing. Raise a temporary failure.
+    """Return `error`, or a clearer `InputError` if a missing permission caused it.
 
-    An `InputError` lets `--skip-bad` leave the input out, which a temporary failure must not.
+    If the cause is temporary, raise `TemporaryError` instead, so that `--skip-bad` does not leave
+    a good input out.
     """
     raise_if_temporary(error, name)
     message = permission_message(error, name)

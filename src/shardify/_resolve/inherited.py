@@ -1,8 +1,8 @@
 """What a conversion takes over from the shard set that it appends to, or from `--like`.
 
-An append also inherits the shard set's options, and a file that those name may since have been
-moved or edited. A file that is unchanged is read again. In place of any other, the append uses
-what the shard set stores, and asks for the file only if the new inputs need more than that.
+An append also inherits the shard set's options. Some of them, such as `--hierarchy`, name a file.
+If that file is unchanged, it is read again. If it is gone or edited, the append uses what the
+shard set stored from it, and fails only if the new inputs need more than that.
 """
 
 import hashlib
@@ -64,7 +64,10 @@ class Inherited:
     def require_file(
         self, path: str, flag: str, what: str, noun: str, new: Collection[str]
     ) -> None:
-        """Ask for an unusable file, if it is needed to give `what` for `new` labels or genes."""
+        """Raise if there are `new` labels or genes, and the file to look them up in is unusable.
+
+        For the message, `what` is what the file gives ("position") for each `noun` ("gene").
+        """
         if new and path in self.unusable_files:
             raise InputError(
                 f"The shard set stores no {what} for the {by_number(len(new), noun, f'{noun}s')} "
@@ -92,8 +95,8 @@ class Inherited:
 
 
 def named_files(options: ResolveOptions) -> dict[str, str]:
-    """Return the flag that names each file, for the files whose content the shard set stores."""
-    # Paths are absolute by now, which tells a file from `--genes 0.8`.
+    """Return `{path: flag}` for the options' files whose content the shard set stores."""
+    # `--genes` takes a file or a number, such as 0.8. A file's path is already absolute here.
     return {
         path: flag_of(option)
         for option, path in options.named_paths()
@@ -114,7 +117,7 @@ def _digest(path: str) -> str | None:
 
 
 def _agrees_with_stored(path: str, options: ResolveOptions, existing: Existing) -> bool:
-    """Whether a file still gives what is stored. Older shard sets recorded no digests."""
+    """Whether a file matches what was stored from it. For older shard sets, which lack digests."""
     schema = existing.schema
     try:
         if path == options.labels.rename_labels:

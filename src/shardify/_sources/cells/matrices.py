@@ -21,7 +21,7 @@ SAMPLE_SLICES = 16
 SLICE_VALUES = 8192
 _BLOCK_ROWS = 1 << 16
 _SCAN_ROWS, _SCAN_VALUES, _SCAN_MEMORY = 1024, 1 << 20, 64 << 20
-"""The sizes of the reads that only check a matrix, before or after it is converted."""
+"""Block sizes, in rows, values and bytes, for the scans in `all_entries` and `any_in_rows`."""
 
 ValueTest = Callable[[np.ndarray], np.ndarray]
 
@@ -59,7 +59,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def all_entries(self, size: int = 1 << 18) -> Iterator[Entries]:
-        """Every stored value, in blocks. A `ScatteredMatrix` makes them `size` values long."""
+        """Every stored value, in blocks of `size` values. A `RowMatrix` ignores `size`."""
 
     @abstractmethod
     def any_in_rows(self, rows: np.ndarray, test: ValueTest) -> np.ndarray:
@@ -181,7 +181,7 @@ class _CompressedMatrix(Matrix):
         return offsets
 
     def _integers(self, array: np.ndarray) -> np.ndarray:
-        """As int32 or int64. R has no 64-bit integers, and writes doubles in their place."""
+        """Convert indices to int32 or int64. Accept whole floats, which R writes for int64."""
         if array.dtype.kind not in "iu" and not ((abs(array) < 2**53) & (array % 1 == 0)).all():
             raise Unusable(f"is damaged: {self.name} has indices that are not whole numbers.")
         return for_kernel(array, np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)

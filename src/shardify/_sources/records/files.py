@@ -37,7 +37,7 @@ class FilesSource(PathSource):
         root: Where its relative paths start.
         listed: How many files it names.
         skipped: The rows of the list that --skip-bad left out, or that an append already stored.
-        size: The total bytes of the other files.
+        size: The total bytes of the files that are not skipped.
     """
 
     root: str
@@ -80,7 +80,7 @@ class FilesSource(PathSource):
         return (_extension(written), data) if len(self.extensions) > 1 else data
 
     def content(self, written: str) -> bytes:
-        """Return the bytes of a file, given its path as the list writes it."""
+        """Return the bytes of a file. `written` is its path as it appears in the list."""
         try:
             return as_path(locate(self.root, written) or Path(self.root, written)).read_bytes()
         except OSError as error:
