@@ -156,7 +156,8 @@ def test_the_presence_matrix_becomes_measured(census, tmp_path):
     assert np.array_equal(dense(cells.X), COUNTS[rows])
     assert np.array_equal(dense(cells.layers["normalized"]), COUNTS[rows] / 8)
     batch = next(iter(wds_loader(out, batch_size=30, obs=["soma_joinid"])))
-    assert np.array_equal(batch["measured"], MEASURED[CELL_IDS.searchsorted(batch["soma_joinid"])])
+    rows = CELL_IDS.searchsorted(batch["obs"]["soma_joinid"])
+    assert np.array_equal(batch["measured"], MEASURED[rows])
     common = converted(census / "census_data/human", tmp_path / "common", genes="intersection")
     assert list(common.var_names) == ["g3", "g5", "g7"]
 
@@ -168,6 +169,7 @@ def test_a_presence_matrix_without_its_datasets_gets_a_warning(census, tmp_path)
     assert np.array_equal(dense(cells.X), COUNTS)
 
 
+@pytest.mark.slow
 def test_a_query_gives_what_its_own_reader_gives(census, tmp_path):
     with soma.open(str(census / "census_data/human")) as experiment:
         query = experiment.axis_query(

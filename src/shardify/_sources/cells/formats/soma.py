@@ -142,8 +142,10 @@ class SomaSource(CellFile):
     def files(self) -> Sequence[Path]:
         root = as_path(self.path)
         with reading(self.path):
-            folders = [root / "obs", root / "ms" / self.measurement]
-            return sorted(f for folder in folders for f in folder.rglob("*") if f.is_file())
+            folders = {root / "obs", root / "ms" / self.measurement, root / "ms" / "raw"}
+            return sorted(
+                f for top in folders if top.is_dir() for f in top.rglob("*") if f.is_file()
+            )
 
     def _measured(self) -> np.ndarray | None:
         if self.presence_row is None:
