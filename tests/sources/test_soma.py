@@ -156,7 +156,7 @@ def test_the_presence_matrix_becomes_measured(census, tmp_path):
     assert np.array_equal(dense(cells.X), COUNTS[rows])
     assert np.array_equal(dense(cells.layers["normalized"]), COUNTS[rows] / 8)
     batch = next(iter(wds_loader(out, batch_size=30, obs=["soma_joinid"])))
-    rows = CELL_IDS.searchsorted(batch["obs"]["soma_joinid"])
+    rows = CELL_IDS.searchsorted(batch["obs"]["soma_joinid"].numpy())
     assert np.array_equal(batch["measured"], MEASURED[rows])
     common = converted(census / "census_data/human", tmp_path / "common", genes="intersection")
     assert list(common.var_names) == ["g3", "g5", "g7"]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._schema.columns import SparseRows
-from shardify._sources.cells.arrays import SlicedArray
+from shardify._sources.cells.arrays import Buffer, SlicedArray
 from shardify._sources.cells.matrices import Csr, Entries, RowMatrix
 from shardify._sources.cells.transpose import sort_by_row
 from shardify._sources.read_errors import Unusable
@@ -49,6 +49,7 @@ class SomaMatrix(RowMatrix):
         shape = len(selection.cells), len(selection.genes)
         super().__init__(name, shape, _dtype(array))
         self._array, self._selection, self._samples = array, selection, samples
+        self._buffers = [Buffer(dtype) for dtype in (np.int32, np.int32, self.dtype) * 2]
 
     def nonzeros(self) -> int:
         # `array.nnz` is exact, but may read the whole array.
@@ -97,14 +98,17 @@ class SomaMatrix(RowMatrix):
                         "which var lacks. Write it again."
                     )
                 rows, columns, values = (part[columns >= 0] for part in (rows, columns, values))
-            yield Entries(rows, columns, values.astype(self.dtype))
+            yield Entries(rows, columns, values)
 
     def _by_cell(self, parts: list[Entries], cells: int) -> Csr:
         """Sort the entries by cell. `parts` is emptied, to free its memory."""
-        empty = Entries(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, self.dtype))
-        entries = Entries(*map(np.concatenate, zip(empty, *parts, strict=True)))
+        size = sum(len(part.rows) for part in parts)
+        taken = [buffer.take(size) for buffer in self._buffers]
+        entries, out = Entries(*taken[:3]), Entries(*taken[3:])
+        for joined, *pieces in zip(entries, *parts, strict=True) if parts else ():
+            np.concatenate(pieces, out=joined)
         parts.clear()
-        starts, out = np.zeros(cells + 2, np.int64), Entries(*map(np.empty_like, entries))
+        starts = np.zeros(cells + 2, np.int64)
         sort_by_row(*entries, 0, 0, starts, *out)
         arrays = map(SlicedArray, (starts[:-1], out.columns, out.values))
         return Csr(self.name, (cells, self.shape[1]), *arrays)
