@@ -125,8 +125,9 @@ class SomaSource(CellFile):
         genes = _ids_and_datasets(self.member("ms", self.measurement, "var"))[_ID].to_numpy()
         return JoinIds(cells, genes, self.spacing, all_genes=True)
 
-    def genes(self) -> Genes:
-        return replace(super().genes(), measured=self._measured())
+    def genes(self) -> Genes | None:
+        genes = super().genes()
+        return genes and replace(genes, measured=self._measured())
 
     def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
         measured = self._measured()
