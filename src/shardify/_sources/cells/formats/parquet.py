@@ -72,7 +72,9 @@ class ParquetCells(CellSource):
         # Files that share a table give the same object, so that it is matched only once.
         described = parquet_tables.load_genes(self.gene_table, self.indices).described
         if (key := (self.gene_ids, self.values, self.matrix)) not in described:
-            described[key] = super().genes()
+            genes = super().genes()
+            assert genes  # Only an AnnData can lack a matrix.
+            described[key] = genes
         return described[key]
 
     def default_split(self) -> str | None:

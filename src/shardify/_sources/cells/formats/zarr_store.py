@@ -76,7 +76,7 @@ def _remote_store(folder: UrlPath) -> Any:
             return file.read()
 
     class UrlStore(MemoryStore):
-        async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
             if key not in keys:
                 return None
             return prototype.buffer.from_bytes(await asyncio.to_thread(fetch, key, byte_range))
