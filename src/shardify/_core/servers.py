@@ -83,7 +83,8 @@ class Server:
     def entry(self, key: str) -> RemoteEntry | None:
         """What is at `key`, or None if there is nothing."""
         entries, (folder, _, name) = self._entries, key.rpartition("/")
-        # One listing answers for a thousand files. Not every user may list, so it is not the rule.
+        # One listing describes many files, but needs a permission that the user may lack. So
+        # use it only for a folder that has been listed before.
         is_listed = key and key not in entries and folder in self._ever_listed
         if is_listed and name not in self.names(folder):
             return None
@@ -274,7 +275,7 @@ class WebServer(Server):
             return file.read(stop - start)
 
     def _download(self, key: str, entry: RemoteEntry | None) -> IO[bytes]:
-        """A copy in a file without a name. `entry` is there so that a new version is fetched."""
+        """Download to a temporary file. `entry` only puts the version into the cache's key."""
         file = tempfile.TemporaryFile()  # noqa: SIM115
         self._request(key, 0, 0, into=file)
         return file

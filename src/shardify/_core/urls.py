@@ -55,7 +55,7 @@ _own_access: ContextVar[_Access | None] = ContextVar("access", default=None)
 
 
 def _access(host: str = "") -> _Access:
-    """This thread's own access. A thread that it started uses the latest that knows the host."""
+    """The access that this thread opened, else the newest that knows `host`, else the newest."""
     known = (access for access in _accesses[:0:-1] if host in access.servers)
     return _own_access.get() or next(known, _accesses[-1])
 
@@ -245,7 +245,7 @@ class UrlPath(PosixPath):
         return self.server.read(self.key, 0, size) if size else b""
 
     def _visible_entry(self) -> RemoteEntry | None:
-        """Readers look for side files by name, and many servers refuse a name that they lack."""
+        """`entry`, or None if it is refused: many servers answer 403 for a missing side file."""
         try:
             return self.entry
         except RefusedError:
@@ -261,7 +261,8 @@ class _RangeFile(io.RawIOBase):
     """A remote file that is read by ranges.
 
     Small reads go through a cache of blocks, since an input is opened many times for its metadata.
-    A request reads as far ahead as the cache reaches back, so a sequential reader makes few.
+    A request fetches at least as many blocks as are cached just before it, up to 4 MiB. So the
+    requests grow while a file is read in sequence.
     """
 
     def __init__(self, path: UrlPath, entry: RemoteEntry) -> None:

@@ -154,7 +154,8 @@ def _unpack(archive: Path, folder: Path, shown: str, depth: int) -> int:
             inner = f"{shown}/{target.relative_to(folder)}"
             written[target] = _unpack(packed, target, inner, depth + 1)
             packed.unlink()
-    # A store that is the whole archive needs a folder of its own, to be a member.
+    # If the archive's top level is itself a store, such as zarr, move it into a subfolder, so
+    # that it has a path of the form ARCHIVE/member.
     markers = (marker for entry in CELL_FORMATS.values() for marker in entry.markers)
     if not depth and any(folder / marker in written for marker in markers):
         entries, store = list(folder.iterdir()), Path(tempfile.mkdtemp(dir=folder))

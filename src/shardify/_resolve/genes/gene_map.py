@@ -57,7 +57,8 @@ class GeneMap:
         new = GeneTable.of(np.array(self.new, object))
         organisms = {*genes.organisms, *base.organisms, *new.organisms} - {""}
 
-        # Within one organism a stable id says more than a symbol, so that only its symbol changes.
+        # Match by name, then id, then symbol. If all genes are of one organism, a gene with a
+        # stable id that matches only by symbol keeps its id, and at most its symbol changes.
         rows, by_symbol = look_up(genes.names, old), look_up(genes.symbols, old)
         rows = np.where(rows == MISSING, look_up(genes.ids, old), rows)
         rows = np.where((rows == MISSING) & (~genes.stable | (len(organisms) > 1)), by_symbol, rows)
@@ -102,7 +103,7 @@ class GeneMap:
 
 
 def adopt_organisms(inputs: InputFeatures, table: GeneTable, rows: np.ndarray) -> None:
-    """Count each input as of the organism of its mapped genes, when inputs are compared."""
+    """Set each input's organism to the most common one among its genes that were mapped."""
     for own in inputs.lists:
         mapped = own.features[np.isin(own.features, inputs.mapped)]
         own.organism = most_common(table.organisms[rows[mapped]]) or own.organism

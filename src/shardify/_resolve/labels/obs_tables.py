@@ -99,7 +99,7 @@ def _join(
 
     if stored is not None:
         inherited.require_file(path, f"--obs-table {column}=FILE", "row", "key", keys_without_row())
-        rows[np.isin(rows, np.flatnonzero(table.isna().all(axis=1)))] = -1  # It had none before.
+        rows[np.isin(rows, np.flatnonzero(table.isna().all(axis=1)))] = -1  # Blank means no row.
     lacking = keys_without_row()
     matched = int(sizes[rows >= 0].sum())
     if not matched and path not in inherited.files:
@@ -136,7 +136,7 @@ def _read(path: str, expected: Sequence[str]) -> pd.DataFrame:
 def _find_key_column(
     table: pd.DataFrame, column: str, keys: Sequence[Any], path: str, diagnostics: Diagnostics
 ) -> str:
-    """Return the table's column that has the name of the obs column, or else alone has its keys."""
+    """Return the column named like the obs column, or else the only one with any of its keys."""
     if (found := find_column(table, [column], path, required=False)) is not None:
         return found
     wanted = {_meaning(key) for key in keys} - {""}
@@ -187,7 +187,7 @@ def _meaning(value: object) -> str | Decimal:
 
 
 def _match(keys: Sequence[Any], table_keys: pd.Series, table: pd.DataFrame, path: str) -> list[int]:
-    """Return each key's row, or -1. A key takes the rows of its spelling, or else of its number."""
+    """Return each key's row, or -1. Keys match by spelling, or failing that by numeric value."""
     by_spelling: dict[str, list[int]] = {}
     by_meaning: dict[str | Decimal, list[int]] = {}
     for row, key in enumerate(table_keys.to_numpy()):

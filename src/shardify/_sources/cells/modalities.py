@@ -21,7 +21,7 @@ class Modality:
     """`rows` has each cell's row in the `stored` matrix, or -1 if the cell lacks the modality.
 
     Attributes:
-        matrix: Its first rows are those of the input's cells.
+        matrix: Row `i` belongs to the input's cell `i`. Rows of any other cells follow.
         dtype: The type of the field. For a wide modality, it holds the column numbers too.
     """
 

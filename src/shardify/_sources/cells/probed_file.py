@@ -152,7 +152,7 @@ def held_open(source: CellSource) -> Iterator[None]:
 
 
 def remember(source: CellSource, *questions: Callable[[Any], Any]) -> None:
-    """While a `ProbedFile` is held open, answer these questions and those of planning."""
+    """While a `ProbedFile` is held open, cache each `question(source)` and what planning needs."""
     if isinstance(source, ProbedFile):
         # An error is raised again when the answer is needed.
         with suppress(InputError):
@@ -161,7 +161,10 @@ def remember(source: CellSource, *questions: Callable[[Any], Any]) -> None:
 
 
 def read_early(source: CellSource, *questions: Callable[[Any], Any]) -> None:
-    """While a small `ProbedFile` is held open, read its obs, and answer these large questions."""
+    """While a small `ProbedFile` is held open, cache its obs and each `question(source)`.
+
+    These results are large, so they are kept only until `take_early` hands them over.
+    """
     if not isinstance(source, ProbedFile):
         return
     cells = _count_cells(source)

@@ -19,7 +19,7 @@ from shardify._sources.hdf5 import guard, probe
 
 _MAX_PROCESSES = 4
 _FILES_AHEAD = 8
-"""For each process. So few requests always fit into its pipe."""
+"""Requests queued for each process. They are few enough that writing to its pipe never blocks."""
 
 
 class Probed(NamedTuple):

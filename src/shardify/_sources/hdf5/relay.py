@@ -1,4 +1,4 @@
-"""Lending the probe a file at a URL.
+"""Letting the probe process read a file at a URL, through the process that converts it.
 
 The probe asks the conversion for each range of bytes. So it needs no credentials, and what it reads
 is in the conversion's cache afterwards. A question is `?START SIZE;` on its standard output.

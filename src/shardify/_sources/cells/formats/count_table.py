@@ -196,7 +196,8 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         nonzeros, dtype = nonzeros + len(stored), np.promote_types(dtype, values.dtype)
         if len(sample) < SAMPLE_SLICES * SLICE_VALUES // 16:
             sample = np.append(sample, stored[:SLICE_VALUES])
-        # One value that is no count shows that the table holds none.
+        # Put a negative or fractional value into the sample, so that the table is not taken
+        # for counts.
         if len(odd := stored[(stored < 0) | (stored != stored.round())]):
             sample[-1] = odd[0]
     if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
@@ -222,7 +223,7 @@ def _layout(path: Path) -> _TableLayout | None:
     """None unless the file starts as a table that has two or more columns of numbers."""
     uncommented = (line for line in _lines(path) if not line[1].startswith(("# ", "##", "```")))
     lines = list(islice(uncommented, _FIRST_LINES))
-    # The last line may be cut short, so the one before it has a say too.
+    # Judge the separator and the width by the last two of these lines: one may be cut short.
     last = [text for _, text in lines[1:][-2:]]
     if not last:
         return None
@@ -259,7 +260,7 @@ def _names_files(path: Path, layout: _TableLayout) -> bool:
     titles, rows = (layout.header or [])[:8], layout.first_rows
     texts = [text for row in rows for text in row[:_FIRST_COLUMNS]]
     names = [text for text in texts if re.search(r"[/\\]|\S\.[A-Za-z]\w{0,7}$", text)]
-    # Cells may have labels, and be named after their files of reads, but then there are many genes.
+    # A count table may also have a label column, or cells named like files, but it is wide.
     is_narrow = len(rows[0]) < _FIRST_COLUMNS
     return (
         any(name.rpartition(".")[2].lower() in IMAGES | AUDIO for name in names)

@@ -82,7 +82,11 @@ class H5muFile(StoredAnnData):
         return Modality(stored, self._rows_in(name)[self._top_rows()])
 
     def obs(self, key: str) -> pd.DataFrame:
-        """The top obs, and what it lacks of each modality's. The others' columns get a prefix."""
+        """The top obs, plus the modalities' obs columns that it lacks.
+
+        They are named `MODALITY:COLUMN`. Those of the selected modality keep their plain names,
+        unless the top obs has a column of that name.
+        """
         own, rows = super().obs(key), self._top_rows()
         obs = self._top.obs(X).iloc[rows].set_axis(own.index)
         columns = dict(obs.items())

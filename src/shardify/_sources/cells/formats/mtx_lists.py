@@ -66,7 +66,7 @@ def required_lists(path: Path) -> NameLists:
 
 
 def usual_orientation(lists: NameLists) -> str | None:
-    """Where the tool that gives its lists these names puts the cells."""
+    """Whether cells are `rows` or `columns` for the tool that names its lists so, or None."""
     name = lists.cells[0].name.lower()
     if re.search(r"\.barcodes\.txt|quants_mat_rows|cell_metadata", name):
         return "rows"

@@ -52,7 +52,7 @@ class ParquetCells(CellSource):
         counts, indices, marker: See `ListMatrix`.
         gene_table: The path of the gene table.
         lookups: For each integer column that has one, the path of the table that names its values.
-        split: The split that scTab's folder gives the file.
+        split: For scTab, the name of the file's folder, if that is `train`, `val` or `test`.
         unread: The other nested columns, which are not stored.
     """
 

@@ -22,7 +22,7 @@ MARKER_NUMBER, MARKER_VALUE = 1, -2
 _SAMPLE_MEMORY = 4 << 20
 _BYTES_PER_VALUE = 16
 _MAX_BLOCK_CELLS = 512
-"""A block is sized by its row group's mean cell. This limits it where deep cells lie together."""
+"""Blocks are sized by the mean number of values per cell. This caps a block of larger cells."""
 
 
 class Lists(NamedTuple):

@@ -47,7 +47,7 @@ class ParquetGenes:
     Attributes:
         columns: The row of `var` for each gene number, or -1. The last entry is always -1.
         numbering: Where the numbers come from, for messages.
-        described: The `Genes` that sources have made of it, by what those depend on.
+        described: A cache of `ParquetCells.genes()`, by `(gene_ids, values, matrix)`.
     """
 
     def __init__(self, path: str, indices: str | None) -> None:

@@ -92,8 +92,9 @@ class SomaSource(CellFile):
     """One measurement of the experiment at `path`, for all cells or for those of one dataset.
 
     Attributes:
-        uri: What tiledbsoma opens. It is `path`, unless only a query's own context can reach it.
-        named: For each matrix that the user named, the layer that it is.
+        uri: What tiledbsoma opens. It equals `path`, except for a query on a remote experiment,
+            whose `path` is only a description for messages.
+        named: The SOMA layer for each matrix key that comes from `--counts` or `--layer`.
         span: The first and the last id of its cells, and their number.
         spacing: See `JoinIds`.
         dataset: The `dataset_id` of its cells, if the experiment is divided by that.

@@ -114,7 +114,7 @@ class SomaMatrix(RowMatrix):
         return Csr(self.name, (cells, self.shape[1]), *arrays)
 
     def _sample(self) -> tuple[np.ndarray, float, float]:
-        """A few cells' values, and their number per cell, for the genes read and for all genes."""
+        """Sampled values, and the mean values per cell: of the genes read, then of all genes."""
         if self._array.uri not in self._samples:
             cells = self._selection.cells[self.shape[0] // 2 :][:_SAMPLE_CELLS]
             if self.shape[0] <= _TILE_ROWS:
