@@ -342,3 +342,16 @@ def test_archives_and_tables_are_read_at_a_url(tmp_path):
     with Proxy(from_folder(tmp_path / "in")) as server:
         for name in ("GSE1_RAW.tar", "counts.csv.gz"):
             assert_counts(converted(f"{server.url}/{name}", tmp_path))
+
+
+def test_lengths_and_summary_rows_are_not_taken_for_counts(tmp_path):
+    table = TABLE.T.copy()
+    table.insert(0, "gene_length", 1500)
+    table.to_csv(tmp_path / "counts.csv")
+    assert (
+        convert(tmp_path / "counts.csv", tmp_path / "a", no_label=True).obs.index.tolist() == CELLS
+    )
+    table.loc["__no_feature"] = 9
+    table.to_csv(tmp_path / "htseq.csv")
+    with pytest.raises(InputError, match="summary rows such as '__no_feature'"):
+        convert(tmp_path / "htseq.csv", tmp_path / "b", no_label=True)

@@ -454,3 +454,11 @@ def test_dask_workers_get_the_storage_options(data, web, tmp_path):
         address = cluster.scheduler_address
         convert(url, tmp_path / "out", storage_options=options, scheduler=address, quiet=True)
     assert_as_from_disk(data, tmp_path / "out")
+
+
+@pytest.mark.parametrize("sign", "/?#")
+def test_a_password_that_needs_escaping_is_refused_and_not_shown(web, tmp_path, sign):
+    url = web.url.replace("://", f"://user:secret{sign}word@")
+    with pytest.raises(InputError, match="Write it as %2F") as caught:
+        convert(f"{url}/data/0.h5ad", tmp_path / "out")
+    assert "secret" not in str(caught.value) and not web.requests

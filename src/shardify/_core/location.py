@@ -86,9 +86,12 @@ class RemoteLocation:
                 "{'key': ..., 'secret': ...}."
             )
         if self.protocols[-1] in HTTP and any(
-            "/" in user for user in _USER_INFO.findall(links[-1])
+            re.search("[/?#]", user) for user in _USER_INFO.findall(links[-1])
         ):
-            raise InputError(f"The password for {self.shown()} has a '/'. Write it as %2F.")
+            raise InputError(
+                f"The password for {self.shown()} has a '/', '?' or '#'. Write it as %2F, %3F "
+                "or %23."
+            )
 
     def _require_packages(self) -> None:
         purpose = f"Reading {self.shown()}"

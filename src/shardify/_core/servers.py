@@ -316,7 +316,9 @@ def _status_of(error: BaseException) -> int | None:
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         # As aiohttp, Hugging Face and gcsfs give it.
         status = getattr(one, "status", None) or getattr(response, "status_code", None)
-        status = status or getattr(one, "code", None)
+        # aiohttp gives the code 400 to a body that was cut short, which is worth another try.
+        if not type(one).__module__.startswith("aiohttp"):
+            status = status or getattr(one, "code", None)
         if isinstance(status, int) and status >= 400:
             return status
     if isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -165,8 +165,11 @@ def test_a_label_that_the_lookup_lacks_is_an_error(tmp_path):
         (pd.DataFrame({"length": 7}, index=GENES).to_csv(), 0),
         (pd.DataFrame({"Ensembl ID": GENES}).to_csv(), 0),
         (pd.DataFrame({"ids": range(5, 45), "what": GENES}).to_csv(index=False, sep=";"), 5),
+        (pd.DataFrame(GENES).to_csv(index=False), 0),
+        (pd.DataFrame({"mine": GENES}).to_csv(index=False), 0),
+        (pd.DataFrame({"token_id": range(40), "ids": range(5, 45), "id": GENES}).to_csv(), 5),
     ],
-    ids=["list", "features", "row names", "row numbers", "numbered"],
+    ids=["list", "features", "row names", "row numbers", "numbered", "0", "header", "two numbers"],
 )
 def test_other_columns_and_gene_tables_are_named_by_options(tmp_path, text, first):
     (tmp_path / "genes.csv").write_text(text)
@@ -341,3 +344,24 @@ def test_other_processes_give_the_same_bytes(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         convert(root, tmp_path / "processes", executor=pool)
     assert tars(tmp_path / "processes") == tars(tmp_path / "threads") != []
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("symbol\n", "G{0}"),
+        ("x\n", "G{0}"),
+        ("", "G{0}"),
+        ("", "{0},G{0}"),
+        ("", "G{0}\tG{0}\tGene Expression"),
+    ],
+)
+def test_a_table_of_symbols_never_shifts_the_genes(tmp_path, header, line):
+    (tmp_path / "genes.csv").write_text(header + "\n".join(map(line.format, range(40))))
+    genes, values = as_lists(MATRIX, range(40))
+    path = write(tmp_path / "cells.parquet", {"ids": genes, "umis": values, "kind": KINDS})
+    shards = convert(
+        path, tmp_path / "out", counts="umis", indices="ids", var=str(tmp_path / "genes.csv")
+    )
+    assert shards.var.index.tolist() == [f"G{i}" for i in range(40)]
+    assert_same(in_input_order(shards)[0], MATRIX)

@@ -39,7 +39,8 @@ _SEPARATORS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2}(\.\d{3})+(?!\d)")
 _NO_VALUE = {"", "NA", "NaN", "nan"}
-_ANNOTATION = re.compile(r"chr|start|end|strand|length|cluster|entrez(id)?|geneid")
+_ANNOTATION = re.compile(r"chr|start|end|strand|(gene)?length|cluster|entrez(gene)?(id)?|geneid")
+_SUMMARY_ROWS = ("__no_feature", "N_noFeature")  # From HTSeq and STAR.
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
 _LIST_COLUMN = re.compile(r"(file|image|img|audio|wav)?(path)?|f(ile)?name|label|class")
@@ -200,6 +201,8 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         # for counts.
         if len(odd := stored[(stored < 0) | (stored != stored.round())]):
             sample[-1] = odd[0]
+    if summary := next((row[0] for row in texts if row and row[0] in _SUMMARY_ROWS), None):
+        raise Unusable(f"has summary rows such as {summary!r}, which are no genes. Remove them.")
     if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
         texts, nonzeros = texts[:-1], nonzeros - int(np.count_nonzero(values[-1]))
     table = pd.DataFrame(texts, columns=layout.header[: layout.text_columns], dtype=object)

@@ -1,6 +1,7 @@
 """The tables beside parquet files of cells: the genes, and scTab's names for integer labels."""
 
 import threading
+from collections.abc import Hashable
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,7 +21,11 @@ from shardify._tables.user_tables import find_column, read_table
 LOOKUPS = "categorical_lookup"
 _GENE_TABLES = ("gene_metadata.parquet", "var.parquet", "genes.parquet")
 _NUMBER_COLUMNS = ("token_id", "gene_token_id")
-_HEADERS = ("ensembl_id", "gene_id", "gene_ids", "gene", "genes", "gene_name", "gene_symbol")
+_HEADERS = (
+    *("ensembl_id", "ensembl", "ensembl_gene_id", "gene_id", "gene_ids", "feature_id", "id"),
+    *("gene", "genes", "gene_name", "gene_names", "gene_symbol", "gene_symbols", "symbol"),
+    *("symbols", "feature", "features", "feature_name", "name", "x"),
+)
 _MAX_GENE_NUMBER = 1 << 27
 _ROW_NAMES = "column 1"
 """What `read_table` calls an index that has no name."""
@@ -55,9 +60,7 @@ class ParquetGenes:
         self.described: dict[tuple[object, ...], Genes] = {}
         table = read_table(as_path(path), expect=(*_HEADERS, *_NUMBER_COLUMNS))
         if 0 in table.columns:
-            # The first row has no usual name. A bare list or a features.tsv has no header at all.
-            first = text_index(table.iloc[0])
-            if len(first) > 1 and not stable_ids(first).any():
+            if _starts_with_header(table):
                 table = read_table(as_path(path), header=True)
             else:
                 table = table.rename(columns={0: _ROW_NAMES, 1: "gene_symbols"}).rename(columns=str)
@@ -65,8 +68,7 @@ class ParquetGenes:
             raise Unusable("lists no genes. Give the table of genes with --var.")
 
         numbers, self.numbering = np.arange(len(table)), "its rows are numbered from 0"
-        named = indices and find_column(table, (*_NUMBER_COLUMNS, indices), path, required=False)
-        if named and (named in _NUMBER_COLUMNS or text_index(table[named]).str.isdecimal().all()):
+        if indices and (named := _number_column(table, indices, path)):
             numbers, self.numbering = _gene_numbers(table.pop(named)), f"numbers from {named!r}"
         self.columns = np.full(numbers.max() + 2, -1, np.int32)
         self.columns[numbers] = np.arange(len(numbers))
@@ -77,12 +79,35 @@ def load_genes(path: str, indices: str | None) -> ParquetGenes:
     """The gene table at `path`, which is read again only if it has changed."""
     with reading(path), _loading:
         stat = as_path(path).stat()
-        return _load_genes(path, indices, stat.st_size, stat.st_mtime_ns)
+        return _load_genes(path, indices, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @lru_cache(maxsize=4)
 def _load_genes(path: str, indices: str | None, *_version: int) -> ParquetGenes:
     return ParquetGenes(path, indices)
+
+
+def _starts_with_header(table: pd.DataFrame) -> bool:
+    """Whether a first row that has no usual column name is a header all the same.
+
+    A bare list or a features.tsv has none. A wrong answer would shift every gene by one.
+    """
+    first = text_index(table.iloc[0]).tolist()
+    if stable_ids(first).any():
+        return False
+    if len(first) > 1:
+        return first[0] not in ("0", "1", first[1]) and "Gene Expression" not in first
+    rest = text_index(table.iloc[1:, 0])
+    is_pandas_default = first[0] == "0" and not rest.str.isdecimal().all()
+    return is_pandas_default or bool(len(rest) and (stable_ids(rest) != "").all())
+
+
+def _number_column(table: pd.DataFrame, indices: str, path: str) -> Hashable | None:
+    """The column of gene numbers: the one named like the cells' own column, or else a usual one."""
+    named = find_column(table, (indices,), path, required=False)
+    if named and text_index(table[named]).str.isdecimal().all():
+        return named
+    return find_column(table, _NUMBER_COLUMNS, path, required=False)
 
 
 def _gene_numbers(column: pd.Series) -> np.ndarray:
