@@ -1,6 +1,6 @@
-"""What the loader uses of `multiprocessing` beyond its documentation.
+"""What the loader uses of `multiprocessing` and torch beyond their documentation.
 
-If a new Python fails one of these, the test's name gives the file to change.
+If a new Python or torch fails one of these, the test's name gives the file to change.
 """
 
 import multiprocessing
@@ -46,3 +46,10 @@ def test_worker_sync_py_finalize_runs_when_its_own_forked_process_exits(tmp_path
     process.join()
     parents.cancel()
     assert [path.name for path in tmp_path.iterdir()] == ["child"]
+
+
+def test_workers_py_torch_can_stop_a_loaders_workers_at_once():
+    """Without this method, workers may outlive an iteration until a garbage collection."""
+    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+    assert callable(_MultiProcessingDataLoaderIter._shutdown_workers)

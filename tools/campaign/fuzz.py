@@ -19,10 +19,10 @@ from campaign.trials import REFUSED, RIGHT, Result, Settings, WrongSamples, run_
 from shardify import open_shards
 
 _FUZZERS = {
-    "expressions": ("tables/test_expressions.py", "any_text_gives_rows_or_an_input_error", "rows"),
-    "hierarchies": ("resolve/test_obo.py", "a_mangled_file_is_read_or_refused", "read"),
-    "annotations": ("resolve/genes/test_annotations.py", "a_damaged_file_is_read", "damaged"),
-    "tables": ("tables/test_tables.py", "damaged_tables_give_a_table", "mutations"),
+    "expressions": ("tables/test_parsers.py", "any_text_gives_rows_or_an_input_error", "rows"),
+    "hierarchies": ("tables/test_parsers.py", "a_mangled_hierarchy_is_read", "read_hierarchy"),
+    "annotations": ("tables/test_parsers.py", "a_damaged_gene_file_is_read", "damaged"),
+    "tables": ("tables/test_parsers.py", "damaged_tables_give_a_table", "mutations"),
     "list files": ("sources/records/test_files.py", "a_damaged_list_gives_listed", "mutations"),
     "npz files": ("sources/records/test_npz.py", "a_damaged_file_gives_its_own_rows", "mutations"),
     "input tars": ("sources/records/test_tars.py", "random_damage_never_loses", "mutations"),

@@ -69,7 +69,10 @@ def batches_from_workers(
             raise explained from error
         raise
     finally:
-        # torch stops the workers and closes their queues when the last reference is dropped.
+        # torch stops the workers when the iterator's last reference is dropped, but a reference
+        # cycle can delay that until the next garbage collection. Its private method does it now.
+        # If a later torch lacks the method, dropping the reference is the fallback.
+        getattr(batches, "_shutdown_workers", lambda: None)()
         _iterators.discard(batches)
         del batches
         for thread in queue_threads:
