@@ -76,6 +76,7 @@ def released(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_released_pickle_behaves_as_it_did(name, monkeypatch):
     monkeypatch.chdir(FROZEN)
     expected = json.loads((FROZEN / "pickles" / "expected.json").read_text())[name]

@@ -82,6 +82,7 @@ def test_quiet_prints_nothing(folder):
 
 @pytest.mark.parametrize("command", [[], ["plan"]])
 @pytest.mark.parametrize("columns", [["donor_id", "leiden"], []])
+@pytest.mark.slow
 def test_with_no_obvious_label_the_command_to_paste_works(folder, command, columns):
     adata = make_adata()
     adata.obs = adata.obs.rename(columns={"cell_type": "leiden"})[columns]
@@ -159,6 +160,7 @@ def bad_inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("line", MISTAKES, ids=lambda line: line[:50])
+@pytest.mark.slow
 def test_a_mistake_gets_a_message_and_leaves_nothing(bad_inputs, monkeypatch, line):
     monkeypatch.chdir(bad_inputs)
     before = set(bad_inputs.iterdir())

@@ -32,6 +32,7 @@ def dense(entry):
 
 @both
 @pytest.mark.parametrize("genes", [None, np.sort(SHUFFLED), SHUFFLED, [299]])
+@pytest.mark.slow
 def test_values_are_unchanged_and_genes_come_in_the_order_asked(kind, genes):
     x = random_counts(1)
     x[2, SHUFFLED[:3]] = np.nan, -2.5, 0.25
@@ -77,6 +78,7 @@ def test_category_codes_are_not_taken_for_depths():
 
 @both
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.slow
 def test_other_types_round_as_torch_does(kind, dtype):
     x = random_counts(4)
     full, got = (

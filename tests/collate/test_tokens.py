@@ -32,6 +32,7 @@ def bin_range(values, among, bins):
 
 @pytest.mark.parametrize("k", [1, 40, 400])
 @pytest.mark.parametrize("values", ["counts", "huge", "fractions", "signed"])
+@pytest.mark.slow
 def test_top_genes_are_those_of_a_stable_argsort(k, values):
     x = random_counts(k)
     if values == "huge":
@@ -69,6 +70,7 @@ def test_counts_of_any_depth_are_ranked_up_to_and_past_what_shares_a_word_with_a
             np.testing.assert_array_equal(real(batch, "x", i), cell[top])
 
 
+@pytest.mark.slow
 def test_only_loaded_genes_are_tokens_and_a_token_is_the_column_that_dense_gives():
     x, genes = random_counts(1), RNG.permutation(300)[:90]
     is_gene = np.arange(300) % 4 > 0
@@ -78,6 +80,7 @@ def test_only_loaded_genes_are_tokens_and_a_token_is_the_column_that_dense_gives
         np.testing.assert_array_equal(genes[real(batch, "genes", i)], ranked(cell))
 
 
+@pytest.mark.slow
 def test_genome_order_puts_unplaced_genes_last_and_gives_position_bins():
     x, order = random_counts(2), RNG.permutation(300) * 50
     order[::9] = -1
@@ -93,6 +96,7 @@ def test_genome_order_puts_unplaced_genes_last_and_gives_position_bins():
 
 
 @pytest.mark.parametrize(("zeros", "fill"), [(5, False), (5, True), (0, True), (400, False)])
+@pytest.mark.slow
 def test_zero_count_genes_are_distinct_and_were_measured(zeros, fill):
     measured, panels = RNG.random((3, 300)) < [[1], [0.6], [0.1]], np.arange(24) % 3
     x = random_counts(3) * measured[panels]
@@ -116,6 +120,7 @@ def test_zero_count_genes_are_distinct_and_were_measured(zeros, fill):
         ({"k": 6, "zeros": 5}, [1] * 6 + [5 / 6] * 6),
     ],
 )
+@pytest.mark.slow
 def test_random_choices_are_uniform(options, shares):
     x = np.tile(np.float32([9, 2, 2, 2, 2, 1] + [0] * 6), (4000, 1))
     genes = run(Tokens(**options), x)["genes"]
@@ -180,6 +185,7 @@ def test_scdataloader_bins_the_genes_that_it_kept():
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("spread", [3, 1e-7])
+@pytest.mark.slow
 def test_geneformer_preset(stored, spread):
     x, medians = random_counts(7), 1.1 + RNG.random(300) * spread
     medians[5] = np.nan

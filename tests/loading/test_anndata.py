@@ -75,6 +75,7 @@ def test_cells_come_in_order_on_the_models_genes_and_codes(model, new):
     ],
     ids=lambda arguments: type(arguments["collate"]).__name__,
 )
+@pytest.mark.slow
 def test_batches_equal_those_of_converting_with_like(model, new, tmp_path, arguments):
     shards = convert(new, tmp_path, like=model, layer="spliced", obsm="X_pca", quiet=True)
     expected = epoch_of(wds_loader(shards, shuffle=False, **SMALL, **arguments))
@@ -86,6 +87,7 @@ FORMS = {"csr": sp.csr_matrix, "csc": sp.csc_matrix, "array": sp.csr_array, "den
 
 @pytest.mark.parametrize("place", ["memory", "view", "backed", "backed view"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_any_matrix_serves_and_is_left_as_it_was(model, new, tmp_path, form, place):
     rows = np.arange(3, 40, 2) if "view" in place else slice(None)
     expected = aligned(new, model).fillna(0).iloc[rows]

@@ -42,6 +42,7 @@ COLUMNS = {
 
 
 @pytest.mark.parametrize("source", ["shards", "adata"])
+@pytest.mark.slow
 def test_obs_columns_come_as_numbers_or_as_codes(tmp_path, source):
     adata = make_adata((4,))
     for name, (values, _, _) in COLUMNS.items():
@@ -55,6 +56,7 @@ def test_obs_columns_come_as_numbers_or_as_codes(tmp_path, source):
 
 
 @pytest.mark.parametrize("encoding", ["plain", "packed"])
+@pytest.mark.slow
 def test_a_real_file_comes_back_as_anndata_reads_it(shared_data, tmp_path, encoding):
     path = shared_data / "h5ad" / "mouse_cellxgene.h5ad"
     adata, shards = ad.read_h5ad(path), convert(path, tmp_path, encoding=encoding, quiet=True)
@@ -105,6 +107,7 @@ def test_numpy_output_has_arrays_and_scipy_matrices(layered):
 
 
 @pytest.mark.parametrize("collate", [Dense(dtype="bfloat16"), Sparse(dtype="float16")], ids=repr)
+@pytest.mark.slow
 def test_types_that_numpy_or_scipy_lack_come_only_as_tensors(layered, collate):
     (batch,) = wds_loader(layered[0], collate=collate)
     assert batch["x"].dtype == getattr(torch, collate.dtype)
@@ -164,6 +167,7 @@ def test_embeddings_line_up_with_the_genes_being_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("batch", [None, "donor_id"])
+@pytest.mark.slow
 def test_variable_genes_are_scanpys_on_the_training_split_computed_or_stored(
     tmp_path, caplog, batch
 ):

@@ -36,6 +36,7 @@ def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
     assert large < small + 400_000
 
 
+@pytest.mark.slow
 def test_open_files_are_capped_with_500_classes(tmp_path):
     shards = convert(make_adata((2,) * 500, genes=4), tmp_path, encoding="packed", quiet=True)
     assert len(shards.urls()) == 500
@@ -63,6 +64,7 @@ KEEPERS = {
 
 
 @pytest.mark.parametrize("what", KEEPERS)
+@pytest.mark.slow
 def test_nothing_that_the_caller_holds_is_overwritten(wide, what):
     arguments, keep, read = KEEPERS[what]
     loader, held = wds_loader(wide[0], batch_size=20, shuffle_buffer=60, **arguments), []

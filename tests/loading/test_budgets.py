@@ -74,6 +74,7 @@ def shards(tmp_path_factory):
 
 @pytest.mark.parametrize("shuffle", [True, False, "stored"])
 @pytest.mark.parametrize("as_mask", [False, True])
+@pytest.mark.slow
 def test_where_keeps_the_splits_rows_that_pandas_does(shards, monkeypatch, as_mask, shuffle):
     monkeypatch.setattr(selection, "_ROWS_AT_ONCE", 50)
     obs = shards.obs

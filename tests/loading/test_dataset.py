@@ -64,6 +64,7 @@ LAYOUTS = [(0, False), (1, False), *WITH_THREE_WORKERS]
 
 
 @pytest.mark.parametrize(("workers", "persistent"), LAYOUTS)
+@pytest.mark.slow
 def test_each_iteration_is_the_next_epoch(shards, epochs, workers, persistent):
     loader = make(shards)
     batches = under(loader.dataset, workers, persistent)
@@ -77,6 +78,7 @@ def test_each_iteration_is_the_next_epoch(shards, epochs, workers, persistent):
 
 
 @pytest.mark.parametrize(("workers", "persistent"), LAYOUTS)
+@pytest.mark.slow
 def test_set_epoch_and_loaded_states_reach_the_workers(shards, epochs, workers, persistent):
     loader = make(shards)
     batches = under(loader.dataset, workers, persistent)
@@ -152,6 +154,7 @@ def test_a_copy_counts_its_own_epochs(shards, epochs):
     assert [seen(under(each, 1)) for each in (dataset, duplicate)] == [epochs[1]] * 2
 
 
+@pytest.mark.slow
 def test_the_workers_leave_no_file_behind(shards, tmp_path, monkeypatch):
     seen(under(make(shards).dataset, 1))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -201,6 +204,7 @@ def test_a_repeated_dataset_runs_through_the_epochs(shards, epochs):
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), *WITH_THREE_WORKERS])
+@pytest.mark.slow
 def test_stateful_data_loader_resumes_from_any_step(shards, epochs, workers, persistent):
     def stateful():
         return under(make(shards).dataset, workers, persistent, StatefulDataLoader)

@@ -40,6 +40,7 @@ def rest_after(loader, shards):
 
 
 @WORKERS
+@pytest.mark.slow
 def test_break(shards, unbroken, num_workers):
     loader = wds_loader(shards, num_workers=num_workers, **ARGUMENTS)
     with leaving_nothing():
@@ -51,6 +52,7 @@ def test_break(shards, unbroken, num_workers):
 
 
 @WORKERS
+@pytest.mark.slow
 def test_an_error_in_the_loop_whose_traceback_is_kept(shards, unbroken, num_workers):
     loader = wds_loader(shards, num_workers=num_workers, **ARGUMENTS)
     with leaving_nothing(), pytest.raises(ZeroDivisionError):
@@ -60,6 +62,7 @@ def test_an_error_in_the_loop_whose_traceback_is_kept(shards, unbroken, num_work
 
 
 @WORKERS
+@pytest.mark.slow
 def test_an_error_in_a_transform_comes_at_its_own_batch(shards, unbroken, num_workers):
     def transform(batch):
         if batch["index"].tolist() == unbroken[9]["index"]:
@@ -73,6 +76,7 @@ def test_an_error_in_a_transform_comes_at_its_own_batch(shards, unbroken, num_wo
     assert rest_after(loader, shards) == unbroken[9:]
 
 
+@pytest.mark.slow
 def test_a_transform_that_raises_stop_iteration_does_not_end_the_epoch_quietly(shards):
     with leaving_nothing(), pytest.raises(RuntimeError, match="StopIteration"):
         list(wds_loader(shards, transform=lambda batch: next(iter(()))))

@@ -66,6 +66,7 @@ def scanpy_genes(adata, n, batch=None):
 
 @pytest.mark.parametrize("batch", [None, "cell_type"])
 @pytest.mark.parametrize("form", ["expression", "series", "array", "list"])
+@pytest.mark.slow
 def test_both_loaders_get_the_genes_that_scanpy_finds_in_those_cells(
     adata, shards, train, form, batch
 ):

@@ -43,6 +43,7 @@ def listed(value):
         ({"transform": lambda batch: batch}, False),
     ],
 )
+@pytest.mark.slow
 def test_grouping_changes_no_batch(shards, arguments, grouped):
     def epoch(**more):
         # The first window has more samples than one group takes, and the second has fewer.

@@ -89,6 +89,7 @@ def case_of(atlases, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_batches_hold_the_inputs_cells_at_exact_ratios(atlases, seed):
     case = case_of(atlases, seed)
     matrix, totals = case.atlas.adata.X.toarray(), 0
@@ -104,6 +105,7 @@ def test_batches_hold_the_inputs_cells_at_exact_ratios(atlases, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_ranks_take_equal_steps_and_cover_each_class_evenly(atlases, seed):
     case = case_of(atlases, 100 + seed)
     loaders, times = case.loaders(), 0
@@ -139,6 +141,7 @@ def test_more_ranks_than_samples_are_refused_when_the_loader_is_built(atlases):
 
 
 @pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.slow
 def test_batches_do_not_depend_on_how_they_are_made(atlases, seed):
     case = case_of(atlases, 200 + seed)
     arguments = case.arguments | {"rank": case.world_size - 1, "world_size": case.world_size}
@@ -154,6 +157,7 @@ def test_batches_do_not_depend_on_how_they_are_made(atlases, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.slow
 def test_a_state_from_any_step_goes_on_with_the_very_next_batch(atlases, seed):
     case = case_of(atlases, 300 + seed)
     arguments = case.arguments | {"rank": seed % case.world_size, "world_size": case.world_size}
@@ -173,6 +177,7 @@ def test_a_state_from_any_step_goes_on_with_the_very_next_batch(atlases, seed):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_way_of_choosing_samples_resumes(atlases, arguments):
     assert_resumes_from_every_step(lambda: wds_loader(atlases[0].plain, batch_size=16, **arguments))
 
@@ -210,6 +215,7 @@ def test_resuming_reads_only_what_is_left(atlases):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_state_and_a_running_loader_survive_an_append(tmp_path, arguments):
     arguments = arguments | {"batch_size": 4, "shuffle_buffer": 8}
     convert(make_adata(), tmp_path, quiet=True)

@@ -53,6 +53,7 @@ def cgroup(tmp_path, monkeypatch):
     return limit
 
 
+@pytest.mark.slow
 def test_a_large_dense_batch_warns_with_its_size_and_the_remedy(wide):
     with pytest.warns(ShardifyWarning, match=r"takes 280 MB.* 3 in flight .* 840 MB.*genes="):
         wds_loader(wide, batch_size=700)

@@ -50,6 +50,7 @@ def numbered(count, rng, closed, fails=None):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.slow
 def test_results_come_in_order_until_the_end_a_failure_or_a_close(threads):
     before = threading.active_count()
     for seed in range(80):
@@ -106,6 +107,7 @@ def test_closing_interrupts_a_task_that_would_wait_for_ever():
     assert freed.is_set()
 
 
+@pytest.mark.slow
 def test_an_iterator_can_be_collected_on_one_of_its_own_threads():
     dropped, closed = threading.Event(), threading.Event()
 

@@ -30,6 +30,7 @@ def splits_of(obs, by):
 
 
 @pytest.mark.parametrize("groups", [3, 4, 10, 20, 60, 700])
+@pytest.mark.slow
 def test_a_group_stays_in_one_split_and_every_split_gets_one(convert, groups):
     obs = convert(donors(groups, groups), split_by="donor", val=0.1, test=0.2).obs
     assert splits_of(obs, "donor").max() == 1
@@ -37,6 +38,7 @@ def test_a_group_stays_in_one_split_and_every_split_gets_one(convert, groups):
 
 
 @pytest.mark.parametrize("groups", [60, 700, 4000])
+@pytest.mark.slow
 def test_with_many_groups_every_class_is_near_its_fractions(convert, groups):
     obs = convert(donors(1, groups), split_by="donor", val=0.1, test=0.2).obs
     shares = pd.crosstab(obs["cell_type"].to_numpy(), obs["_split"].array, normalize="index")

@@ -164,6 +164,7 @@ def test_a_file_or_column_that_does_not_fit_is_an_error(schema_of, table):
         schema_of({"types": ["B"]}, hierarchy=table)
 
 
+@pytest.mark.slow
 def test_added_terms_are_coded_in_the_hierarchy_that_has_them(schema_of, table):
     columns = {"type": ["CD4", "B"], "ids": [CD4, B]}
     found = schema_of(

@@ -26,6 +26,7 @@ THREE = samples(depth=[1, 2, 3])
     ],
 )
 @pytest.mark.parametrize("label", [(), "kind"])
+@pytest.mark.slow
 def test_a_table_joins_on_the_name_however_it_was_saved(convert, saved, text, encoding, label):
     assert class_names(convert(THREE, labels=saved(text, encoding), label=label)) == [
         "01",

@@ -67,6 +67,7 @@ def test_two_tables_join_on_one_column():
         ([2**60, 2**60 + 1], [str(2**60), str(2**60 + 1)]),
     ],
 )
+@pytest.mark.slow
 def test_keys_meet_across_spaces_and_types(keys, table_keys):
     table = pd.DataFrame({"donor": table_keys, "sex": ["f", "m"]})[::-1]
     assert values(convert(cells(donor=keys), obs_table={"donor": table}), "sex") == ["f", "m"]
@@ -144,6 +145,7 @@ def test_an_alias_overwrites_no_column():
     assert values(shards, "old") + values(shards, "new") == ["x", "y"]
 
 
+@pytest.mark.slow
 def test_an_append_inherits_the_table_even_when_it_has_gone(tmp_path):
     options = {"obs_table": {"sample": written(SAMPLES)}, "obs_alias": "orig=sample"}
     convert(cells(orig=["s1"]), label="drug", **options)

@@ -50,6 +50,7 @@ def test_a_whole_set_passes_and_is_left_as_it_was(out):
     ],
     ids=["first byte", "last byte", "longer", "deleted"],
 )
+@pytest.mark.slow
 def test_each_file_is_named_when_it_alone_is_damaged(out, damage):
     files = files_of(out)
     tars = [name for name in files if name.endswith(".tar")]

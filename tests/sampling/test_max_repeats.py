@@ -42,6 +42,7 @@ def capped_cases(seed, count):
         yield case, limit, exact_draws(case.weights, caps, size)
 
 
+@pytest.mark.slow
 def test_every_epoch_keeps_the_cap_the_quotas_and_even_coverage():
     for case, limit, draws in capped_cases(1, 150):
         batch, times = case.sampling.batch_size, np.zeros(len(case.labels), np.int64)
@@ -75,6 +76,7 @@ def test_rounding_favours_no_class_whether_or_not_the_cap_binds():
     ],
     ids=lambda ratios: type(ratios).__name__,
 )
+@pytest.mark.slow
 def test_equal_classes_are_drawn_equally_often_in_short_epochs(ratios):
     labels = np.arange(140) % 7
     sampler = BalancedBatchSampler(labels, batch_size=8, epoch_size=10, ratios=ratios)

@@ -29,6 +29,7 @@ def as_lists(steps):
     return [[batch.tolist() for batch in step] for step in steps]
 
 
+@pytest.mark.slow
 def test_every_batch_before_the_closing_steps_has_the_floor_or_ceiling_of_each_quota():
     for case in shareable_cases(1, 150):
         size = case.sampling.batch_size
@@ -52,12 +53,14 @@ def test_an_epoch_is_within_two_samples_of_each_share_and_exact_where_shares_are
         assert not error[case.shares == 0].any()
 
 
+@pytest.mark.slow
 def test_a_share_far_below_one_sample_an_epoch_is_drawn_at_its_rate():
     plan = plan_of([50, 1], ratios={"0": 999, "1": 1}, epoch_size=50, batch_size=16)
     drawn = sum((np.concatenate(batches_of(plan, epoch)) == 50).sum() for epoch in range(2000))
     assert abs(drawn - 100) < 35
 
 
+@pytest.mark.slow
 def test_samples_of_a_class_are_drawn_equally_often_at_every_epochs_end():
     rng = np.random.default_rng(3)
     for case in shareable_cases(3, 70):
@@ -79,6 +82,7 @@ def test_a_natural_epoch_is_each_sample_exactly_once():
         assert np.array_equal(np.sort(drawn), np.flatnonzero(case.labels >= 0))
 
 
+@pytest.mark.slow
 def test_a_batch_repeats_a_sample_only_when_its_class_is_smaller_than_its_quota():
     for case in shareable_cases(5, 150):
         small = case.counts < case.sampling.batch_size * case.shares
@@ -88,6 +92,7 @@ def test_a_batch_repeats_a_sample_only_when_its_class_is_smaller_than_its_quota(
                 assert small[case.labels[positions[times > 1]]].all()
 
 
+@pytest.mark.slow
 def test_ranks_take_equal_steps_and_together_draw_the_epoch_without_padding():
     for case in random_cases(6, 150):
         size, batch, ranks = case.sampling.epoch_size, case.sampling.batch_size, case.world_size
@@ -166,6 +171,7 @@ def test_resuming_at_any_step_gives_the_rest_of_the_unbroken_epoch():
             assert again == seeds[len(seeds) - len(again) :].tolist()
 
 
+@pytest.mark.slow
 def test_on_other_world_sizes_the_rest_is_drawn_once_and_any_loss_is_counted():
     rng, outcomes = np.random.default_rng(9), Counter()
     for case in shareable_cases(9, 120):
@@ -188,6 +194,7 @@ def test_on_other_world_sizes_the_rest_is_drawn_once_and_any_loss_is_counted():
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.slow
 def test_a_resize_near_the_end_loses_samples_only_if_there_are_fewer_than_ranks(shuffle):
     rng = np.random.default_rng(11)
     for _ in range(60):

@@ -143,6 +143,7 @@ def test_max_repeats_gives_what_a_small_class_cannot_take_to_the_others():
         draws(counts, ratios=ratios, epoch_size=4000)
 
 
+@pytest.mark.slow
 def test_no_rounding_takes_a_sample_past_max_repeats():
     for repeats, case in enumerate(random_cases(1, 120)):
         limit = repeats % 4 + 1

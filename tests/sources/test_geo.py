@@ -109,6 +109,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_each_layout_of_an_mtx_gives_its_cells_and_states_its_orientation(tmp_path, caplog, layout):
     with caplog.at_level(logging.INFO, "shardify"):
         data = converted(write(tmp_path / "in", LAYOUTS[layout]), tmp_path)
@@ -188,6 +189,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.slow
 def test_a_table_gives_its_cells_however_it_was_saved(tmp_path, name):
     assert_counts(converted(write(tmp_path / "in", {name: TEXTS[name]}), tmp_path))
 
@@ -255,6 +257,7 @@ def test_new_layouts_beside_released_ones_are_passed_over_unless_asked_for(tmp_p
 
 
 @pytest.mark.parametrize("name", ["GSE1_RAW.tar", "study.tar.gz", "study.zip"])
+@pytest.mark.slow
 def test_an_archive_gives_its_members_under_their_names(tmp_path, name):
     files = triple("GSM1_{}") | triple("../../GSM2_{}", COUNTS + 1)
     files |= triple(f"{tmp_path}/GSM3_{{}}", COUNTS + 2)

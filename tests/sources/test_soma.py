@@ -224,6 +224,7 @@ def test_filters_job_arrays_and_appending(census, tmp_path):
 
 
 @pytest.mark.parametrize(("counts", "scale"), [("ADT", 1), ("ADT/data", 0.25), ("ATAC", 2)])
+@pytest.mark.slow
 def test_counts_names_a_measurement(census, tmp_path, counts, scale):
     cells = converted(census / "census_data/mouse", tmp_path / "out", counts=counts)
     assert np.array_equal(dense(cells.X), COUNTS * scale)

@@ -184,6 +184,7 @@ def test_each_format_gives_the_shards_that_it_gives_from_disk(kind, data, publis
 
 @pytest.mark.parametrize("status", [403, 404])
 @pytest.mark.parametrize("name", ["a.h5ad", "a.parquet", "mtx/matrix.mtx.gz"])
+@pytest.mark.slow
 def test_a_file_needs_no_index_page(name, status, data, tmp_path):
     _write_input(name.partition("/")[0], data)
     with Proxy(from_folder(data)) as web:
@@ -192,6 +193,7 @@ def test_a_file_needs_no_index_page(name, status, data, tmp_path):
     assert_as_from_disk(data / name, tmp_path / "out", no_label=True)
 
 
+@pytest.mark.slow
 def test_any_other_file_system_of_fsspec_works(data, tmp_path):
     write_three(data)
     memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}/data"
@@ -284,6 +286,7 @@ def test_a_wrong_url_gets_the_cause_and_writes_nothing(data, publish, tmp_path):
         assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_inspect_tells_inputs_from_a_shard_set(data, publish):
     save(data / "sample/b.h5ad", cells())
     cells().write_h5ad(data / "a.h5ad")
@@ -295,6 +298,7 @@ def test_inspect_tells_inputs_from_a_shard_set(data, publish):
         assert ("estimate" in json.loads(ran.out)) == is_input
 
 
+@pytest.mark.slow
 def test_an_append_takes_only_the_new_files(data, publish, tmp_path):
     cells(0).write_h5ad(data / "part 0.h5ad")
     convert(data / "part 0.h5ad", tmp_path / "out", quiet=True)
@@ -306,6 +310,7 @@ def test_an_append_takes_only_the_new_files(data, publish, tmp_path):
         convert(f"{url}/part 2.h5ad", tmp_path / "out", append=True, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_job_array_reads_the_url_and_notices_a_change(data, publish, tmp_path):
     write_three(data)
     url, out = publish(), tmp_path / "out"
@@ -350,6 +355,7 @@ def test_a_dropped_connection_to_s3_is_retried(data, s3_port, tmp_path):
     assert_as_from_disk(data, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_ranges_sends_each_file_once(data, web, tmp_path):
     write_large(data)
     web.misbehave = lambda request: "ignore range"
@@ -421,6 +427,7 @@ def _credentials(way, web):
 
 
 @pytest.mark.parametrize("way", ["query", "password", "header"])
+@pytest.mark.slow
 def test_a_token_is_sent_and_is_never_saved_or_shown(way, data, web, tmp_path, caplog):
     write_three(data)
     url, options, has_token = _credentials(way, web)

@@ -40,6 +40,7 @@ def forge(folder, path, value):
         None,
     ],
 )
+@pytest.mark.slow
 def test_a_manifest_cannot_point_outside_its_folder_or_name_a_command(copy, where, url):
     forge(copy, (*where, "url"), url)
     with pytest.raises(DamageError, match=r"manifest\.json is not a valid manifest"):

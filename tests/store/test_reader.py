@@ -76,6 +76,7 @@ def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("prefix", ["", "file://"])
+@pytest.mark.slow
 def test_a_loaders_last_reads_may_outlast_the_start_of_its_last_task(tmp_path, prefix, monkeypatch):
     convert(make_adata((200, 60, 20)), tmp_path, shard_size="100KB", quiet=True)
     arguments = {"batch_size": 4, "shuffle_buffer": 16}

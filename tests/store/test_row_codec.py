@@ -47,6 +47,7 @@ def with_one_changed(bits, which, number):
 
 
 @pytest.mark.parametrize("bits", USUAL)
+@pytest.mark.slow
 def test_a_gap_survives_on_both_sides_of_every_limit_and_at_every_place(bits):
     escape = (256 >> bits) - 4
     limits = [escape, 256, 512, 1024, 1024 + escape, 2048, 65536, MAX_WIDTH - 20_000]
@@ -56,6 +57,7 @@ def test_a_gap_survives_on_both_sides_of_every_limit_and_at_every_place(bits):
 
 
 @pytest.mark.parametrize("bits", USUAL)
+@pytest.mark.slow
 def test_a_count_survives_on_both_sides_of_every_limit_and_at_every_place(bits):
     limits = [2**bits + 1, 256, 512, 65536, 2**24, 2**32 - 2]
     for count in {limit + step for limit in limits for step in (-1, 0, 1)}:

@@ -60,12 +60,14 @@ CHOICES = [
 
 @pytest.mark.parametrize(("text", "expected"), CHOICES)
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_rows_are_chosen(shards, text, expected):
     assert rows(shards, text) == expected
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("text", "expected"), CHOICES)
+@pytest.mark.slow
 def test_a_conversion_keeps_as_many_and_leaves_the_inputs_obs_alone(text, expected):
     obs = OBS.copy()
     found = preview(Rows(obs), no_label=True, where=text)

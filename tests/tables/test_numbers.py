@@ -41,6 +41,7 @@ def joined(tmp_path):
         (";", ["1,2,3", "1,2"], ["1,2,3", "1,2"]),
     ],
 )
+@pytest.mark.slow
 def test_a_column_with_one_reading_gets_it(joined, separator, written, expected):
     with warnings.catch_warnings(action="error", category=ShardifyWarning):
         found = joined(separator, written)["x0"]
@@ -89,6 +90,7 @@ def positions(tmp_path, start, end):
         ("1.200.345,00", "1,300,000.00"),
     ],
 )
+@pytest.mark.slow
 def test_a_position_with_all_its_digits_is_a_number(tmp_path, start, end):
     assert positions(tmp_path, start, end) == [1200345, 1300000]
 

@@ -189,6 +189,7 @@ def damaged(data, rng):
 
 @pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 @pytest.mark.parametrize("form", [*ANNOTATIONS, "JSON"])
+@pytest.mark.slow
 def test_a_damaged_gene_file_is_read_soundly_or_refused_by_name(tmp_path, form):
     rng, path = random.Random(form), str(tmp_path / "genes")
     text = ANNOTATIONS.get(form, f'{{"{A}": 0, "{B}": 1}}')

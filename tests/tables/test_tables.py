@@ -30,6 +30,7 @@ def rows_of(obs):
 
 
 @pytest.mark.parametrize("way", SAVED)
+@pytest.mark.slow
 def test_a_table_is_the_same_however_it_was_saved(joined, way):
     obs = joined(SAVED[way])
     assert [name.lower() for name in obs] == ["label"]

@@ -25,6 +25,7 @@ def python(*words):
     return subprocess.run(command, cwd=ROOT / "tools", capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_campaign_finds_no_wrong_sample_and_no_other_failure():
     ran = python("faults.py", "--scale", "0.02")
     assert ran.returncode == 0, ran.stderr

@@ -28,6 +28,7 @@ def pair(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("encodings", [("plain", "packed"), ("packed", "plain")])
+@pytest.mark.slow
 def test_an_append_adds_and_changes_nothing_that_was_there(pair, encodings):
     first = convert("old.h5ad", "out", val=0.2, split_by="donor_id", encoding=encodings[0])
     obs, var, files = first.obs, first.var, files_of("out")
@@ -130,6 +131,7 @@ def test_there_must_be_a_set_of_the_same_kind_of_values(pair):
 
 
 @pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.slow
 def test_like_converts_to_the_same_genes_and_classes(pair, saved):
     old, new = pair
     model = convert("old.h5ad", "model")

@@ -97,6 +97,7 @@ def test_the_stored_part_of_a_missing_file_serves_until_more_is_needed(flag, dig
 
 @each_flag
 @with_and_without_digests
+@pytest.mark.slow
 def test_an_unchanged_file_is_read_again(flag, digests):
     options = convert_with(flag, digests=digests)
     convert(unknown(), "reference", append=True, **options)
@@ -137,6 +138,7 @@ def test_positions_that_contradict_the_stored_ones_are_reported():
 
 @each_flag
 @pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
+@pytest.mark.slow
 def test_a_lost_file_can_be_turned_off_and_none_is_needed_to_add_no_gene_or_class(flag):
     (name,) = convert_with(flag)
     Path("file.csv").unlink()

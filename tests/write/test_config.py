@@ -39,6 +39,7 @@ def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.slow
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "c.toml").write_text(CONFIG, encoding, newline=newline)
     convert(make_adata((20,), donors=1), tmp_path / "out", config=path, quiet=True)

@@ -123,6 +123,7 @@ def test_the_jobs_of_an_array_run_at_once_and_from_any_folder(atlas, tmp_path, m
 
 
 @pytest.mark.parametrize("changed", [None, "a.h5ad", "renames.csv"])
+@pytest.mark.slow
 def test_tasks_find_the_plans_files_and_notice_a_change(tmp_path, monkeypatch, changed):
     monkeypatch.chdir(tmp_path)
     write_adata("a.h5ad")

@@ -33,6 +33,7 @@ def test_a_file_of_the_users_among_the_tars_stops_an_overwrite(converted):
         convert(b, out, overwrite=True, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_shard_set_is_replaced_only_when_asked_and_then_wholly(converted, tmp_path):
     _, b, out = converted
     with pytest.raises(InputError, match="--overwrite"):
@@ -43,6 +44,7 @@ def test_a_shard_set_is_replaced_only_when_asked_and_then_wholly(converted, tmp_
     assert sorted(path.name for path in out.iterdir()) == ["manifest.json", "meta", "train"]
 
 
+@pytest.mark.slow
 def test_overwriting_with_the_same_content_repairs_damage(converted):
     a, _, out = converted
     before = files_of(out)
@@ -71,6 +73,7 @@ def test_an_unfinished_overwrite_never_lets_a_later_run_replace_the_set(converte
     assert len(open_shards(out)) == 58
 
 
+@pytest.mark.slow
 def test_a_second_run_on_the_folder_is_refused_and_the_first_ends_well(converted, serial_executor):
     a, b, out = converted
 
@@ -84,6 +87,7 @@ def test_a_second_run_on_the_folder_is_refused_and_the_first_ends_well(converted
     assert run_cli("verify", out).status == 0
 
 
+@pytest.mark.slow
 def test_a_task_that_outlives_its_job_writes_nothing(converted, serial_executor):
     a, b, out = converted
     with pytest.raises(KeyboardInterrupt):

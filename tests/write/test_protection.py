@@ -45,6 +45,7 @@ def assert_refused(cause, *words):
 @pytest.mark.parametrize(
     "given", ["sets/out", "link", "link/train", "TAR", "sets/out/*/*.tar", "sets", "farm", "@list"]
 )
+@pytest.mark.slow
 def test_a_shard_set_is_not_an_input(tar, given, out):
     Path("link").symlink_to("sets/out")
     Path("farm").mkdir()
@@ -106,6 +107,7 @@ def test_a_set_may_be_overwritten_like_itself(tar):
 
 
 @pytest.mark.parametrize("flag", ["input", "@", "--config", "--genes", "--like", "--labels"])
+@pytest.mark.slow
 def test_nothing_that_is_read_may_lie_in_the_work_folder(tar, flag):
     (path := Path("new/.shardify/mine/file")).parent.mkdir(parents=True)
     words = ["a.h5ad", flag, path]

@@ -88,6 +88,7 @@ def test_an_altered_spill_is_noticed_and_encoded_again(tmp_path, serial_executor
 
 
 @pytest.mark.parametrize("change", ["input", "option", "table", "memory"])
+@pytest.mark.slow
 def test_a_change_starts_the_run_afresh(tmp_path, serial_executor, change):
     write_adata(path := tmp_path / "a.h5ad")
     (table := tmp_path / "renames.csv").write_text("old,new\ntype 0,big\n")

@@ -82,6 +82,7 @@ def test_a_matrix_of_zeros_converts(tmp_path, encoding):
 
 
 @both_encodings
+@pytest.mark.slow
 def test_rows_may_be_wider_and_fuller_than_16_bits_count(tmp_path, encoding):
     dense = np.zeros((4, 70_000), "f4")
     dense[0], dense[1, :65_536], dense[2, :65_537], dense[3, -1] = np.arange(70_000), 17, 300, 1

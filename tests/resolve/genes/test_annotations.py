@@ -26,6 +26,7 @@ def loci(var):
 
 
 @pytest.mark.parametrize("form", ANNOTATIONS)
+@pytest.mark.slow
 def test_every_format_gives_the_same_positions_counted_from_zero(tmp_path, form):
     windows = ANNOTATIONS[form].replace("\n", "\r\n").encode("utf-8-sig")
     for text in (ANNOTATIONS[form], windows, gzip.compress(ANNOTATIONS[form].encode("utf-16"))):
@@ -42,6 +43,7 @@ def test_parquet_gives_the_same_positions(tmp_path):
 @pytest.mark.parametrize(
     "name", ["gencode_v29_excerpt.gtf.gz", "ensembl_excerpt.gtf", "gencode_v28_excerpt.gff3"]
 )
+@pytest.mark.slow
 def test_real_annotations_give_what_pandas_reads_from_their_gene_lines(tmp_path, shared_data, name):
     path = shared_data / "genes" / name
     lines = pd.read_csv(path, sep="\t", comment="#", header=None, dtype={0: str})

@@ -74,6 +74,7 @@ def real(shared_data, *files):
 @pytest.mark.parametrize(
     "name", ["mouse_cellxgene", "cas_no_obs", "small_perturbations", "soma_empty_cells", "scp1884"]
 )
+@pytest.mark.slow
 def test_one_real_input_keeps_its_order_and_its_var(shared_data, name):
     with warnings.catch_warnings(action="ignore"):
         own = anndata.read_h5ad(shared_data / "h5ad" / f"{name}.h5ad").var
@@ -97,6 +98,7 @@ def test_real_files_of_ids_and_of_symbols_meet_through_the_symbols(shared_data):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_every_column_goes_to_its_own_gene_under_any_selection(seed):
     rng = np.random.default_rng(seed)
     lists = [human([*range(10), *rng.integers(10, 40, rng.integers(30))]) for _ in range(4)]
@@ -149,6 +151,7 @@ def test_antibodies_peaks_and_spike_ins_are_columns_but_not_genes(caplog):
 
 
 @pytest.mark.parametrize("organism", ["homo_sapiens", "mus_musculus"])
+@pytest.mark.slow
 def test_mitochondrial_genes_are_known_from_ids_alone_and_from_symbols_alone(shared_data, organism):
     table = pd.read_csv(shared_data / f"genes/gene_coordinates_{organism}.csv.gz")
     table = table.drop_duplicates("gene_name")

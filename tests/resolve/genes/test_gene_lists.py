@@ -36,6 +36,7 @@ def saved(tmp_path, text):
 
 
 @pytest.mark.parametrize("form", LISTS)
+@pytest.mark.slow
 def test_every_form_of_list_gives_the_genes_in_its_order(tmp_path, form):
     source = cells(human(range(5)))
     windows = LISTS[form].replace("\n", "\r\n").encode("utf-16")

@@ -59,6 +59,7 @@ def rows(data, key="x", **options):
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(LEFT, SPELLINGS)))
+@pytest.mark.slow
 def test_any_two_spellings_of_the_same_genes_meet(tmp_path, first, second):
     shards = shard([spelled(second, reverse=True), spelled(first, name="b")], tmp_path / "out")
     assert len(shards.var) == 4
@@ -114,6 +115,7 @@ def test_one_symbol_with_two_ids_is_two_genes(tmp_path):
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("indexed_by_id", [True, False])
+@pytest.mark.slow
 def test_bare_symbols_join_either_spelling_in_any_order(tmp_path, order, indexed_by_id):
     inputs = [
         cells(IDS, name=name, gene_name=symbols)
@@ -130,6 +132,7 @@ def test_bare_symbols_join_either_spelling_in_any_order(tmp_path, order, indexed
 @pytest.mark.parametrize(
     "numbers", [("0257", "0257"), ("3579", "3579"), ("3579", "1248"), ("0123", "0257")]
 )
+@pytest.mark.slow
 def test_leftover_row_numbers_give_way_to_symbols(tmp_path, numbers):
     first = cells(numbers[0], gene_name=SYMBOLS)
     second = cells(numbers[1], name="b", x=COUNTS[:, ::-1], gene_name=SYMBOLS[::-1])

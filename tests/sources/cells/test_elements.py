@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
+@pytest.mark.slow
 def test_every_kind_of_column_and_a_named_repeating_index_come_back(tmp_path, name):
     obs = pd.DataFrame(
         {

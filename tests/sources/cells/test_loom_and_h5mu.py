@@ -127,6 +127,7 @@ def test_counts_and_modality_choose_the_matrices(tmp_path):
         ("mudata_axis1", "mod1", None, "share genes, not cells"),
     ],
 )
+@pytest.mark.slow
 def test_real_h5mu_files_equal_mudata(shared_data, tmp_path, name, main, other, error):
     path = shared_data / f"other/{name}.h5mu"
     data = pytest.importorskip("mudata").read_h5mu(path)
@@ -186,6 +187,7 @@ def test_loom_layers_and_kinds_of_attributes(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["object", "h5ad", "zarr"])
+@pytest.mark.slow
 def test_an_anndata_with_only_obsm(tmp_path, form):
     values = np.random.default_rng(0).normal(size=(20, 4)).astype("float32")
     obs = pd.DataFrame({"kind": list("ab" * 10)}, [f"ACGTACGT{i}" for i in range(20)])

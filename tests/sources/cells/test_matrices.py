@@ -28,6 +28,7 @@ def rewrite(path, name, change):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("memory", [3_000, 10**8])
+@pytest.mark.slow
 def test_any_range_of_cells_is_the_same_in_every_form(tmp_path, form, memory):
     matrix = counts(700, 12, density=0.1)
     source = source_of(written(tmp_path / "a.h5ad", FORMS[form](matrix)))

@@ -38,6 +38,7 @@ def converted(item, tmp_path, **options):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("key", ["layers/counts", "raw.X"])
+@pytest.mark.slow
 def test_counts_that_lack_cells_give_way_to_counts_that_have_all(tmp_path, form, key):
     adata = annotated(form(COUNTS))
     if key == "raw.X":
@@ -53,6 +54,7 @@ def test_counts_that_lack_cells_give_way_to_counts_that_have_all(tmp_path, form,
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize(("x", "asked"), [(LOGGED, None), (COUNTS, "counts")])
+@pytest.mark.slow
 def test_cells_that_stay_empty_get_one_warning(tmp_path, monkeypatch, form, large, x, asked):
     if large:
         monkeypatch.setattr(matrix_choice, "_READ_WHOLE", 0)
@@ -80,6 +82,7 @@ def test_a_cell_without_any_of_a_subset_of_genes_does_not_change_the_matrix(tmp_
 
 
 @pytest.mark.parametrize("x", [*(form(0 * COUNTS) for form in FORMS), np.nan * COUNTS])
+@pytest.mark.slow
 def test_a_placeholder_x_is_an_error_that_names_the_layer(tmp_path, monkeypatch, x):
     monkeypatch.setattr(matrix_choice, "_READ_WHOLE", 0)
     path = written(tmp_path / "a.h5ad", x, layers={"RNA_data": LOGGED})

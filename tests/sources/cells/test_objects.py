@@ -9,6 +9,7 @@ from shardify._sources.discover import describe
 
 @pytest.mark.parametrize("form", ["tocsr", "tocsc", "toarray"])
 @pytest.mark.parametrize("backed", [None, "r", "r+"])
+@pytest.mark.slow
 def test_objects_and_their_views_are_read_backed_or_not(tmp_path, form, backed):
     adata = annotated(getattr(counts(), form)(), uns={"organism": "Homo sapiens"})
     adata.raw = annotated(getattr(counts(genes=50), form)())

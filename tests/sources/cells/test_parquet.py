@@ -76,6 +76,7 @@ def tars(folder):
     ("given", "cells"),
     [("", 60), ("data", 60), ("data/*.parquet", 60), ("*/*", 60), ("data/train-0.parquet", 45)],
 )
+@pytest.mark.slow
 def test_tahoe_needs_no_option_but_the_label(tmp_path, caplog, given, cells):
     caplog.set_level(logging.INFO, "shardify")
     shards = convert(tahoe(tmp_path / "tahoe") / given, tmp_path / "out")
@@ -106,6 +107,7 @@ def test_the_screen_gives_the_same_cells_as_its_h5ad(tmp_path, shared_data):
                                   check_index_type=False)  # fmt: skip
 
 
+@pytest.mark.slow
 def test_orion_has_no_marker_so_gene_1_is_kept(tmp_path, caplog):
     caplog.set_level(logging.INFO, "shardify")
     symbols = [f"G{i}" for i in range(40)]
@@ -171,6 +173,7 @@ def test_a_label_that_the_lookup_lacks_is_an_error(tmp_path):
     ],
     ids=["list", "features", "row names", "row numbers", "numbered", "0", "header", "two numbers"],
 )
+@pytest.mark.slow
 def test_other_columns_and_gene_tables_are_named_by_options(tmp_path, text, first):
     (tmp_path / "genes.csv").write_text(text)
     genes, values = as_lists(MATRIX, range(first, first + 40))
@@ -203,6 +206,7 @@ def test_any_range_of_rows_reads_the_same_with_any_memory(tmp_path, dense):
         assert_same(read_fields(source, workspace, start, stop)["x"], matrix[start:stop])
 
 
+@pytest.mark.slow
 def test_row_groups_that_where_rules_out_are_not_read(tmp_path):
     matrix = sparse.vstack([counts(3000, 400, density=0.3)] * 2, "csr")
     write(tmp_path / "var.parquet", {"feature_id": [f"ENSG{i:011d}" for i in range(400)]})
@@ -323,6 +327,7 @@ def test_files_that_share_a_gene_table_share_its_genes_until_it_changes(tmp_path
     assert convert(root, tmp_path / "out").var.index.tolist() == renamed
 
 
+@pytest.mark.slow
 def test_a_job_array_and_an_append_give_the_same_cells(tmp_path):
     root = tahoe(tmp_path / "tahoe")
     convert(root, tmp_path / "whole", val=0.2)

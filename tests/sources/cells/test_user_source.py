@@ -53,6 +53,7 @@ def exported(out):
 @pytest.mark.parametrize(
     "form", [sparse.csr_matrix, sparse.csc_array, sparse.coo_array, lambda m: m.toarray()]
 )
+@pytest.mark.slow
 def test_the_cells_come_back_as_anndata_holds_them(tmp_path, encoding, form):
     adata = labelled()
     shards = convert(OwnCells(adata, form), tmp_path / "out", label="type", encoding=encoding)

@@ -28,6 +28,7 @@ def write_store(path, version, matrix, **settings):
         (3, "tocsr", {"chunks": (50,), "shards": (200,)}),
     ],
 )
+@pytest.mark.slow
 def test_stores_are_read_as_folders_and_zipped_either_way(tmp_path, version, form, settings):
     path = write_store(tmp_path / "a.zarr", version, getattr(counts(), form)(), **settings)
     flat = shutil.make_archive(tmp_path / "flat.zarr", "zip", path)

@@ -60,6 +60,7 @@ def test_a_generator_may_reuse_its_array_and_is_not_held_in_memory():
     assert [sample["x"][-1] for sample in samples_of(source, 5, 8)] == [5, 6, 7]
 
 
+@pytest.mark.slow
 def test_the_temporary_file_is_removed_with_its_source_or_on_failure(tmp_path):
     source = from_iterable([{"x": b""}], "mine", tmp_path)
     assert len(list(tmp_path.iterdir())) == 1

@@ -83,6 +83,7 @@ KINDS = [chunks, cut_chunks, sessions, files, tars, dicts]
 
 @pytest.mark.parametrize("encoding", ["plain", "packed"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_loader_gives_back_every_sample_and_its_class(tmp_path, kind, encoding):
     (tmp_path / "in").mkdir()
     given, samples, labels = kind(tmp_path / "in")
