@@ -26,6 +26,7 @@ def main() -> None:
     add("--repeats", type=int, default=3, help="default: 3")
     add("--work", type=Path, default=PROJECT / ".bench", help="needs 5 GB; default: .bench")
     add("--screen", type=Path, default=SCREEN, help="default: ../shared/tools/screen.py")
+    add("--encoding", choices=["packed", "plain"], default="packed", help="default: packed")
     args = parser.parse_args()
 
     root = args.work.resolve() / f"screen-{args.cells}"
@@ -36,7 +37,8 @@ def main() -> None:
 
     def convert(folder: str) -> dict:
         shutil.rmtree(out := root / f"out-{folder}", ignore_errors=True)
-        return call("conversion.timed", inputs=root / folder, out=out, label=LABEL, quiet=True)
+        options = {"label": LABEL, "encoding": args.encoding, "quiet": True}
+        return call("conversion.timed", inputs=root / folder, out=out, **options)
 
     trials = {
         "pyarrow reads the parquet": lambda: call("parquet.read", folder=root / "data"),

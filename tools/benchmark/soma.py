@@ -24,4 +24,4 @@ def read(experiment: str) -> dict:
 
 def convert(experiment: str, out: str) -> dict:
     """As for `read`, tiledbsoma is imported before the clock starts."""
-    return conversion.timed(inputs=experiment, out=out, quiet=True)
+    return conversion.timed(inputs=experiment, out=out, encoding="packed", quiet=True)
