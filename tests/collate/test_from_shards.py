@@ -48,6 +48,7 @@ def test_normalised_and_logged_genes_equal_scanpys(mouse, shards, kind, dtype, r
         np.testing.assert_allclose(got, want.X[batch["index"].numpy()].toarray(), rtol=rtol)
 
 
+@pytest.mark.slow
 def test_top_genes_along_the_genome_carry_their_counts_and_position_bins(mouse, shards):
     counts, var = mouse.X.toarray()[:, columns_in(mouse, shards)], shards.var
     order = var["genomic_order"].replace(-1, len(var)).to_numpy()
@@ -72,6 +73,7 @@ def test_geneformer_ranks_by_the_training_splits_medians(mouse, shards):
         np.testing.assert_allclose(cell[genes[real]], -np.sort(-cell)[: real.sum()], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_random_tokens_are_the_same_after_a_resume_and_new_in_the_next_epoch(shards):
     def loader():
         return wds_loader(shards, collate=Tokens.scdataloader(how="random expr", max_len=20))

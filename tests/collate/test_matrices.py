@@ -44,6 +44,7 @@ def test_values_are_unchanged_and_genes_come_in_the_order_asked(kind, genes):
 @both
 @pytest.mark.parametrize("normalize", [None, 1e4])
 @pytest.mark.parametrize(("log1p", "log"), [(False, None), (True, np.log), (2, np.log2)])
+@pytest.mark.slow
 def test_scaling_uses_the_total_before_genes_are_chosen(kind, normalize, log1p, log):
     x = random_counts(2)
     x[3] *= np.random.default_rng(0).random(300)
@@ -90,6 +91,7 @@ def test_other_types_round_as_torch_does(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_narrowing_agrees_with_torch_at_every_rounding_boundary(dtype):
     upper = np.arange(2**20, dtype=np.uint32) << 12
     values = np.concatenate([upper, upper + 1, upper - 1]).view(np.float32)
@@ -100,6 +102,7 @@ def test_narrowing_agrees_with_torch_at_every_rounding_boundary(dtype):
 
 
 @both
+@pytest.mark.slow
 def test_a_count_too_large_for_float16_is_an_error_not_infinity(kind):
     x = random_counts(5)
     x[4, SHUFFLED[0]] = 67_938

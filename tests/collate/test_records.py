@@ -42,6 +42,7 @@ def test_ragged_arrays_are_padded_as_torch_pads_them(tail, value):
         (Pad(multiple={"b": 3}), (9, 9)),
     ],
 )
+@pytest.mark.slow
 def test_each_field_is_padded_to_its_length_or_multiple(pad, widths):
     batch = run(pad, {"a": ragged([2, 9]), "b": ragged([8, 1], dtype="int8")})
     assert (batch["a"].shape[1], batch["b"].shape[1]) == widths

@@ -53,6 +53,7 @@ def test_top_genes_are_those_of_a_stable_argsort(k, values):
 
 
 @pytest.mark.parametrize("width", [1, 31, 32, 33, 4095, 4096, 70_000])
+@pytest.mark.slow
 def test_counts_of_any_depth_are_ranked_up_to_and_past_what_shares_a_word_with_a_column(width):
     rng, limit = np.random.default_rng(width), 2 ** (31 - width.bit_length())
     x = np.array([rng.geometric(p, width) for p in (0.9, 0.6, 0.2, 0.05, 0.002) * 4], np.float32)
@@ -143,6 +144,7 @@ def test_random_choices_depend_on_the_cells_seed_alone():
     assert (run(RANDOM, x, seed=1)["genes"] != whole["genes"]).any(axis=1).all()
 
 
+@pytest.mark.slow
 def test_the_draws_of_a_seed_are_pinned_so_that_saved_states_outlive_upgrades():
     x = np.float32([np.arange(60) % 3])
     samples = Batch({"x": x})
@@ -299,6 +301,7 @@ def test_bad_options_are_refused(options, message):
         Tokens(**options)
 
 
+@pytest.mark.slow
 def test_a_pickle_names_no_private_class_and_gives_the_same_collator():
     collator = Tokens.geneformer(["<pad>", "<cls>", "G1", "G0"], medians={"G0": 2.0, "G1": 0.5})
     pickled = pickle.dumps(collator, protocol=2)

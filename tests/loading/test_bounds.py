@@ -76,6 +76,7 @@ def test_nothing_that_the_caller_holds_is_overwritten(wide, what):
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.slow
 def test_writing_into_a_batch_spoils_no_later_one(wide, in_memory):
     shards, matrix = wide
     loader = wds_loader(shards, batch_size=20, ratios="balanced", obs="age", in_memory=in_memory)

@@ -118,6 +118,7 @@ def test_a_damaged_tar_stops_no_earlier_than_its_own_window(shards, tmp_path):
     assert len(seen) == 260 // 16 * 4
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_waiting_for_a_batch(shards, unbroken):
     main, waiting, sent = threading.get_ident(), threading.Event(), threading.Event()
 

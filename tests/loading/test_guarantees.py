@@ -122,6 +122,7 @@ def test_ranks_take_equal_steps_and_cover_each_class_evenly(atlases, seed):
 
 @pytest.mark.parametrize("shuffle", [True, False, "stored"])
 @pytest.mark.parametrize("world_size", [1, 3, 7])
+@pytest.mark.slow
 def test_a_natural_epoch_is_each_sample_once_even_with_more_ranks_than_tars(
     atlases, world_size, shuffle
 ):

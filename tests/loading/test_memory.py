@@ -63,6 +63,7 @@ def test_a_large_dense_batch_warns_with_its_size_and_the_remedy(wide):
         wds_loader(wide, batch_size=10**6, collate=Sparse(measured=True))
 
 
+@pytest.mark.slow
 def test_each_remedy_silences_the_warning(wide):
     for remedy in {"batch_size": 64}, {"genes": wide.var.index[:9]}, {"collate": "sparse"}:
         assert len(wds_loader(wide, **{"batch_size": 700} | remedy))

@@ -19,6 +19,7 @@ def shards(tmp_path_factory):
 
 
 @pytest.mark.parametrize("split", ["train", "val", "all"])
+@pytest.mark.slow
 def test_unshuffled_samples_come_in_the_inputs_order_or_class_by_class(shards, split):
     rows = np.flatnonzero((shards.obs["_split"] == split) | (split == "all"))
     arguments = {"split": split, "batch_size": 7, "shuffle_buffer": 20}
@@ -77,6 +78,7 @@ def test_class_weights_are_for_the_batchs_label_whatever_is_balanced(shards):
 
 @pytest.mark.parametrize("others", [{}, {"where": "age > 30"}], ids=str)
 @pytest.mark.parametrize("subset", [0.25, 6])
+@pytest.mark.slow
 def test_a_subset_is_the_same_in_every_epoch_and_order(shards, subset, others):
     whole = np.bincount(gathered(wds_loader(shards, **others), "label"))
     loader = wds_loader(shards, subset=subset, **others)

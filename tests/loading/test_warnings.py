@@ -48,6 +48,7 @@ MASKED = Dense(measured=True)
 
 @pytest.mark.parametrize("columns", ["donor_id", ["cell_type", "donor_id"]], ids=str)
 @pytest.mark.parametrize("ratios", [None, Schedule({0: "natural", 3: "balanced"})], ids=str)
+@pytest.mark.slow
 def test_balance_by_warns_which_samples_it_never_draws(shards, columns, ratios):
     arguments = {"balance_by": columns, "ratios": ratios, "collate": MASKED}
     with pytest.warns(

@@ -86,6 +86,7 @@ def test_placeholder_groups_go_to_train(convert):
     assert split_names(convert(source, split_by="donor", val=0.5)) == sized(train=4, val=4)
 
 
+@pytest.mark.slow
 def test_several_columns_make_one_group(convert):
     sources = [donors(seed, 4, name=f"input {seed}") for seed in range(4)]
     obs = convert(*sources, split_by=["_source", "donor"], val=0.2).obs

@@ -70,6 +70,7 @@ def test_real_obo_files_give_every_term_and_link(read, shared_data, name, terms)
         "parent,subtype\nT cell,NA\nT cell,01\ncell,T cell\nblood,T cell\n",
     ],
 )
+@pytest.mark.slow
 def test_a_table_gives_the_same_links_and_release_however_it_is_laid_out(read, content):
     hierarchy = read(content)
     assert edges(hierarchy) == EDGES

@@ -107,6 +107,7 @@ class NoTasks(Executor):
         ({"split_blocks": "1000000,1,1,0"}, "too short for --split-blocks"),
     ],
 )
+@pytest.mark.slow
 def test_splits_that_cannot_be_made_are_refused_before_the_matrix_is_read(
     convert, options, message
 ):

@@ -65,12 +65,14 @@ def test_a_real_file_comes_back_as_anndata_reads_it(shared_data, tmp_path, name)
     assert_holds(back, ad.read_h5ad(path), which)
 
 
+@pytest.mark.slow
 def test_a_zarr_store_comes_back(shared_data, tmp_path):
     path = shared_data / "other/anndata_v0_7_8.zarr.zip"
     with zarr.storage.ZipStore(path, mode="r") as store:
         assert_holds(there_and_back(path, tmp_path, "obs_cat"), ad.read_zarr(store), "raw")
 
 
+@pytest.mark.slow
 def test_a_cell_ranger_file_comes_back_as_scanpy_reads_it(shared_data, tmp_path):
     import scanpy as sc
 
@@ -92,6 +94,7 @@ def test_the_file_without_a_matrix_is_refused_with_the_cause(shared_data, tmp_pa
     assert (ran.status, "has no matrix" in ran.err) == (1, True)
 
 
+@pytest.mark.slow
 def test_layers_and_obsm_come_back_and_an_export_converts_again(tmp_path):
     adata = make_adata()
     adata.layers["spliced"] = adata.X * 0.5

@@ -67,6 +67,7 @@ def test_ctrl_c_during_any_write_leaves_no_file(tmp_path, monkeypatch):
     assert (status, interrupted > 50) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_column_name_that_hdf5_cannot_hold_is_changed_with_a_warning(tmp_path):
     adata = make_adata()
     adata.obs["dose"], adata.obs["dose/kg"], adata.obs["ng/ml"] = 1, 2, 3

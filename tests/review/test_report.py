@@ -382,6 +382,7 @@ def test_an_unreadable_input_and_an_emptied_one_are_both_listed(page, tmp_path):
     assert page.each(".cautions li") == ["Left out as unreadable: 1 file."]
 
 
+@pytest.mark.slow
 def test_the_report_reads_no_tar(atlas, tmp_path):
     shutil.copytree(atlas[0].path, tmp_path / "out", ignore=shutil.ignore_patterns("*.tar"))
     assert run_cli("report", atlas[0].path, tmp_path / "with.html").status == 0

@@ -93,6 +93,7 @@ def test_a_cap_that_is_far_off_changes_nothing(epoch_size):
             assert np.array_equal(*(joined(steps_of(c.plan, 2, 1)) for c in (free, capped)))
 
 
+@pytest.mark.slow
 def test_oversampling_draws_every_sample_and_none_past_the_cap():
     for case, limit, _ in capped_cases(4, 50):
         plan = case.using(epoch_size="oversample").plan

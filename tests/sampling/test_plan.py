@@ -157,6 +157,7 @@ def test_classes_without_samples_do_not_change_the_order():
     assert plans[0].identity() == plans[1].identity()
 
 
+@pytest.mark.slow
 def test_resuming_at_any_step_gives_the_rest_of_the_unbroken_epoch():
     rng = np.random.default_rng(8)
     for case in shareable_cases(8, 70):

@@ -14,6 +14,7 @@ def members(population):
 
 
 @pytest.mark.parametrize("amount", [0.01, 0.5, 0.99, 1, 7, 10**30])
+@pytest.mark.slow
 def test_a_subset_keeps_that_much_of_each_class_and_the_same_in_every_epoch(amount):
     for case in random_cases(1, 30):
         subset = case.population.subset(amount, seed=1)

@@ -152,6 +152,7 @@ def test_no_rounding_takes_a_sample_past_max_repeats():
             assert np.bincount(np.concatenate(batches_of(plan, epoch))).max() <= limit
 
 
+@pytest.mark.slow
 def test_oversampling_draws_every_sample_and_undersampling_none_twice():
     for case in random_cases(2, 90):
         wanted = np.flatnonzero(np.isin(case.labels, np.flatnonzero(case.weights)))

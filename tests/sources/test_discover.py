@@ -33,6 +33,7 @@ def names(*inputs, **options):
     return [source.name for source in discover(inputs, ReadOptions(**options)).sources]
 
 
+@pytest.mark.slow
 def test_inputs_keep_their_order_and_folders_and_globs_are_sorted(make):
     make("z.h5ad", "d/b.h5ad", "d/a/c.h5ad", "d/._b.h5ad", "g/2.h5ad", "g/1.h5ad")
     assert names("z.h5ad", "d", "g/*.h5ad") == ["z.h5ad", "c.h5ad", "b.h5ad", "1.h5ad", "2.h5ad"]

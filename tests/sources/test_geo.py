@@ -141,6 +141,7 @@ def test_a_square_mtx_of_no_known_tool_needs_the_flag(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["files", "columns", "usa"])
+@pytest.mark.slow
 def test_spliced_and_unspliced_counts_become_layers(tmp_path, layout):
     kinds = {"spliced": COUNTS, "unspliced": COUNTS[::-1], "ambiguous": COUNTS % 2}
     files = {"barcodes.tsv": CELLS, "features.tsv": GENES}

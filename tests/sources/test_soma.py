@@ -124,6 +124,7 @@ def test_an_experiment_from_anndata_gives_that_anndata(ingested, tmp_path):
         assert np.array_equal(dense(cells.X), dense(adata.X))
 
 
+@pytest.mark.slow
 def test_a_dense_matrix(tmp_path):
     adata = make_adata()
     adata.X = dense(adata.X)
@@ -131,6 +132,7 @@ def test_a_dense_matrix(tmp_path):
     assert np.array_equal(dense(converted(tmp_path / "a", tmp_path / "out").X), adata.X)
 
 
+@pytest.mark.slow
 def test_an_experiment_written_from_r(shared_data, tmp_path):
     with tarfile.open(shared_data / "other/soma_pbmc_small.tar.gz") as archive:
         archive.extractall(path := tmp_path / "pbmc", filter="data")
@@ -162,6 +164,7 @@ def test_the_presence_matrix_becomes_measured(census, tmp_path):
     assert list(common.var_names) == ["g3", "g5", "g7"]
 
 
+@pytest.mark.slow
 def test_a_presence_matrix_without_its_datasets_gets_a_warning(census, tmp_path):
     shutil.copytree(census / "census_data/human", tmp_path / "human")
     with pytest.warns(ShardifyWarning, match="every gene counts as measured"):

@@ -203,6 +203,7 @@ def test_any_other_file_system_of_fsspec_works(data, tmp_path):
     assert_as_from_disk(data, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_during_a_run_stops_it(data, web, tmp_path):
     write_large(data)
     changed, out = bytearray((data / "0.h5ad").read_bytes()), tmp_path / "out"

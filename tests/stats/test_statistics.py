@@ -40,6 +40,7 @@ def statistics(matrix, var=None, *, panels=None, panel=None, batches=None, total
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_statistics_equal_numpy_over_the_cells_that_measured_each_gene(seed):
     rng = np.random.default_rng(seed)
     cells = int(rng.integers(1, 90))
@@ -75,6 +76,7 @@ def test_no_cells_give_no_numbers():
     assert not frame["n_measured"].any()
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_cells():
     part = sparse.csr_matrix(counts(0, 200, 100))
     rows = SparseRows(part.indptr, part.indices, part.data, 100)
@@ -92,6 +94,7 @@ def test_memory_does_not_follow_the_cells():
 
 
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.slow
 def test_any_number_of_variable_genes_are_scanpys(batched):
     matrix = counts(1)
     batches = np.random.default_rng(1).integers(4, size=300) if batched else None

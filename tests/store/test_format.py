@@ -17,6 +17,7 @@ ENCODINGS = ["plain", "packed"]
 
 
 @pytest.mark.parametrize("encodings", [ENCODINGS, ENCODINGS[::-1]], ids="+".join)
+@pytest.mark.slow
 def test_a_reader_written_from_the_document_reads_an_appended_set(tmp_path, encodings):
     rows = convert_everything(tmp_path, encodings)
     manifest, samples = read_set(tmp_path)

@@ -70,6 +70,7 @@ def test_a_manifest_cannot_point_outside_its_folder_or_name_a_command(copy, wher
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_manifest_that_contradicts_itself_is_refused(copy, path, value):
     forge(copy, path, value)
     with pytest.raises(DamageError, match=r"manifest\.json is not a valid manifest"):

@@ -64,6 +64,7 @@ def test_a_large_table_comes_through_the_wrapper(wrapper, copy, monkeypatch):
     assert any(path.endswith("obs.parquet") for path, _ in wrapper.collected)
 
 
+@pytest.mark.slow
 def test_verify_reads_every_byte_through_the_wrapper_and_finds_damage(wrapper, copy):
     tars = sorted(copy.rglob("*.tar"))
     assert verify(wrapper, quiet=True)[1] == {}

@@ -78,6 +78,7 @@ def exact(column):
 
 @pytest.mark.parametrize("name", COLUMNS)
 @pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.slow
 def test_a_column_comes_back_exactly(name, rows):
     frame = pd.DataFrame({name: COLUMNS[name]}).set_axis(["c", "a", "c"]).iloc[:rows]
     back = read_frame(written(frame))
@@ -229,6 +230,7 @@ def test_two_thousand_files_merge_with_their_own_categories():
     assert merged.index.tolist() == ["a", "b"] * 2000
 
 
+@pytest.mark.slow
 def test_merged_text_is_not_held_as_python_objects():
     def frame(i):
         names = [f"AAACCTGAGAAGGCCT-{i}-{row}" for row in range(5000)]

@@ -3,11 +3,13 @@ from pathlib import Path
 
 import anndata as ad
 import numpy as np
+import pytest
 
 ATLAS = Path(__file__).resolve().parents[2] / "tools" / "atlas.py"
 write_atlas = runpy.run_path(str(ATLAS))["write_atlas"]
 
 
+@pytest.mark.slow
 def test_the_atlas_has_imbalanced_types_ordered_donors_and_droplet_like_counts(tmp_path):
     adata = ad.read_h5ad(write_atlas(tmp_path / "atlas.h5ad", 700, classes=12))
 

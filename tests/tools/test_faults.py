@@ -49,6 +49,7 @@ def test_the_fuzzers_that_the_campaign_names_exist():
         assert re.search(rf"def test_\w*{name}", text) and re.search(rf"\b{function}\(", text), file
 
 
+@pytest.mark.slow
 def test_a_kernel_that_reads_one_byte_too_far_hits_a_guard_page():
     ran = python("-c", f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)){STRAY}")
     assert (ran.stdout, ran.returncode) == ("inside\n", -signal.SIGSEGV)

@@ -50,6 +50,7 @@ def test_an_append_adds_and_changes_nothing_that_was_there(pair, encodings):
     np.testing.assert_array_equal(back.varm["measured"].T, measured)
 
 
+@pytest.mark.slow
 def test_a_running_loader_is_not_disturbed(pair):
     convert("old.h5ad", "out")
     loaders = [wds_loader("out", batch_size=4, shuffle_buffer=8) for _ in range(2)]
@@ -94,6 +95,7 @@ def test_new_cells_under_an_old_name_and_of_the_old_size_are_taken(pair):
     assert sources.value_counts().tolist() == [100, 100]
 
 
+@pytest.mark.slow
 def test_options_are_inherited_from_any_folder_unless_given(pair, tmp_path, monkeypatch):
     (tmp_path / "renames.csv").write_text("old,new\ntype 0,big\n")
     convert("old.h5ad", "out", rename_labels="renames.csv", where="age > 40", val=0.2, seed=3)
@@ -112,6 +114,7 @@ def test_an_inherited_hold_out_need_not_match_a_new_cell(pair):
     assert sum(convert("new.h5ad", "out", append=True).counts("val").values()) == 10
 
 
+@pytest.mark.slow
 def test_an_append_drops_stored_statistics(pair):
     convert("old.h5ad", "out")
     assert run_cli("stats", "out").status == 0
@@ -146,6 +149,7 @@ def test_like_converts_to_the_same_genes_and_classes(pair, saved):
     np.testing.assert_array_equal([shards[row]["x"] for row in range(45)], expected)
 
 
+@pytest.mark.slow
 def test_an_append_after_like_keeps_the_schema_even_when_that_is_gone(pair):
     model = convert(make_adata((5, 5), seed=2), "model")
     convert("old.h5ad", "out", like="model")
@@ -155,6 +159,7 @@ def test_an_append_after_like_keeps_the_schema_even_when_that_is_gone(pair):
     assert (shards.labels == -1).sum() == 20
 
 
+@pytest.mark.slow
 def test_an_append_can_be_like_its_own_set_and_no_other(pair):
     convert("old.h5ad", "out")
     convert("new.h5ad", "other")
@@ -174,6 +179,7 @@ def test_a_label_that_was_rolled_up_keeps_its_class_however_large_it_grows(pair,
     assert both.counts() == {"few": 140, "type 0": 65}
 
 
+@pytest.mark.slow
 def test_an_append_warns_that_it_does_not_join_the_earlier_table(pair):
     pair[0].obs[["cell_type"]].rename_axis("cell").to_csv("labels.csv")
     convert("old.h5ad", "out", labels="labels.csv")
@@ -181,6 +187,7 @@ def test_an_append_warns_that_it_does_not_join_the_earlier_table(pair):
         convert("new.h5ad", "out", append=True)
 
 
+@pytest.mark.slow
 def test_like_may_start_at_home_and_must_be_saved(pair, tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path))

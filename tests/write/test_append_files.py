@@ -147,6 +147,7 @@ def test_a_lost_file_can_be_turned_off_and_none_is_needed_to_add_no_gene_or_clas
     assert len(convert(known(), "reference", append=True, like="reference")) == 27
 
 
+@pytest.mark.slow
 def test_a_hierarchy_for_another_column_leaves_the_inherited_one_in_force():
     convert_with("--hierarchy")
     Path("donors.csv").write_text("".join(f"donor {i},site\n" for i in range(4)))
@@ -158,6 +159,7 @@ def test_a_hierarchy_for_another_column_leaves_the_inherited_one_in_force():
     assert schema.hierarchies["donor_id"].ancestors("donor 0") == ("site",)
 
 
+@pytest.mark.slow
 def test_a_gene_list_is_never_needed_again(caplog):
     Path("genes.txt").write_text("\n".join(GENES[:20]))
     convert(make_adata(), "out", genes="genes.txt")

@@ -16,6 +16,7 @@ seed = 4
 """
 
 
+@pytest.mark.slow
 def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_adata("a.h5ad")

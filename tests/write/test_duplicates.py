@@ -73,6 +73,7 @@ def test_a_path_is_refused_until_it_holds_other_samples(write):
         assert len(convert(write(version), "out", append=True, quiet=True)) == size * (version + 1)
 
 
+@pytest.mark.slow
 def test_only_the_new_files_of_a_folder_that_has_grown_are_added():
     write_files(Path("in"), PHOTOS)
     convert("in", "out", quiet=True)
@@ -97,6 +98,7 @@ def test_files_that_a_filter_dropped_are_not_new():
         convert("in", "out", append=True, quiet=True)
 
 
+@pytest.mark.slow
 def test_only_the_new_inputs_of_a_folder_that_has_grown_are_added():
     Path("in").mkdir()
     write_adata("in/a.h5ad")
@@ -123,6 +125,7 @@ def test_stored_files_under_another_name_or_in_another_folder_get_a_warning(how)
 
 
 @pytest.mark.parametrize("encoding", ["plain", "packed"])
+@pytest.mark.slow
 def test_stored_cells_among_new_ones_get_a_warning_and_a_shared_barcode_does_not(encoding):
     old = make_adata()
     convert(old, "out", encoding=encoding, quiet=True)

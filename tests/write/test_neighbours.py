@@ -71,6 +71,7 @@ def test_an_append_inherits_the_graph_and_offsets_its_rows(tmp_path):
         shardify.convert(inputs[0], tmp_path, append=True)
 
 
+@pytest.mark.slow
 def test_a_job_array_stores_the_graph_and_repairs_its_file(tmp_path, monkeypatch):
     monkeypatch.setattr(transpose, "_SORT_IN_MEMORY", 1)
     adata, out = cells(0, form="csc"), tmp_path / "out"

@@ -50,6 +50,7 @@ def test_a_dry_run_that_keeps_no_sample_lists_that_as_a_problem(tmp_path):
     assert (ran.status, f"Problem: {error}" in ran.out) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_an_append_names_each_repeated_input(tmp_path):
     inputs = [tmp_path / f"{seed}.h5ad" for seed in range(3)]
     for seed, path in enumerate(inputs):

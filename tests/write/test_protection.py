@@ -85,6 +85,7 @@ def test_a_file_of_the_users_beside_a_shard_set_is_an_input(tar):
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.slow
 def test_a_file_of_the_old_set_is_known_under_any_name(tar, link):
     write_files(Path("photos"), ["cat/0.png"])
     link(tar.absolute(), "photos/cat/1.png")
@@ -124,6 +125,7 @@ def test_nothing_that_is_read_may_lie_in_the_work_folder(tar, flag):
 
 
 @pytest.mark.parametrize("again", [["--tmp", "tmp"], []])
+@pytest.mark.slow
 def test_no_input_may_lie_in_the_spill_of_this_run_or_of_an_abandoned_one(tar, again):
     run_cli("plan", "a.h5ad", "new", "--tmp", "tmp")
     run_cli("task", "new", "encode")

@@ -74,6 +74,7 @@ def test_tmp_takes_the_spill_and_may_be_wiped_between_runs(atlas, tmp_path, seri
     assert not list(tmp.iterdir())
 
 
+@pytest.mark.slow
 def test_an_altered_spill_is_noticed_and_encoded_again(tmp_path, serial_executor):
     write_adata(path := tmp_path / "a.h5ad")
     convert(path, tmp_path / "fresh", quiet=True)

@@ -89,6 +89,7 @@ def test_one_real_input_keeps_its_order_and_its_var(shared_data, name):
     json.dumps(vocabulary.findings)
 
 
+@pytest.mark.slow
 def test_real_files_of_ids_and_of_symbols_meet_through_the_symbols(shared_data):
     with pytest.warns(ShardifyWarning, match="each name several genes"):
         vocabulary = resolve(*real(shared_data, "zheng68k", "cas_no_obs"))

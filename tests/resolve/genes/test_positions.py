@@ -104,6 +104,7 @@ def test_a_stored_var_converts_again_to_itself(tmp_path):
     pd.testing.assert_frame_equal(converted(tmp_path, cells(var.index, **var)).var, var)
 
 
+@pytest.mark.slow
 def test_appending_keeps_old_positions_and_orders_new_genes_among_them(tmp_path):
     first = annotation(tmp_path / "a.csv", ("A", "", "1", 10), ("B", "", "1", 30))
     second = annotation(tmp_path / "b.csv", ("A", "", "9", 99), ("C", "", "1", 20))

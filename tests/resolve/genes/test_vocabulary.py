@@ -27,6 +27,7 @@ def test_two_ids_with_one_symbol_stay_two_genes_and_the_bare_symbol_joins_neithe
     [names("GENE", range(20)), mouse(range(20)), [*names("GENE", range(11)), *human(range(9))]],
     ids=["symbols", "mouse", "symbols, of which many are ids"],
 )
+@pytest.mark.slow
 def test_a_poor_overlap_stops_the_run_with_examples_from_both_sides(tmp_path, other):
     sources = cells(human(range(30))), cells(other)
     with pytest.raises(

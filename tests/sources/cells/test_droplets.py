@@ -16,6 +16,7 @@ def droplet_warnings(path, **options):
 
 
 @pytest.mark.parametrize("name", ["raw.h5", "raw.h5ad", "raw/matrix.mtx"])
+@pytest.mark.slow
 def test_a_raw_matrix_gets_a_warning_until_a_filter_is_given(tmp_path, name):
     path = save(tmp_path / name, run())
     (message,) = droplet_warnings(path)
@@ -31,6 +32,7 @@ def test_the_advised_filter_keeps_the_cells(tmp_path):
 
 
 @pytest.mark.parametrize(("genes", "density"), [(30_000, 0.0005), (300, 0.01), (4, 0.4)])
+@pytest.mark.slow
 def test_shallow_cells_and_small_panels_get_none(tmp_path, genes, density):
     assert droplet_warnings(written(tmp_path / "a.h5ad", counts(100, genes, density=density))) == []
 

@@ -58,6 +58,7 @@ def test_cell_ranger_multi_gives_each_sample_once(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["{}.h5", "{}/matrix.mtx"])
+@pytest.mark.slow
 def test_samples_that_share_only_barcodes_are_all_kept(tmp_path, name):
     for seed, rows in enumerate([300, 300, 40, 40, 30]):
         save(tmp_path / name.format(seed), run(seed)[:rows])
@@ -143,6 +144,7 @@ def test_a_file_saved_by_scanpy_is_matched_by_its_gene_ids(tmp_path):
     assert taken(tmp_path) == [40]
 
 
+@pytest.mark.slow
 def test_no_matrix_is_read_once_for_each_other_input(tmp_path, monkeypatch):
     for seed in range(8):
         save(tmp_path / f"{seed}/raw/matrix.mtx", run(seed))

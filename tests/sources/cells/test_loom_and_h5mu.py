@@ -103,6 +103,7 @@ def test_a_shuffled_modality_that_exceeds_memory_is_sorted_on_disk(tmp_path):
     assert_aligned(loaded(shards), "adt", rna.obs_names, other)
 
 
+@pytest.mark.slow
 def test_counts_and_modality_choose_the_matrices(tmp_path):
     rna, adt = part(range(9), 6, "g"), part(range(9), 3, "p")
     adt.layers["twice"], rna.layers["twice"] = 2 * adt.X, 2 * rna.X

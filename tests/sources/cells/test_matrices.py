@@ -40,6 +40,7 @@ def test_any_range_of_cells_is_the_same_in_every_form(tmp_path, form, memory):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_fractions_negatives_and_nan_are_kept_exactly(tmp_path, form):
     matrix = counts(dtype=np.float64)
     matrix.data[:5] = [0.1, -2, np.nan, np.inf, 5e-324]
@@ -57,6 +58,7 @@ def test_values_of_unusual_types_are_widened_without_loss(tmp_path, dtype):
 
 @pytest.mark.parametrize("dtype", ["i8", "u2", "u4", "u8", ">i4", "f8"])
 @pytest.mark.parametrize("form", ["csr", "csc"])
+@pytest.mark.slow
 def test_indices_and_indptr_may_have_any_type(tmp_path, form, dtype):
     path = written(tmp_path / "a.h5ad", FORMS[form](counts()))
     for name in ("X/indices", "X/indptr"):

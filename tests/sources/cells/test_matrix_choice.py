@@ -134,6 +134,7 @@ def test_the_summaries_list_what_is_not_stored(tmp_path):
     assert preview(annotated(), no_label=True)["not_stored"] == {"layers": [], "obsm": []}
 
 
+@pytest.mark.slow
 def test_a_missing_chunk_of_an_obsm_array_gets_a_warning(tmp_path):
     adata = annotated(COUNTS, obsm={"X_pca": LOGGED})
     adata.obsm["table"] = pd.DataFrame({"CD4": 0.0}, adata.obs_names)

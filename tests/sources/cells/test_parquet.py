@@ -192,6 +192,7 @@ def test_other_columns_and_gene_tables_are_named_by_options(tmp_path, text, firs
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.slow
 def test_any_range_of_rows_reads_the_same_with_any_memory(tmp_path, dense):
     rng = np.random.default_rng(0)
     matrix = sparse.vstack([sparse.csr_matrix((9, 40)), MATRIX], "csr", np.float32)
@@ -361,6 +362,7 @@ def test_other_processes_give_the_same_bytes(tmp_path):
         ("", "G{0}\tG{0}\tGene Expression"),
     ],
 )
+@pytest.mark.slow
 def test_a_table_of_symbols_never_shifts_the_genes(tmp_path, header, line):
     (tmp_path / "genes.csv").write_text(header + "\n".join(map(line.format, range(40))))
     genes, values = as_lists(MATRIX, range(40))

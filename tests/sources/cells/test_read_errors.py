@@ -15,6 +15,7 @@ def test_a_truncated_file_is_refused_by_name(tmp_path, share):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_a_flipped_byte_in_a_compressed_chunk_is_refused_by_name(tmp_path, seed):
     path, rng = tmp_path / "a.h5ad", np.random.default_rng(seed)
     annotated().write_h5ad(path, compression="gzip")

@@ -62,6 +62,7 @@ def test_counts_are_judged_from_all_over_the_matrix(form):
     assert source_of(annotated(form(values))).genes().values == "other"
 
 
+@pytest.mark.slow
 def test_choices_are_reported_once_for_all_files(tmp_path, caplog):
     for name in "abcd":
         written(tmp_path / f"{name}.h5ad", LOGGED, layers={"umis": counts()})

@@ -40,6 +40,7 @@ def test_stores_are_read_as_folders_and_zipped_either_way(tmp_path, version, for
             assert not container.lacks_chunks("X")
 
 
+@pytest.mark.slow
 def test_a_lost_chunk_file_is_reported_and_a_damaged_one_refused(tmp_path):
     path = write_store(tmp_path / "a.zarr", 2, counts(), chunks=(100,))
     assert path / "X/data/1" in source_of(path).files()

@@ -26,6 +26,7 @@ def padded(path, lengths, fill=0.0, name="signal_length"):
     return signal
 
 
+@pytest.mark.slow
 def test_folders_give_splits_and_classes_and_rows_are_samples(converted, tmp_path):
     names = ["train/neg/2.npz", "train/neg/10.npz", "val/pos/0.npz"]
     rows = [row for k, name in enumerate(names) for row in write_chunk(tmp_path / name, seed=k)]
@@ -52,6 +53,7 @@ def test_any_range_is_read_in_small_blocks(tmp_path, save, start, stop):
     assert_same(samples_of(source, start, stop, memory=2000), rows[start:stop])
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_the_workspace_is_streamed(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros((600, 100_000), np.uint8))
     (source,) = sources_of(tmp_path)
@@ -94,6 +96,7 @@ def test_single_values_are_obs_columns_and_label_is_the_class(converted, tmp_pat
 
 @pytest.mark.parametrize("fill", [0, -1, np.nan])
 @pytest.mark.parametrize("name", ["signal_length", "lengths"])
+@pytest.mark.slow
 def test_an_obvious_length_field_cuts_the_padding_and_is_reported_once(
     converted, tmp_path, caplog, fill, name
 ):

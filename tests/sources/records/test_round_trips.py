@@ -99,6 +99,7 @@ def comparable(value):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_stock_webdataset_reads_every_sample(tmp_path, kind):
     (tmp_path / "in").mkdir()
     given, samples, _ = kind(tmp_path / "in")

@@ -70,6 +70,7 @@ def save_hdf5(path):
         ("side.pkl", lambda path: path.write_bytes(pickle.dumps({"latents": LATENTS, "n": 1}))),
     ],
 )
+@pytest.mark.slow
 def test_a_joined_signal_lands_on_its_own_trials(converted, tmp_path, name, save):
     trials = write_session(tmp_path / "s")
     save(tmp_path / "s" / name)
