@@ -1,14 +1,17 @@
 """In-memory stand-ins for the loader's side of the collators' contract."""
 
+import io
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from shardify import Field
+from shardify import DamageError, Field
 from shardify._collate.base import ShardSetInfo
 from shardify._schema.columns import Arrays, Blobs, SparseRows
+from shardify._store.codec.decode import SampleBuffer
+from shardify._store.codec.members import MemberSlots
 
 
 def random_counts(seed, cells=24, genes=300):
@@ -25,6 +28,15 @@ def random_counts(seed, cells=24, genes=300):
 def make_var(genes, **columns):
     columns = {"symbol": [f"S{i}" for i in range(genes)], "is_gene": True} | columns
     return pd.DataFrame(columns, index=[f"G{i}" for i in range(genes)])
+
+
+def npy_of(array):
+    np.save(stream := io.BytesIO(), array)
+    return stream.getvalue()
+
+
+def raise_damaged(sample):
+    raise DamageError(f"sample {sample} is malformed")
 
 
 class Batch:
@@ -58,6 +70,18 @@ class Batch:
     def sparse(self, field):
         rows = sp.csr_matrix(self.data[field], dtype=np.float32)
         return SparseRows(rows.indptr, rows.indices, rows.data, rows.shape[1])
+
+    def use_rows(self, field, use):
+        """Give the rows as plain members, which NumPy writes."""
+        indptr, indices, values, width = self.sparse(field)
+        members = []
+        for row in map(slice, indptr[:-1], indptr[1:]):
+            members += [None, npy_of(indices[row].astype(np.uint32)), npy_of(values[row])]
+        buffer, starts, sizes = self._pack(members)
+        stored = Field(field, "sparse", "float32")
+        samples = SampleBuffer(buffer, self.size, MemberSlots([stored]), raise_damaged)
+        samples.found[:] = np.column_stack([starts, sizes]).reshape(-1, 3, 2)
+        return samples.use_rows(stored, np.arange(self.size), width, True, use)
 
     def arrays(self, field):
         items = self.data[field]

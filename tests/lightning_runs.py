@@ -98,11 +98,6 @@ def fit(shards, checkpoint=None, *, bare=False, one_cycle=False, loading=(), **o
             "train_dataloaders": wds_loader(shards, **OPTIONS),
             "val_dataloaders": wds_loader(shards, split="val", shuffle="stored", batch_size=8),
         }
-        if one_cycle:
-            # The remedy that the docs give, since Lightning then drops the state.
-            model.on_load_checkpoint = lambda saved: data["train_dataloaders"].load_state_dict(
-                saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]
-            )
     else:
         data = {"datamodule": ShardDataModule(shards, **OPTIONS, **dict(loading))}
     trainer.fit(model, **data, ckpt_path=checkpoint)

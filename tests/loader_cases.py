@@ -7,7 +7,9 @@ import json
 import threading
 import time
 import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -68,6 +70,21 @@ def assert_resumes_from_every_step(build, epochs=2):
 
 def times_drawn(batches, size):
     return np.bincount([row for batch in batches for row in batch["index"]], minlength=size)
+
+
+@contextmanager
+def open_file_limit(count):
+    """Act as `ulimit -n` does. Files that earlier tests' shard sets keep open do not count."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limits[1] < count:
+        pytest.skip(f"this process may not have {count} open files")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, limits[1]))
+    try:
+        with mock.patch("shardify._store.local._KEPT_FDS", set()):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def open_under(folder):

@@ -109,11 +109,9 @@ def _random_population(rng, counts):
     sizes = np.vstack([pieces, rng.integers(0, 5, parts)]).T.ravel()
     codes = np.tile([*range(len(counts)), -1], parts)
     labels, starts, kept = np.repeat(codes, sizes), np.cumsum(sizes) - sizes, codes >= 0
-    classes, positions = [str(code) for code in range(len(counts))], np.flatnonzero(labels >= 0)
+    classes = [str(code) for code in range(len(counts))]
     if rng.random() < 0.7:
         return Population.from_runs(classes, codes[kept], starts[kept], sizes[kept]), labels
     run_starts = starts if rng.random() < 0.5 else None
-    population = Population.from_labels(
-        classes, labels[positions], positions, run_starts=run_starts
-    )
+    population = Population.from_labels(classes, labels, chosen=labels >= 0, run_starts=run_starts)
     return population, labels

@@ -52,6 +52,10 @@ def collected(fetch, ranges):
 
 
 def read_noise(storage, offsets=(1000,), sizes=(5000,)):
+    """Start the requests, then wait for them. To count failed tries, read the manifest instead.
+
+    A request that has failed before the wait begins is made again, so that count depends on timing.
+    """
     ranges = noise_ranges(offsets, sizes)
     return collected(storage.fetch(ranges), ranges)
 

@@ -99,7 +99,12 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "other range" and "Range" in headers:
             first, last = map(int, re.findall(r"\d+", headers["Range"]))
             headers["Range"] = f"bytes={first + 1}-{last}"
-        if isinstance(fault, int):
+        if fault == "short range" and "Range" in headers:
+            first, last = map(int, re.findall(r"\d+", headers["Range"]))
+            headers["Range"] = f"bytes={first}-{min(last, first + 999)}"
+        if isinstance(fault, Answer):
+            self._send(fault, None)
+        elif isinstance(fault, int):
             text = f"<Error><Code>{_S3_CODES.get(fault, fault)}</Code><Message/></Error>"
             self._send(Answer(fault, {}, text.encode()), None)
         else:
@@ -136,8 +141,8 @@ class _Handler(BaseHTTPRequestHandler):
 class Proxy(ThreadingHTTPServer):
     """Answers as `origin` does, but for the fault that `misbehave(request)` names.
 
-    A fault is a status, or "latency", "drop", "cut", "corrupt", "stall", "stall midway",
-    "trickle", "ignore range" or "other range".
+    A fault is an `Answer`, a status, or "latency", "drop", "cut", "corrupt", "stall",
+    "stall midway", "trickle", "ignore range", "short range" or "other range".
     """
 
     request_queue_size = 256

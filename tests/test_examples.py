@@ -136,3 +136,19 @@ def test_the_comparison_scores_as_scikit_learn_does():
     assert scores["macro-F1"] == pytest.approx(f1_score(labels, predicted, average="macro"))
     recall = recall_score(labels, predicted, labels=[2, 3], average="macro")
     assert scores["rare-class recall"] == pytest.approx(recall)
+
+
+def test_the_perturbation_model_is_scored_beside_its_baselines(run, shared_data):
+    screen = shared_data / "other" / "perturbench.h5ad"
+    header, *_, last = run("perturbation_model.py", screen, "--seeds=1", "--epochs=2").splitlines()[
+        1:
+    ]
+    assert header.split() == ["controls", "mean", "effect", "model", "groups"]
+    controls, mean_effect, model, groups = map(float, last.split()[1:])
+    assert groups > 5 and 0 < mean_effect < 2 * controls and 0 < model < 2 * controls
+
+
+def test_bags_of_each_size_are_classified_above_chance(run, shared_data):
+    printed = run("bag_classifier.py", shared_data / "other" / "perturbench.h5ad", "--steps=60")
+    scores = [float(score) for score in re.findall(r"accuracy ([\d.]+)", printed)]
+    assert len(scores) == 3 and min(scores) > 0.08  # Chance is 1 in 34.

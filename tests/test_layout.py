@@ -20,13 +20,14 @@ MAY_IMPORT = {
     "_schema": {"_core", "_tables"},
     "_stats": BASE,
     "_store": BASE,
-    "_sources": BASE,
+    "_sources": BASE | {"_store"},
     "_resolve": BASE | {"_sources"},
     "_write": BASE | {"_store", "_sources", "_resolve"},
     "_sampling": {"_core", "_native", "_schema"},
-    "_collate": BASE,
+    "_collate": BASE | {"_store"},
     "_loading": BASE | {"_store", "_sampling", "_collate"},
-    "_review": BASE | {"_store", "_sampling", "_write"},
+    "_frameworks": BASE | {"_store", "_collate", "_loading", "_load"},
+    "_review": BASE | {"_store", "_sources", "_sampling", "_write"},
 }
 
 

@@ -17,8 +17,9 @@ from benchmark.trials import SECTIONS, Trial, trials_of
 from benchmark.workspace import PROJECT, SHARED, Workspace, default_generator
 
 REAL_CELLS = SHARED / "data" / "h5ad" / "scp1884.h5ad"
-INPUTS = "synthetic", "real"
-TUNED = "balanced", "cold", "natural", "npz", "images"
+SCREEN_SCRIPT = SHARED / "tools" / "screen.py"
+INPUTS = "synthetic", "real", "screen"
+TUNED = "balanced", "cold", "natural", "tokens", "npz", "images"
 LEAST_CELLS = 1_000
 
 
@@ -26,7 +27,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=SECTIONS, metavar="SECTION", help=", ".join(SECTIONS))
-    add("--inputs", nargs="+", choices=INPUTS, help="default: both, where there is a real file")
+    add("--inputs", nargs="+", choices=INPUTS, help="default: all that have a file or script")
     add("--cells", type=int, default=200_000, help="in each input; default: 200000")
     add("--repeats", type=int, default=3, help="runs of each timed loader; default: 3")
     add("--no-peers", action="store_true", help="compare with the peers' saved figures")
@@ -35,13 +36,14 @@ def parse() -> argparse.Namespace:
     add("--report", action="store_true", help="measure nothing, and show what is saved")
     add("--generator", type=Path, help="a script that takes OUT.h5ad CELLS [--gzip]")
     add("--real", type=Path, help="an h5ad file of real counts, to tile for the second input")
-    add("--work", type=Path, default=PROJECT / ".bench", help="needs 20 GB; default: .bench")
+    add("--screen", type=Path, help="a script that takes OUT CELLS --h5ad, for the third input")
+    add("--work", type=Path, default=PROJECT / ".bench", help="needs 45 GB; default: .bench")
     add("--chart", type=Path, help="an SVG or PNG file to draw the rates in")
     args = parser.parse_args()
 
     if args.cells < LEAST_CELLS or args.repeats < 1:
         parser.error(f"--cells must be {LEAST_CELLS} or more, and --repeats 1 or more")
-    for path in filter(None, (args.generator, args.real)):
+    for path in filter(None, (args.generator, args.real, args.screen)):
         if not path.is_file():
             parser.error(f"there is no file {path}")
     args.generator = args.generator or default_generator()
@@ -49,6 +51,10 @@ def parse() -> argparse.Namespace:
         args.real = REAL_CELLS
     if args.real is None and "real" in (args.inputs or ()):
         parser.error("the real input needs --real FILE.h5ad")
+    if args.screen is None and SCREEN_SCRIPT.is_file():
+        args.screen = SCREEN_SCRIPT
+    if args.screen is None and "screen" in (args.inputs or ()):
+        parser.error("the screen input needs --screen SCRIPT.py")
     return args
 
 
@@ -99,12 +105,12 @@ def main() -> None:
     args = parse()
     root = args.work.resolve()
     results = Results(root / f"results-{args.cells}.json")
-    origins = dict(zip(INPUTS, (args.generator, args.real), strict=True))
-    chosen = [origins[name] for name in args.inputs or INPUTS if origins[name] and not args.report]
+    origins = dict(zip(INPUTS, (args.generator, args.real, args.screen), strict=True))
+    chosen = [name for name in args.inputs or INPUTS if origins[name] and not args.report]
 
     failures = 0
-    for origin in chosen:
-        space = Workspace(root, origin.resolve(), args.cells)
+    for name in chosen:
+        space = Workspace(root, origins[name].resolve(), args.cells, screen=name == "screen")
         trials = [
             trial
             for trial in trials_of(space)
@@ -113,7 +119,7 @@ def main() -> None:
         results.use_input(space.name, f"{space.describe()}, or as many as {space.many_classes:,}")
         if args.reconvert:
             space.forget_shards()
-        if args.tune and origin == chosen[0]:
+        if args.tune and name == chosen[0]:
             tune(trials, results)
         # Conversions have rounds of their own, so that the same loader does not always follow one.
         for converts in (True, False):
@@ -126,7 +132,7 @@ def main() -> None:
     if args.chart:
         from benchmark.chart import draw
 
-        draw(results, next(iter(results.inputs)), args.chart)
+        draw(results, args.chart)
     if failures:
         raise RunFailed(f"{failures} trials failed, and are missing from the table: see above.")
 

@@ -19,7 +19,7 @@ from tqdm import tqdm
 # The campaign shares its builders and its fuzzers with the tests.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from campaign import damage, forgery, formats, fuzz, limits, loading, writing
+from campaign import caching, damage, forgery, formats, fuzz, limits, loading, writing
 from campaign.trials import Settings, table
 
 PARTS = {
@@ -31,6 +31,7 @@ PARTS = {
     "fuzz": fuzz.run,
     "formats": formats.run,
     "loader": loading.run,
+    "cache": caching.run,
     "limits": limits.run,
 }
 

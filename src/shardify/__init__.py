@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shardify import _released_pickles
 
 if TYPE_CHECKING:
+    from shardify._annotate import annotate
     from shardify._collate.dense import Dense
     from shardify._collate.padding import Pad
     from shardify._collate.soft_labels import SoftLabels
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from shardify._load import wds_loader
     from shardify._loading.loader import Loader
     from shardify._loading.per_sample import unit_scale
+    from shardify._loading.sets.options import Sets
+    from shardify._open import open_shards
     from shardify._sampling.policies import (
         MaxRepeats,
         MaxSamples,
@@ -37,10 +40,11 @@ if TYPE_CHECKING:
     from shardify._sources.base import Source, Workspace
     from shardify._stats.variable_genes import HighlyVariable
     from shardify._store.codec.packed import unpack
-    from shardify._store.shard_set import ShardSet, open_shards
+    from shardify._store.shard_set import ShardSet
 
 # Each module, and the public names that it defines, separated by spaces.
 _HOMES = {
+    "_annotate": "annotate",
     "_collate.dense": "Dense",
     "_collate.sparse": "Sparse",
     "_collate.padding": "Pad",
@@ -50,6 +54,7 @@ _HOMES = {
     "_load": "wds_loader",
     "_loading.loader": "Loader",
     "_loading.per_sample": "unit_scale",
+    "_loading.sets.options": "Sets",
     "_sampling.policies": "MaxRepeats MaxSamples Nested Saturating Schedule Subtree Temperature",
     "_sampling.samplers": "BalancedBatchSampler DistributedBalancedSampler",
     "_schema.encoders": "Encoder",
@@ -61,7 +66,8 @@ _HOMES = {
     "_sources.base": "Source Workspace",
     "_store.codec.packed": "unpack",
     "_core.location": "RemoteError",
-    "_store.shard_set": "ShardSet open_shards",
+    "_store.shard_set": "ShardSet",
+    "_open": "open_shards",
 }
 
 __all__ = [
@@ -83,6 +89,7 @@ __all__ = [
     "Saturating",
     "Schedule",
     "Schema",
+    "Sets",
     "ShardSet",
     "ShardifyError",
     "ShardifyWarning",
@@ -93,6 +100,7 @@ __all__ = [
     "Temperature",
     "Tokens",
     "Workspace",
+    "annotate",
     "convert",
     "open_shards",
     "preview",

@@ -1,18 +1,17 @@
 """The public functions `convert` and `preview`. The package `_write` does their work."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from shardify._core.errors import InputError, log, log_to_stderr
+from shardify._core.errors import InputError, showing_notes
 from shardify._core.public import public
 from shardify._core.urls import remote_access
 from shardify._review.summary import summarize
 from shardify._sources import archives
-from shardify._store.shard_set import ShardSet, open_shards
+from shardify._store.shard_set import ShardSet, open_shard_set
 from shardify._write.output_folder import OutputFolder
 from shardify._write.passes.executors import dask_executor
 from shardify._write.planning import plan
@@ -56,16 +55,14 @@ def convert(
     with contextlib.ExitStack() as stack:
         stack.enter_context(remote_access(storage_options))
         stack.callback(archives.remove_copies)
-        # A program that has set up logging decides for itself where notes go.
-        if not quiet and not log.hasHandlers():
-            stack.enter_context(log_to_stderr(logging.INFO))
+        stack.enter_context(showing_notes(quiet))
         if run.scheduler:
             executor = stack.enter_context(dask_executor(run.scheduler))
         with output.locked():
             conversion = plan(request, output)
             conversion.run_all_passes(executor, thread_count(run, conversion.job.memory), quiet)
             conversion.finish()
-    return open_shards(output.root)
+    return open_shard_set(output.root)
 
 
 @public

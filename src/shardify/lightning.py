@@ -1,21 +1,23 @@
 """A shard set as a Lightning data module. Needs the extra `shardify[lightning]`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardify._core.errors import InputError, note, require, suggest, warn
+from shardify._frameworks.lightning_loaders import LightningLoader, RepeatingLoader
 from shardify._load import wds_loader
-from shardify._loading.loader import Loader
+from shardify._loading.options import checked_names
+from shardify._open import AnyShards, open_with_fields
 from shardify._sampling.steps import Unshareable
-from shardify._store.shard_set import Shards, open_shards
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
+    from lightning.pytorch.strategies import XLAStrategy
 else:
-    LightningDataModule = require(
-        "lightning.pytorch", "lightning", "shardify.lightning"
-    ).LightningDataModule
+    _lightning = require("lightning.pytorch", "lightning", "shardify.lightning")
+    LightningDataModule = _lightning.LightningDataModule
+    XLAStrategy = _lightning.strategies.XLAStrategy
 
 __all__ = ["ShardDataModule"]
 
@@ -28,6 +30,8 @@ _TRAINING_ONLY = {
     "shuffle",
     "drop_last",
     "classes_per_batch",
+    "batch_sampler",
+    "block_size",
     "balance_by",
     "subset",
 }
@@ -37,34 +41,7 @@ _EVALUATION: dict[str, dict[str, Any]] = {
     "predict": {"split": "all", "shuffle": False},
 }
 
-
-class _Served:
-    """Wraps a loader to hide its `dataset`, for which Lightning would warn that `len` may be wrong.
-
-    The state methods are spelled out because Lightning looks for them on the class.
-    """
-
-    batch_sampler = None
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "dataset" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._loader.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+_Served = LightningLoader  # Its name in the pickles of release 0.1.
 
 
 class ShardDataModule(LightningDataModule):
@@ -77,7 +54,7 @@ class ShardDataModule(LightningDataModule):
     every sample, in the inputs' order. A `where` among the common options filters them all.
 
     Args:
-        shards: A path, a URL or an open shard set.
+        shards: A path, a URL or an open shard set, or a list or a mapping of them to mix.
         train, val, test, predict: Options of `wds_loader` for that loader alone.
         options: Options of `wds_loader` for all loaders. Those that shape an epoch, such as
             `ratios`, `epoch_size`, `subset` and `drop_last`, apply to training only.
@@ -90,7 +67,7 @@ class ShardDataModule(LightningDataModule):
 
     def __init__(
         self,
-        shards: Shards,
+        shards: AnyShards,
         *,
         train: Mapping[str, Any] | None = None,
         val: Mapping[str, Any] | None = None,
@@ -99,22 +76,33 @@ class ShardDataModule(LightningDataModule):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.shards = open_shards(shards, storage_options=options.pop("storage_options", None))
+        like = options.pop("like", None)
+        remote = [
+            options.pop(name, None) for name in ("storage_options", "cache_dir", "cache_size")
+        ]
+        # The sets of a mix must agree on every field that some loader reads.
+        fields = checked_names("fields", options.get("fields")) or None
+        for given in filter(None, (train, val, test, predict)):
+            fields = fields and fields + checked_names("fields", given.get("fields"))
+        self.shards = open_with_fields(shards, like, fields, *remote)
         common = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
         self._options = {"train": {**options, **(train or {})}}
+        if self._options["train"].get("batch_sampler") is not None:
+            # A common `batch_size` is then for the other loaders.
+            options.pop("batch_size", None)
+            self._options["train"] = {**options, **(train or {})}
         for stage, own in (("val", val), ("test", test), ("predict", predict)):
             self._options[stage] = {**common, **_EVALUATION[stage], **(own or {})}
-        for name in set().union(*self._options.values()).difference(_OPTIONS):
-            raise InputError(f"wds_loader has no option {name!r}. {suggest(name, _OPTIONS)}")
+        self._check_names(set().union(*self._options.values()))
         self._wants_validation = bool(val)
-        # The training loader, with the rank that it was built for, and a state still to be loaded.
-        self._training: tuple[dict[str, int], _Served] | None = None
+        # The training loader, with what it was built for, and a state still to be loaded.
+        self._training: tuple[dict[str, Any], LightningLoader] | None = None
         self._state: Mapping[str, Any] | None = None
 
     def train_dataloader(self) -> Any:
-        ranks = self._rank_options()
-        if self._training is None or self._training[0] != ranks:
-            self._training = ranks, self._loader("train", ranks)
+        key = self._training_key()
+        if self._training is None or self._training[0] != key:
+            self._training = key, self._for_trainer(self._loader("train", self._rank_options()))
         loader = self._training[1]
         if self._state:
             loader.load_state_dict(self._state)
@@ -150,7 +138,7 @@ class ShardDataModule(LightningDataModule):
         """Return the training loader's state.
 
         Lightning saves that too, but does not restore it once `estimated_stepping_batches` has
-        been read. A data module's state is restored before that can happen.
+        been read. A data module's state is always restored.
         """
         return dict(self._state or (self._training[1].state_dict() if self._training else {}))
 
@@ -158,6 +146,14 @@ class ShardDataModule(LightningDataModule):
         # Testing a checkpoint, perhaps on other shards, has no use for the training loader's state.
         if self.trainer is None or self._is_running("fit"):
             self._state = state_dict
+            # DeepSpeed restores a checkpoint after its setup, which may have taken the loader.
+            if self.trainer is not None and self.trainer.train_dataloader is not None:
+                self.train_dataloader()
+
+    @staticmethod
+    def _check_names(options: Iterable[str]) -> None:
+        for name in set(options).difference(_OPTIONS):
+            raise InputError(f"wds_loader has no option {name!r}. {suggest(name, _OPTIONS)}")
 
     def _is_running(self, function: str) -> bool:
         return self.trainer is not None and self.trainer.state.fn == function
@@ -169,12 +165,34 @@ class ShardDataModule(LightningDataModule):
         known = self.trainer.distributed_sampler_kwargs or {}
         return {"rank": known.get("rank", 0), "world_size": known.get("num_replicas", 1)}
 
-    def _loader(self, stage: str, ranks: Mapping[str, int], **overrides: Any) -> _Served:
-        return _Served(wds_loader(self.shards, **{**ranks, **self._options[stage], **overrides}))
+    def _training_key(self) -> dict[str, Any]:
+        """Return what the training loader depends on, beside its options."""
+        wrappers = {"overfits": self._overfits(), "xla": self._uses_xla()}
+        return self._rank_options() | {name: True for name, used in wrappers.items() if used}
 
-    def _evaluation_loader(self, stage: str) -> _Served:
+    def _overfits(self) -> bool:
+        return self._is_running("fit") and getattr(self.trainer, "overfit_batches", 0) > 0
+
+    def _uses_xla(self) -> bool:
+        return self.trainer is not None and isinstance(self.trainer.strategy, XLAStrategy)
+
+    def _for_trainer(self, loader: Any) -> LightningLoader:
+        wrapped = RepeatingLoader(loader) if self._overfits() else LightningLoader(loader)
+        if not self._uses_xla():
+            return wrapped
+        from shardify._frameworks.xla import XlaLoader
+
+        return XlaLoader(wrapped)
+
+    def _loader(self, stage: str, ranks: Mapping[str, int], **overrides: Any) -> Any:
+        options = {**self._options[stage], **overrides}
+        if options.get("batch_sampler") is None:  # A sampler divides the rows among ranks itself.
+            options = {**ranks, **options}
+        return wds_loader(self.shards, **options)
+
+    def _evaluation_loader(self, stage: str) -> LightningLoader:
         try:
-            return self._loader(stage, self._rank_options())
+            return self._for_trainer(self._loader(stage, self._rank_options()))
         except Unshareable:
             # A rank with fewer steps would leave the others waiting in their next collective.
             loader = self._loader(stage, {}, rank=0, world_size=1)
@@ -182,4 +200,4 @@ class ShardDataModule(LightningDataModule):
             f"The {stage} samples cannot be shared out so that every rank takes the same number of "
             "steps, so every rank gets all of them. Means over ranks are exact, and sums are not."
         )
-        return loader
+        return self._for_trainer(loader)

@@ -129,7 +129,7 @@ def test_random_choices_are_uniform(options, shares):
     assert (np.diff(np.sort(genes), axis=1) > 0).all()
 
 
-RANDOM = Tokens.scdataloader(how="random expr", max_len=20, add_zero_genes=4, n_bins=11)
+RANDOM = Tokens(k=20, select="random", zeros=4, fill=True, bins=11, bins_over="kept")
 
 
 @pytest.mark.slow
@@ -175,14 +175,20 @@ def test_scdataloader_preset(how):
             np.testing.assert_array_equal(counts[:80], np.sort(cell)[::-1][:80])
 
 
-def test_scdataloader_bins_the_genes_that_it_kept():
-    x = random_counts(6)[1:]
-    batch = run(RANDOM, x)
+@pytest.mark.slow
+@pytest.mark.parametrize("bins", [2, 3, 11, 51])
+@pytest.mark.parametrize("fractions", [False, True])
+def test_scdataloader_digitises_the_genes_that_it_kept_as_numpy_does(bins, fractions):
+    x = random_counts(6, cells=400)
+    x[2] = np.arange(300) == 8
+    x = np.log1p(x / 3) if fractions else x
+    batch = run(Tokens.scdataloader(how="random expr", max_len=246, n_bins=bins), x)
+    assert not batch["x"][0].any()
     for i, cell in enumerate(x):
-        counts, bins = cell[real(batch, "genes", i)], real(batch, "x", i)
-        assert not bins[counts == 0].any()
-        low, high = bin_range(counts[counts > 0], counts[counts > 0], 11)
-        assert ((low <= bins[counts > 0]) & (bins[counts > 0] <= high)).all()
+        counts = cell[real(batch, "genes", i)]
+        if counts.any():
+            edges = np.quantile(counts[counts > 0], np.linspace(0, 1, bins - 1))
+            np.testing.assert_array_equal(real(batch, "x", i), np.digitize(counts, edges))
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -203,6 +209,51 @@ def test_geneformer_preset(stored, spread):
 def test_geneformer_without_special_tokens_fills_its_length_with_genes():
     preset = Tokens.geneformer({"<pad>": 0} | NAMES, length=2048)
     assert (preset.k, preset.start_token, preset.end_token) == (2048, None, None)
+
+
+def test_geneformer_version_1_has_2048_genes_and_no_special_tokens():
+    first, second = Tokens.geneformer(VOCABULARY, version=1), Tokens.geneformer(VOCABULARY)
+    assert (first.k, first.start_token, first.end_token) == (2048, None, None)
+    assert (first.pad_token, second.k) == ("<pad>", 4094)
+
+
+@pytest.mark.slow
+def test_a_gene_map_gives_the_tokens_of_a_matrix_whose_columns_were_summed():
+    ids = np.array([f"ENSG{i:011d}" for i in range(320)])
+    # Fifty old ids each meet another gene or each other. The rest of the genes are not in the map.
+    new = np.arange(300)
+    new[100:150] = RNG.choice([*range(90, 100), *range(200, 210), *range(300, 320)], 50)
+    gene_map = dict(zip(ids[100:150], ids[new[100:150]], strict=True)) | {"S0": ids[1]}
+    medians = dict(zip(ids, 1 + RNG.random(320), strict=True))
+    options = {"vocabulary": ["<pad>", *ids], "medians": medians, "length": 200}
+    data = {"x": random_counts(11), "spliced": random_counts(12)}
+    var = make_var(300).set_axis([f"{id_}.7" for id_ in ids[:300]])
+    got = run(Tokens.geneformer(gene_map=gene_map, **options), data, var=var)
+    summed = {name: x @ np.eye(320, dtype=np.float32)[new] for name, x in data.items()}
+    want = run(Tokens.geneformer(**options), summed, var=make_var(320).set_axis(ids))
+    for key in want:
+        np.testing.assert_array_equal(got[key], want[key])
+    with pytest.raises(InputError, match="no medians of those sums"):
+        run(Tokens.geneformer(gene_map=gene_map), data, var=var)
+
+
+@pytest.mark.slow
+def test_a_summed_gene_is_a_zero_once_and_only_if_all_its_parts_are():
+    x, measured = np.float32([[0, 3, 1, 0], [0, 0, 1, 0]]), [[False, True, True, False]]
+    collator = Tokens(k=None, fill=True, order="column", gene_map={"S1": "G0"})
+    batch = run(collator, x, measured=measured)
+    assert (batch["genes"].tolist(), batch["x"].tolist()) == ([[0, 2]] * 2, [[3, 1], [0, 1]])
+    assert pickle.loads(pickle.dumps(collator)) == collator
+    with pytest.warns(ShardifyWarning, match="gene_map names none"):
+        run(Tokens(gene_map={"other": "G0"}), x)
+
+
+@pytest.mark.slow
+def test_start_value_changes_only_the_value_of_cls():
+    x = random_counts(8)
+    want, got = (run(Tokens.scgpt(VOCABULARY, start_value=v), x)["x"] for v in (None, 0))
+    want[:, 0] = 0
+    np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.slow
@@ -274,7 +325,7 @@ def test_a_collator_pickles_and_its_repr_is_short_but_tells_vocabularies_apart()
     collator = Tokens.scgpt(VOCABULARY)
     copy = pickle.loads(pickle.dumps(collator))
     assert (copy, hash(copy), repr(copy)) == (collator, hash(collator), repr(collator))
-    assert len(repr(collator)) < 500
+    assert len(repr(collator)) < 600
     assert repr(Tokens.scgpt(VOCABULARY | {"G1": 1})) != repr(collator)
 
 
@@ -292,6 +343,10 @@ def test_a_collator_pickles_and_its_repr_is_short_but_tells_vocabularies_apart()
         ({"vocabulary": {0: "G1"}}, "must map"),
         ({"vocabulary": ["G1", "G1"]}, "repeats 'G1'"),
         ({"medians": [1.0, 2.0]}, "must map"),
+        ({"gene_map": ["G1"]}, "must map"),
+        ({"gene_map": {"G1": 2}}, "must map"),
+        ({"gene_map": pd.Series(["G2", "G3"], ["G1", "G1"])}, "two new ids"),
+        ({"start_value": 0}, "needs a start_token"),
         ({"start_token": "<cls>"}, "needs a vocabulary"),
         ({"vocabulary": VOCABULARY, "start_token": "<CLS>"}, "Did you mean '<cls>'"),
     ],

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -179,6 +180,19 @@ def test_reading_with_too_few_files_names_the_limit_or_works(folder, use, spares
     for outcome in outcomes:
         if outcome != expected:
             assert_names(outcome, "too many open files", "ulimit -n")
+
+
+class CutOff:
+    """Fails in the loop as a tensor does whose worker has no file left to send it through."""
+
+    def __reduce__(self):
+        return pickle.loads, (b"",)  # An `EOFError`.
+
+
+def test_a_connection_that_ends_near_the_limit_names_the_limit(folder):
+    loader = wds_loader(folder / "a.h5ad.out", num_workers=1, transform=lambda batch: CutOff())
+    assert_names(in_child(files_left(50), lambda: list(loader)), "too many open files", "ulimit -n")
+    assert "worker died" in str(in_child(files_left(200), lambda: list(loader)))
 
 
 def test_keeping_the_batches_of_workers_names_the_limit(folder):

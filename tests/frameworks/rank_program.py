@@ -9,25 +9,37 @@ import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from shardify import wds_loader
+from shardify import Sets, wds_loader
 
+SETS = Sets(3, by=["cell_type", "donor_id"], controls="cell_type == 'type 1'", match="donor_id")
 LOADERS = {
     "natural": ("out", {"batch_size": 4, "shuffle_buffer": 16}),
     "balanced": ("out", {"batch_size": 4, "ratios": "balanced", "num_workers": 2}),
     "one shard": ("one", {"batch_size": 3}),
+    "block_size": ("out", {"batch_size": 4, "shuffle_buffer": 16, "block_size": 4}),
+    # As many sets as the other loaders have samples.
+    "sets": ("out", {"batch_size": 4, "ratios": "balanced", "epoch_size": 53, "sets": SETS}),
 }
 STOP = 3
 
 
+def draws_of(batch):
+    """A batch's rows, or for each of its sets a list of its rows and its controls' rows."""
+    if "control" in batch:
+        return torch.hstack([batch["index"], batch["control"]["index"]]).tolist()
+    return batch["index"].tolist()
+
+
 def steps_of(batches):
-    """Each batch's rows, after a collective that any rank with fewer steps would leave waiting."""
+    """Each batch's draws, after a collective that any rank with fewer steps would leave waiting."""
     for batch in batches:
         dist.all_reduce(torch.ones(1))
-        yield batch["index"].tolist()
+        yield draws_of(batch)
 
 
 def plain(folder, phase, name):
@@ -123,6 +135,21 @@ def lightning(folder, phase):
     return results
 
 
+def tensor_parallel(folder):
+    """The recipe of docs/distributed.md, with one replica split over both processes."""
+    from accelerate import Accelerator, ParallelismConfig
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+    with mock.patch.object(Accelerator, "multi_device", True):  # It refuses to split over CPUs.
+        accelerator = Accelerator(cpu=True, parallelism_config=ParallelismConfig(tp_size=2))
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
+    recipe = page.partition("accelerator = Accelerator()\n")[2].partition("accelerator.register")[0]
+    names = {"accelerator": accelerator, "wds_loader": wds_loader}
+    exec(recipe.replace('"out/"', repr(str(folder / "out"))), names)
+    return [batch["index"].tolist() for batch in names["loader"]]
+
+
 def main(folder, phase):
     early = wds_loader(folder / "out", **LOADERS["natural"][1])
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
@@ -131,6 +158,8 @@ def main(folder, phase):
     if phase != "resize":
         for scenario in (stateful, accelerated, lightning):
             results[scenario.__name__] = scenario(folder, phase)
+    if phase == "first":
+        results["tensor parallel"] = tensor_parallel(folder)
     (folder / f"{phase}-{os.environ['RANK']}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

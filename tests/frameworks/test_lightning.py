@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+import types
 
 import numpy as np
 import pytest
 import torch
 from builders import make_adata
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
 from lightning_runs import CASES, OPTIONS, Recorder, SaveEverywhere, fit, trainer_of
 
 from shardify import HighlyVariable, InputError, Schedule, ShardifyWarning, convert, wds_loader
@@ -45,6 +47,20 @@ def test_a_run_resumes_from_any_checkpoint(shards, tmp_path, case):
             assert torch.equal(resumed.weight, whole.weight), checkpoint.name
 
 
+def test_lightning_has_the_private_names_that_a_bare_loader_reads(shards, tmp_path, monkeypatch):
+    """If this fails after an upgrade of Lightning, adapt _loading/lightning_resume.py."""
+    options = {"bare": True, "one_cycle": True, "max_epochs": 1, "limit_val_batches": 0}
+    whole = fit(shards, callbacks=SaveEverywhere(tmp_path), **options)
+    assert fit(shards, tmp_path / "5-batch.ckpt", **options).trained == whole.trained[5:]
+
+    def without_the_states(model):
+        del model.trainer.fit_loop._combined_loader_states_to_load
+
+    monkeypatch.setattr(Recorder, "on_train_start", without_the_states)
+    with pytest.warns(ShardifyWarning, match="may repeat the resumed epoch"):
+        assert fit(shards, tmp_path / "5-batch.ckpt", **options).trained
+
+
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_run_that_max_steps_stopped_goes_on(shards, tmp_path, bare):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_last=True)
@@ -55,6 +71,69 @@ def test_a_run_that_max_steps_stopped_goes_on(shards, tmp_path, bare):
     # Once fit has returned, Lightning counts the epoch that it cut short as done.
     later = fit(shards, tmp_path / "after.ckpt", bare=bare, max_steps=21)
     assert later.trained[0][2] == unbroken(shards)[14][2]
+
+
+@pytest.mark.filterwarnings("error:You requested to overfit")
+@pytest.mark.parametrize("batches", [3, 7])
+def test_overfitting_repeats_the_first_batches_and_resumes(shards, tmp_path, batches):
+    whole = fit(shards, overfit_batches=batches, callbacks=SaveEverywhere(tmp_path))
+    first = [rows for _, _, rows in unbroken(shards)[:batches]]
+    assert [rows for _, _, rows in whole.trained] == first * 3
+    for done, hook in ((batches, "epoch"), (batches, "batch"), (batches + 1, "batch")):
+        resumed = fit(shards, tmp_path / f"{done}-{hook}.ckpt", overfit_batches=batches)
+        assert resumed.trained == whole.trained[done:]
+
+
+class LikeDeepSpeed(SingleDeviceStrategy):
+    """Reads the loader with the real strategy's code, and restores as late as it does."""
+
+    restore_checkpoint_after_setup = DeepSpeedStrategy.restore_checkpoint_after_setup
+
+    def setup(self, trainer):
+        self.batch_size = DeepSpeedStrategy._auto_select_batch_size(self)
+        super().setup(trainer)
+
+
+def test_deepspeed_finds_the_batch_size_and_resumes(shards, tmp_path):
+    whole = fit(
+        shards, one_cycle=True, strategy=LikeDeepSpeed(), callbacks=SaveEverywhere(tmp_path)
+    )
+    assert whole.trainer.strategy.batch_size == OPTIONS["batch_size"]
+    resumed = fit(shards, tmp_path / "9-batch.ckpt", one_cycle=True, strategy=LikeDeepSpeed())
+    assert resumed.trained == whole.trained[9:]
+
+
+class ReadsAhead:
+    """Stands in for torch_xla's `MpDeviceLoader`: it has no state, and takes batches early."""
+
+    def __init__(self, loader, device):
+        self._loader = loader
+
+    def __len__(self):
+        return len(self._loader)
+
+    def __iter__(self):
+        return iter(list(self._loader))
+
+
+class LikeXla(SingleDeviceStrategy):
+    process_dataloader = XLAStrategy.process_dataloader
+
+
+@pytest.mark.parametrize("options", [{"one_cycle": True}, {"overfit_batches": 5}])
+def test_checkpoints_under_xla_hold_the_batches_trained_on(shards, tmp_path, monkeypatch, options):
+    syncs = []
+    xla = types.SimpleNamespace(MpDeviceLoader=ReadsAhead, sync=lambda: syncs.append(1))
+    expected = fit(shards, **options)
+    for name in ("torch_xla", "torch_xla.distributed.parallel_loader"):
+        monkeypatch.setitem(sys.modules, name, xla)
+    monkeypatch.delitem(sys.modules, "shardify._frameworks.xla", raising=False)
+    monkeypatch.setattr("shardify.lightning.XLAStrategy", LikeXla)
+    whole = fit(shards, strategy=LikeXla(), callbacks=SaveEverywhere(tmp_path), **options)
+    assert (whole.trained, whole.validated) == (expected.trained, expected.validated)
+    assert len(syncs) >= len(whole.trained)
+    resumed = fit(shards, tmp_path / "9-batch.ckpt", strategy=LikeXla(), **options)
+    assert resumed.trained == whole.trained[9:]
 
 
 def test_estimated_stepping_batches_are_those_taken(shards):

@@ -18,7 +18,7 @@ from shardify import convert, open_shards, wds_loader
 pytestmark = pytest.mark.slow
 
 PROGRAM = Path(__file__).with_name("rank_program.py")
-LOADERS, STOP = map(runpy.run_path(str(PROGRAM)).get, ("LOADERS", "STOP"))
+LOADERS, STOP, draws_of = map(runpy.run_path(str(PROGRAM)).get, ("LOADERS", "STOP", "draws_of"))
 
 
 def torchrun(folder, phase, ranks):
@@ -73,7 +73,7 @@ def pooled(ranks):
 def one_epoch(path, epoch, **options):
     loader = wds_loader(path, **options | {"num_workers": 0})
     loader.set_epoch(epoch)
-    return [batch["index"].tolist() for batch in loader]
+    return [draws_of(batch) for batch in loader]
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -127,6 +127,11 @@ def test_accelerate_does_not_share_out_again_and_resumes(folder, first, resumed)
         assert rest["trained"] == epochs[1][STOP:] + epochs[2]
         assert rest["weight"] == whole["weight"]
         assert sorted(whole["validated"]) == rows_of(folder / "out", "val")
+
+
+def test_the_processes_of_one_tensor_parallel_replica_get_the_same_batches(folder, first):
+    alone = one_epoch(folder / "out", 0, batch_size=64)
+    assert [rank["tensor parallel"] for rank in first] == [alone, alone]
 
 
 @pytest.mark.parametrize("case", TWO_RANK_CASES)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import scvi
@@ -7,7 +9,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scvi.train import SaveCheckpoint
 
-from shardify import InputError, ShardifyWarning, convert
+from shardify import InputError, ShardifyWarning, convert, wds_loader
 from shardify.scvi import ScviDataModule
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*LeafSpec")]
@@ -83,7 +85,6 @@ def test_training_resumes_mid_epoch(trained, shards):
     assert train(shards, ckpt_path=folder / "step=30.ckpt")[2] == rows[30:]
 
 
-@pytest.mark.filterwarnings("ignore:.*no label")
 def test_unknown_values_get_codes_of_their_own_and_appends_keep_codes(tmp_path):
     adata, more = make_adata(), make_adata(seed=1, prefix="more")
     adata.obs.loc[["cell0", "cell1"], ["donor_id", "cell_type"]] = np.nan
@@ -95,6 +96,18 @@ def test_unknown_values_get_codes_of_their_own_and_appends_keep_codes(tmp_path):
     grown = convert(more, tmp_path / "out", append=True, quiet=True)
     labels = ScviDataModule(grown, batch_key="donor_id").batch_labels
     assert list(labels) == [*data.batch_labels, "a donor"]
+
+
+@pytest.mark.parametrize("options", [{}, {"balance_by": "donor_id", "ratios": "balanced"}])
+def test_no_warning_advises_leaving_out_the_unlabelled_cells(tmp_path, options):
+    adata = make_adata()
+    adata.obs.loc[["cell0", "cell1"], "cell_type"] = np.nan
+    shards = convert(adata, tmp_path / "out", quiet=True)
+    with pytest.warns(ShardifyWarning, match="ignore_index=-1"):
+        wds_loader(shards, **options)
+    with warnings.catch_warnings(action="error", category=ShardifyWarning):
+        data = ScviDataModule(shards, labels_key="cell_type", **options)
+        assert all((batch["labels"] >= 0).all() for batch in data.train_dataloader())
 
 
 def test_without_a_batch_key_there_is_one_batch(shards):

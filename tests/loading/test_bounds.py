@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 from builders import make_adata
-from loader_cases import drain, epoch_of, gathered, open_under, peak_of
+from loader_cases import drain, epoch_of, gathered, open_file_limit, open_under, peak_of
 
 from shardify import InputError, convert, wds_loader
 
@@ -40,8 +40,11 @@ def test_memory_does_not_grow_with_the_samples(small_and_large, arguments):
 def test_open_files_are_capped_with_500_classes(tmp_path):
     shards = convert(make_adata((2,) * 500, genes=4), tmp_path, encoding="packed", quiet=True)
     assert len(shards.urls()) == 500
-    loader = wds_loader(shards, batch_size=100, shuffle_buffer=200, ratios="balanced", threads=2)
-    assert 0 < max(open_under(tmp_path) for _ in loader) <= 192 + 2 * 16
+    options = {"batch_size": 100, "shuffle_buffer": 200, "ratios": "balanced", "threads": 2}
+    # The threads count, since they may have finished by the time the loop gets a batch.
+    loader = wds_loader(shards, transform=lambda batch: open_under(tmp_path), **options)
+    with open_file_limit(1024):
+        assert 0 < max(loader) <= 256 + 2 * 16
     assert not open_under(tmp_path)
 
 
@@ -135,9 +138,10 @@ def test_a_shuffled_epoch_is_read_in_long_runs(small_and_large):
 def test_the_default_path_imports_no_table_library(wide):
     """The process also ends with an iteration under way, which must neither hang nor abort."""
     script = f"""
-import sys
+import logging, sys
 from shardify import wds_loader
 
+logging.getLogger("shardify").setLevel("WARNING")  # It may have to compile.
 for collate in ("dense", "sparse"):
     loader = wds_loader({wide[0].path!r}, batch_size=4, ratios="balanced", collate=collate)
     batches = iter(loader)

@@ -8,8 +8,9 @@ import pytest
 from loader_cases import drain, gathered, in_two_parts, peak_of
 
 from shardify import convert, wds_loader
-from shardify._loading import buffers, build, prefetch, selection
+from shardify._loading import buffers, build, prefetch
 from shardify._loading.buffers import BufferPool
+from shardify._tables import parquet
 
 SHAPE = (256, 1024)
 
@@ -76,7 +77,7 @@ def shards(tmp_path_factory):
 @pytest.mark.parametrize("as_mask", [False, True])
 @pytest.mark.slow
 def test_where_keeps_the_splits_rows_that_pandas_does(shards, monkeypatch, as_mask, shuffle):
-    monkeypatch.setattr(selection, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(parquet, "BLOCK_ROWS", 50)
     obs = shards.obs
     mask = (obs["age"] >= 40) & obs["donor_id"].isin(["a", "c"])
     where = mask if as_mask else "age >= 40 and donor_id in ['a', 'c']"

@@ -171,7 +171,9 @@ def test_two_iterators_of_one_loader_do_not_disturb_each_other(shards, unbroken)
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 @pytest.mark.slow
 def test_a_fork_during_iteration(shards, unbroken):
-    loader = wds_loader(shards, **ARGUMENTS)
+    # With a transform, batches are made one by one, so the threads cannot finish before the fork.
+    loader = wds_loader(shards, transform=lambda batch: batch, **ARGUMENTS)
+    assert len(loader) > 33
     batches = iter(loader)
     next(batches)
 

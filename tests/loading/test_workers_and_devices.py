@@ -1,6 +1,7 @@
 """Transforms, workers, pinning and devices change where batches are made, and not what they are."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -10,6 +11,7 @@ import pickle
 import shutil
 import signal
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -150,10 +152,21 @@ def test_damage_found_by_a_worker_arrives_as_itself(shards, tmp_path):
         {"genes": [f"ENSG{3:011d}"], "batch_size": 1},
     ],
 )
+@pytest.mark.device
 def test_a_device_gets_the_same_batches(shards, device, options):
     assert_same(make(shards, device=device, **options), make(shards, **options))
 
 
+@pytest.mark.device
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_samplers_rows_are_moved_too(shards, device):
+    options = {"batch_sampler": [[5, 0, 5], [9]], "pin_memory": device == "cuda"}
+    batches = list(wds_loader(shards, device=device, **options))
+    assert {batch["x"].device.type for batch in batches} == {torch.device(device).type}
+    assert_same(batches, wds_loader(shards, **options))
+
+
+@pytest.mark.device
 def test_dense_cells_are_copied_as_sparse_rows(shards):
     class Copies(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -169,16 +182,20 @@ def test_dense_cells_are_copied_as_sparse_rows(shards):
     assert (batch["x"].shape, batch["x"].layout) == ((8, 30), torch.strided)
 
 
-def test_samples_that_are_not_cells_are_moved_too(tmp_path):
+@pytest.mark.device
+@pytest.mark.parametrize("device", DEVICES)
+def test_samples_that_are_not_cells_are_moved_too(tmp_path, device):
     samples = [{"signal": np.arange(length, dtype=np.float32)} for length in range(1, 9)]
     shards = convert(samples, tmp_path / "out", no_label=True, quiet=True)
-    assert_same(wds_loader(shards, device="cpu:0"), wds_loader(shards))
+    assert_same(wds_loader(shards, device=device), wds_loader(shards))
 
 
+@pytest.mark.device
 def test_the_dataset_stays_on_the_host(shards):
     assert_same(make(shards, device="meta").dataset, make(shards))
 
 
+@pytest.mark.device
 def test_whatever_a_transform_returns_is_moved(shards):
     pair = collections.namedtuple("pair", "x rest")
     box = dataclasses.make_dataclass("box", ["label", "text"], frozen=True)
@@ -192,7 +209,75 @@ def test_whatever_a_transform_returns_is_moved(shards):
     assert batch.rest[0].text == "text"
 
 
+class ReadOnly(collections.abc.Mapping):
+    def __init__(self, items):
+        self._items = dict(items)
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+class Wraps(ReadOnly):
+    def __init__(self, x):
+        super().__init__({"x": x})
+
+
+class FrozenDict(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+@pytest.mark.parametrize(
+    ("build", "kind"),
+    [
+        *((kind, kind) for kind in (types.MappingProxyType, ReadOnly, FrozenDict)),
+        *((kind, kind) for kind in (collections.UserDict, collections.OrderedDict)),
+        (lambda items: collections.defaultdict(list, items), collections.defaultdict),
+        (lambda items: Wraps(items["x"]), dict),
+    ],
+)
+@pytest.mark.device
+def test_any_mapping_is_moved_and_keeps_its_type_if_it_can(shards, build, kind):
+    loader = make(shards, device="meta", transform=lambda batch: [build({"x": batch["x"]})])
+    (batch,) = next(iter(loader))
+    assert type(batch) is kind and list(batch) == ["x"] and batch["x"].is_meta
+
+
+@pytest.mark.slow
+@pytest.mark.device
+def test_batches_from_workers_are_pinned_on_the_loaders_device(shards, monkeypatch):
+    """torch's own pinning thread runs, on a made-up accelerator with a device per thread."""
+    current, pinned_on = threading.local(), set()
+
+    def get():
+        return getattr(current, "index", 0)
+
+    @contextlib.contextmanager
+    def device(chosen):
+        before, current.index = get(), chosen.index
+        yield
+        current.index = before
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", get)
+    monkeypatch.setattr(
+        torch.accelerator, "set_device_index", lambda i: setattr(current, "index", i)
+    )
+    monkeypatch.setattr(torch.cpu, "device", device, raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: pinned_on.add(get()) or self)
+    assert_same(make(shards, device="cpu:3", pin_memory=True, num_workers=1), make(shards))
+    assert pinned_on == {3} and get() == 0
+
+
 @pytest.mark.skipif(ACCELERATOR, reason="needs a machine with no accelerator")
+@pytest.mark.device
 def test_without_an_accelerator_pinning_warns_and_a_gpu_is_refused(shards):
     with pytest.warns(ShardifyWarning, match="pin_memory=True has no effect"):
         assert_same(make(shards, pin_memory=True), make(shards))
@@ -202,6 +287,7 @@ def test_without_an_accelerator_pinning_warns_and_a_gpu_is_refused(shards):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.device
 def test_batches_are_pinned(shards, workers):
     options = {"pin_memory": True, "num_workers": workers}
     assert all(batch["x"].is_pinned() for batch in make(shards, **options))
@@ -218,6 +304,7 @@ def test_batches_are_pinned(shards, workers):
         ({"num_workers": -1}, "0 or more"),
     ],
 )
+@pytest.mark.device
 def test_options_that_cannot_work_are_refused(shards, options, message):
     with pytest.raises(InputError, match=message):
         make(shards, **options)

@@ -105,6 +105,49 @@ def test_kernels_run_where_the_caches_disk_is_full(tmp_path):
     assert result(start(tmp_path, full + PROGRAM)) == ["6", "0"]
 
 
+NOTED = """
+import logging, sys
+from sums.twice import twice
+
+sys.stderr = sys.stdout
+{}
+twice(1), twice(1.5)
+"""
+
+WORKERS = """
+from torch.utils.data import DataLoader
+list(DataLoader([1j] * 3, None, num_workers=3, collate_fn=twice, multiprocessing_context="fork"))
+raise SystemExit
+"""
+
+QUIET = """
+from shardify._core.errors import showing_notes
+with showing_notes(quiet=True):
+    twice(1j)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "variables", "lines"),
+    [
+        ("", {}, [1, 0]),
+        ("logging.basicConfig(format='%(message)s')", {"RANK": "0"}, [1]),
+        ("logging.getLogger('shardify').setLevel('WARNING')", {}, [0]),
+        ("", {"LOCAL_RANK": "1"}, [0]),
+        (WORKERS, {}, [1]),
+        (f"{QUIET}raise SystemExit", {}, [0]),
+        (QUIET, {}, [1]),
+    ],
+    ids=["default", "logging", "hidden", "other rank", "workers", "quiet", "after quiet"],
+)
+def test_one_process_of_a_first_run_says_that_it_is_compiling(tmp_path, setup, variables, lines):
+    write_package(tmp_path, 0)
+    (tmp_path / "sums" / "twice.py").write_text(f"{HEAD}@kernel\ndef twice(x):\n    return 2 * x\n")
+    for expected in lines:
+        process = start(tmp_path, NOTED.format(setup), **variables)
+        assert (result(process).count("Compiling"), process.returncode) == (expected, 0)
+
+
 WHOLE_JOB = """
 import sys
 from shardify import Dense, Tokens, convert, wds_loader

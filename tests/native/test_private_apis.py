@@ -1,6 +1,8 @@
 """Private names of other libraries that we use. If one of them goes, a test here fails."""
 
+import gc
 import os
+import pickle
 import sys
 import threading
 import zlib
@@ -11,7 +13,10 @@ import numpy as np
 import pytest
 from isal import isal_zlib
 from llvmlite.binding import ffi
+from numba import types
+from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import _pass_registry
 from numba.core.registry import cpu_target
 
 from shardify._native import crc, numba_internals
@@ -54,6 +59,46 @@ def test_a_dispatchers_cache_attribute_and_load_overload_serve_our_cache(tmp_pat
     for hits in (0, 1):
         numba_internals.enable_cache(compiled := numba.njit(twice))
         assert compiled(4) == 8 and sum(compiled.stats.cache_hits.values()) == hits
+
+
+def test_numba_has_the_passes_and_the_methods_that_kernels_do_without():
+    names = {entry.name() for entry in _pass_registry._registry}
+    assert names >= numba_internals.UNUSED_PASSES
+    ours = {name for name in vars(numba_internals._Library) if not name.startswith("__")}
+    assert ours - set(dir(JITCodeLibrary)) == {"_has_wrapper"}
+
+
+def test_a_callee_is_compiled_once_for_all_constants_and_only_into_its_caller():
+    def add(x, y):
+        return x + min(y, 10)
+
+    def caller(x):
+        return add(x, 1) * add(x, 20)
+
+    announced = []
+    add = numba_internals.Kernel(add, {"no_cfunc_wrapper": True}, lambda: announced.append("add"))
+    caller = numba_internals.Kernel(caller, {}, lambda: announced.append("caller"))
+    assert (caller(2), caller(3), announced) == (36, 52, ["caller"])
+    (callee,) = add._callee.overloads.values()
+    assert not callee.library.get_pointer_to_function(callee.fndesc.llvm_func_name)
+    assert (add(2, 3), announced) == (5, ["caller", "add"])
+
+
+def test_compiling_a_kernel_leaves_numba_as_it_was_even_if_it_fails():
+    def wrong(x):
+        return x.missing
+
+    frozen = gc.get_freeze_count()
+    with pytest.raises(numba.TypingError):
+        numba_internals.Kernel(wrong, {}, lambda: None)(1)
+    assert cpu_target.target_context.codegen()._library_class is JITCodeLibrary
+    assert types.Function.get_call_type.__module__ == "numba.core.types.functions"
+    assert type(cpu_target.target_context).get_abi_sizeof.__module__ == "numba.core.base"
+    assert gc.isenabled() and bool(gc.get_freeze_count()) == bool(frozen)
+
+
+def test_a_kernel_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(crc._fill_running_crcs)) is crc._fill_running_crcs
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds of isal export no routine")

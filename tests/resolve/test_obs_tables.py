@@ -188,3 +188,23 @@ def test_the_tables_of_tahoe_join_as_pandas_joins_them(shared_data):
     expected = trimmed[0].merge(trimmed[1], how="left", on="drug")
     for column in expected.columns.drop("drug"):
         assert values(shards, column) == [None if pd.isna(v) else v for v in expected[column]]
+
+
+def test_keys_may_be_an_index_of_consecutive_numbers_in_parquet():
+    index = pd.RangeIndex(1, 4, name="donor")
+    pd.DataFrame({"visits": [3, 1, 2]}, index).to_parquet("donors.parquet")
+    shards = convert(cells(donor=[1, 2, 3]), obs_table={"donor": "donors.parquet"})
+    assert values(shards, "visits") == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"","sample","drug","dose"\n"1","s1","aspirin",5\n"2","s1","aspirin",5\n',
+        ",Treatment,\nsample,drug,dose\ns1,aspirin,5\n",
+    ],
+    ids=["row numbers", "merged cells"],
+)
+def test_what_a_program_adds_around_the_table_is_not_joined(text):
+    shards = convert(cells(sample=["s1"]), obs_table={"sample": written(text)})
+    assert [name for name in shards.obs if name[0] != "_"] == ["sample", "drug", "dose"]

@@ -30,16 +30,14 @@ def test_seeds_and_purposes_give_unrelated_keys():
 def test_each_stratum_gives_exactly_its_count():
     rng = np.random.default_rng(0)
     strata, counts = rng.integers(0, 300, 2000), rng.integers(0, 12, 310)
-    chosen = choose_rows(np.arange(2000), strata, counts, 0, "val")
+    chosen = choose_rows(np.ones(2000, bool), strata - 1, counts, 0, "val")
     expected = np.minimum(counts, np.bincount(strata, minlength=310))
     assert np.array_equal(np.bincount(strata[chosen], minlength=310), expected)
 
 
 def test_every_subset_of_rows_is_equally_likely():
-    rows, strata = np.arange(5), np.zeros(5, int)
-    subsets = [
-        choose_rows(rows, strata, np.array([2]), seed, "val") @ 2**rows for seed in range(1500)
-    ]
+    mask, labels, bits = np.ones(5, bool), np.full(5, -1), 2 ** np.arange(5)
+    subsets = [choose_rows(mask, labels, np.array([2]), seed, "val") @ bits for seed in range(1500)]
     counts = np.unique(subsets, return_counts=True)[1]
     assert len(counts) == 10
     assert stats.chisquare(counts).pvalue > 0.001

@@ -39,7 +39,7 @@ def test_step_1_gives_each_class_its_draws(order):
 def test_steps_2_and_3_lay_out_the_grid_and_order_its_columns(order):
     epoch = order.epoch(0, 2)
     assert np.diff(epoch._slot_edges).tolist() == [5, 9, 14]
-    assert (epoch._columns, epoch._first_column, epoch._stride) == (7, 6, 4)
+    assert epoch._column_order.columns_of(np.arange(7)).tolist() == [6, 2, 5, 1, 4, 0, 3]
 
 
 def test_step_4_takes_each_windows_samples_from_the_streams(order):

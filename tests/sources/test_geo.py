@@ -223,6 +223,9 @@ def test_a_table_whose_names_do_not_tell_needs_the_flag(tmp_path):
         (TABLE.to_csv().replace(",7,", ",7,7,", 1), "6 columns on line 2"),
         (TABLE.assign(kind="B").to_csv(), "'B' on line 2, in column 'kind'"),
         (TABLE.assign(Total=9).to_csv(), "a column 'Total'"),
+        (TABLE.assign(Total=9).iloc[:, ::-1].to_csv(), "a column 'Total'"),
+        (TABLE.assign(cluster=3).to_csv(), "a column 'cluster'.* Move it to the left"),
+        (TABLE.assign(Cluster=3).iloc[:, ::-1].T.to_csv(), "a row 'Cluster'"),
         (TABLE.to_csv(sep=";").replace(";7;", ";1.200;"), "thousands or decimals"),
         (TABLE.to_csv(header=False), "has no header"),
     ],
@@ -280,7 +283,7 @@ def test_archives_may_hold_hdf5_files_and_other_archives(tmp_path):
         "GSM3_counts.csv.gz": runs[2].to_df().T.to_csv(),
     }
     path = archive(tmp_path / "GSE1_RAW.tar", files)
-    with pytest.warns(ShardifyWarning, match=r"in \S*GSE1_RAW\.tar that .*GSM3_counts"):
+    with pytest.warns(ShardifyWarning, match=r"in \S*GSE1_RAW\.tar that .*GSM3_counts.*--from"):
         convert(path, tmp_path / "out", no_label=True)
     data = cells_of(convert(path, tmp_path / "out", from_="table", append=True))
     assert_same(data.X, sparse.vstack([runs[i].X for i in (1, 2, 0)]))
@@ -359,3 +362,38 @@ def test_lengths_and_summary_rows_are_not_taken_for_counts(tmp_path):
     table.to_csv(tmp_path / "htseq.csv")
     with pytest.raises(InputError, match="summary rows such as '__no_feature'"):
         convert(tmp_path / "htseq.csv", tmp_path / "b", no_label=True)
+
+
+@pytest.mark.parametrize("corner", ["Cell_Index", "Unnamed: 0", "sample_id"])
+def test_numbers_that_name_or_describe_cells_are_no_genes(tmp_path, corner):
+    """BD Rhapsody names its cells by numbers, under `Cell_Index`."""
+    table = TABLE.assign(batch=1, nUMI=900)[["batch", "nUMI", *GENES]].set_axis(range(70, 76))
+    table.to_csv(tmp_path / "a.csv", index_label=corner)
+    source = source_of(tmp_path / "a.csv")
+    assert_same(read_matrix(source, tmp_path), COUNTS)
+    assert (source.obs().index[0], list(source.obs())) == ("70", ["batch", "nUMI"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "columns"),
+    [
+        ("barcodes.tsv", ['"x"', *CELLS], []),
+        ("barcodes.tsv", ['"x"', *(f'"{i}" "{cell}"' for i, cell in enumerate(CELLS, 1))], []),
+        ("barcodes.csv", pd.Series(CELLS).to_csv(), []),
+        ("cell_metadata.tsv", pd.DataFrame({"kind": "B"}, CELLS).to_csv(sep="\t"), ["kind"]),
+        ("cell_metadata.csv", pd.DataFrame({"x": 0.5, "y": 2}, CELLS).to_csv(), ["x", "y"]),
+    ],
+)
+def test_the_lists_of_an_mtx_may_be_saved_by_r_or_pandas(tmp_path, name, text, columns):
+    genes = ["gene_id\tgene_name", *(f"{gene}\tS{gene[-1]}" for gene in GENES)]
+    source = source_of(
+        write(tmp_path, {"matrix.mtx": mtx(COUNTS.T), "genes.tsv": genes, name: text})
+    )
+    assert (list(source.obs().index), list(source.obs())) == (CELLS, columns)
+    assert (list(source.genes().ids), source.genes().symbols[0]) == (GENES, "S0")
+
+
+def test_a_list_of_the_wrong_length_is_named(tmp_path):
+    folder = write(tmp_path / "in", triple("{}") | {"barcodes.tsv.gz": ["my cells", *CELLS]})
+    with pytest.raises(InputError, match=r"has 6 cells, but barcodes\.tsv\.gz has 7 names"):
+        converted(folder, tmp_path)

@@ -21,7 +21,7 @@ from builders import files_of, make_adata, run_cli
 from servers import BUCKET, HOST, Answer, Proxy, from_folder, from_port, s3_server, upload
 
 from shardify import InputError, RemoteError, convert, open_shards, preview
-from shardify._core import servers
+from shardify._core import retries
 from shardify._core.urls import as_path
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
@@ -63,7 +63,7 @@ def s3_port():
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(servers, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture
@@ -270,7 +270,6 @@ def test_a_wrong_url_gets_the_cause_and_writes_nothing(data, publish, tmp_path):
     with h5py.File(shutil.copy(data / "part 0.h5ad", data / "linked.h5ad"), "a") as file:
         del file["X/data"]
         file.create_virtual_dataset("X/data", h5py.VirtualLayout(file["X/indices"].shape, "f4"))
-    convert(data / "part 0.h5ad", data / "set", quiet=True)
     url = publish()
     for name, message in {
         "none.h5ad": "none.h5ad does not exist",
@@ -279,7 +278,6 @@ def test_a_wrong_url_gets_the_cause_and_writes_nothing(data, publish, tmp_path):
         "cut.h5ad": "cut.h5ad cannot be read",
         "empty.h5ad": "empty.h5ad cannot be read",
         "linked.h5ad": "keeps X/data in another file",
-        "set": "a shard set cannot be an input",
     }.items():
         with pytest.raises(InputError, match=message) as caught:
             convert(f"{url}/{name}", tmp_path / "out", quiet=True)

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import os
+import tarfile
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from loader_cases import epoch_of, leaving_nothing
 from shardify import DamageError, convert, open_shards, wds_loader
 from shardify._store import reader
 from shardify._store.codec.members import MemberSlots
+from shardify._store.locations import locate
 from shardify._store.reader import SLICE_BYTES, SampleRead
 from shardify._store.shard_set import catalog_of
 
@@ -38,6 +41,27 @@ def assert_all_come_back(place):
 def test_samples_on_both_sides_of_a_slices_size_come_back(folder, prefix, chunk, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_BYTES", chunk)
     assert_all_come_back(f"{prefix}{folder}")
+
+
+@pytest.mark.parametrize("chunk", [1, 5000, 1 << 30])
+def test_samples_are_located_where_tar_finds_them(tmp_path, chunk):
+    options = {"encoding": "packed", "shard_size": "20KB", "quiet": True}
+    catalog, spans = catalog_of(convert(make_adata((60, 20, 1)), tmp_path, **options)), []
+    for shard, file in enumerate(catalog.shard_files):
+        with tarfile.open(tmp_path / file.path) as tar:
+            spans += [(shard, m.offset, 512 + (m.size + 511) // 512 * 512) for m in tar]
+    positions = np.flatnonzero(np.random.default_rng(0).random(len(spans)) < 0.7)
+    with catalog.storage.fresh() as storage:
+        at = locate(catalog, storage, positions, chunk, pytest.fail)
+
+    shards, offsets, sizes = expected = np.array(spans)[positions].T
+    assert np.array_equal(at.samples[1:], expected)
+    starts_chunk = np.diff((sizes.cumsum() - sizes) // chunk, prepend=-1) > 0
+    firsts = np.flatnonzero(starts_chunk | (np.diff(positions, prepend=-2) > 1) | (offsets == 0))
+    joined = shards[firsts], offsets[firsts], np.add.reduceat(sizes, firsts)
+    assert np.array_equal(at.ranges[1:], joined)
+    assert at.sample_edges == [*np.flatnonzero(starts_chunk), len(positions)]
+    assert at.range_edges == [*np.flatnonzero(starts_chunk[firsts]), len(firsts)]
 
 
 @pytest.mark.parametrize("good_calls", [0, 1, 7, 20])
@@ -72,6 +96,20 @@ def test_a_field_that_is_not_wanted_is_checked_but_not_kept(tmp_path):
     tar.write_bytes(tar.read_bytes().replace(bytes(4000), b"\1" * 4000, 1))
     with pytest.raises(DamageError, match="is altered"):
         read()
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_small_field_of_large_samples_takes_only_its_own_memory(folder, prefix):
+    shards, rows = open_shards(f"{prefix}{folder}"), list(range(len(BLOBS)))
+    assert shards.take(rows, fields="row")["row"].ravel().tolist() == rows
+    catalog = catalog_of(shards)
+    (field,) = [field for field in shards.fields if field.name == "row"]
+    with catalog.storage.fresh() as storage:
+        read = SampleRead(catalog, storage, np.array(rows))
+        assert len(read.read(MemberSlots([field])).buffer) < 300 * len(rows)
+        # A member that is larger than the manifest says must not overrun that buffer.
+        with pytest.raises(DamageError, match="is altered"):
+            read.read(MemberSlots([replace(field, shape=(0,))]))
 
 
 @pytest.mark.timeout(120)

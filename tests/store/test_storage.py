@@ -1,17 +1,19 @@
+import contextlib
 import os
-import pickle
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
-from loader_cases import open_under
+from loader_cases import open_file_limit, open_under
 from shard_sets import same_sample
 
 from shardify import DamageError, open_shards
 from shardify._native.addresses import c_function
-from shardify._store import entries, local, reader, tables
+from shardify._store import entries, local, reader
 from shardify._store.local import LocalStorage
+from shardify._store.obs import checked_file
 from shardify._store.storage import File, Ranges
 
 WITHOUT = {
@@ -52,9 +54,10 @@ def test_a_missing_library_or_function_has_no_address():
     assert c_function("no-such-library", "pread") == c_function(None, "no_such_function") == 0
 
 
-def test_any_slice_of_ranges_comes_end_to_end(tmp_path, system):
+@pytest.mark.parametrize("open_files", [0, 20, 192])
+def test_any_slice_of_ranges_comes_end_to_end(tmp_path, system, open_files):
     ranges, pieces = some_ranges(*write_files(tmp_path, 40), seed=0)
-    folder = pickle.loads(pickle.dumps(LocalStorage(tmp_path)))
+    folder = LocalStorage(tmp_path, open_files)
     fetch = folder.fetch(ranges)
     for first, last in (0, 1), (1, 100), (100, 120):
         expected = np.concatenate(pieces[first:last])
@@ -65,14 +68,101 @@ def test_any_slice_of_ranges_comes_end_to_end(tmp_path, system):
     folder.close()
 
 
+def test_descriptors_that_were_closed_are_not_used_again(tmp_path):
+    ranges, pieces = some_ranges(*write_files(tmp_path, 10), seed=0)
+    expected = np.concatenate(pieces)
+    with LocalStorage(tmp_path) as folder, contextlib.ExitStack() as others:
+        folder.fetch(ranges)
+        folder.close()
+        for _ in range(10):  # These get the numbers of the closed descriptors.
+            others.enter_context((tmp_path / "0").open("rb"))
+        folder.fetch(ranges)(0, len(pieces), out := np.empty_like(expected))
+    np.testing.assert_array_equal(out, expected)
+
+
 def test_a_file_that_shrinks_while_it_is_open_is_named(tmp_path, system):
     (file,), _ = write_files(tmp_path, 1)
     folder = LocalStorage(tmp_path)
     folder.read_range(file, 0, 3000)
     os.truncate(tmp_path / "0", 2999)
-    with pytest.raises(DamageError, match="0 is cut short"):
+    with pytest.raises(DamageError, match="0 has 2,999 bytes"):
         folder.read_range(file, 0, 3000)
     folder.close()
+
+
+@pytest.mark.parametrize(
+    ("replace", "cause"),
+    [
+        (lambda path: None, "is missing"),
+        (lambda path: path.write_bytes(bytes(3001)), "has 3,001 bytes"),
+        (os.mkdir, "is not a regular file"),
+        (os.mkfifo, "is not a regular file"),
+    ],
+)
+@pytest.mark.parametrize("open_files", [0, 20])
+def test_a_bad_file_is_named_whether_or_not_files_stay_open(tmp_path, replace, cause, open_files):
+    files, _ = write_files(tmp_path, 3)
+    (tmp_path / "1").unlink()
+    replace(tmp_path / "1")
+    ranges = Ranges(files, np.arange(3), np.zeros(3, np.int64), np.full(3, 10))
+    before = psutil.Process().num_fds()
+    with (
+        LocalStorage(tmp_path, open_files) as folder,
+        pytest.raises(DamageError, match=f"1 {cause}"),
+    ):
+        folder.fetch(ranges)(0, 3, np.empty(30, np.uint8))
+    assert psutil.Process().num_fds() <= before
+
+
+@contextlib.contextmanager
+def only_free(count, place=-1):
+    """Take all but `count` of the descriptors that the process may have. Yield how many."""
+    taken = []
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(count):
+            os.close(taken.pop(place))
+        yield len(taken)
+    finally:
+        for fd in taken:
+            os.close(fd)
+
+
+@pytest.mark.parametrize("limit", [1024, 2048])
+@pytest.mark.parametrize("place", [0, -1], ids=["lowest", "highest"])
+def test_the_last_descriptors_are_left_to_other_code(tmp_path, limit, place):
+    ranges, pieces = some_ranges(*write_files(tmp_path, 40), seed=0)
+    out = np.empty_like(expected := np.concatenate(pieces))
+    with open_file_limit(limit), only_free(10, place), LocalStorage(tmp_path) as folder:
+        folder.fetch(ranges)(0, len(pieces), out)
+        with only_free(0) as were_free:
+            assert were_free >= 5
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_kept_files_stop_before_the_last_quarter_of_the_descriptors(tmp_path):
+    ranges, pieces = some_ranges(*write_files(tmp_path, 100), seed=0)
+    out = np.empty_like(expected := np.concatenate(pieces))
+    with open_file_limit(1024), only_free(256 + 3), LocalStorage(tmp_path) as folder:
+        folder.fetch(ranges)(0, len(pieces), out)
+        kept = [f.fd for f in psutil.Process().open_files() if f.path.startswith(str(tmp_path))]
+    assert kept and max(kept) < 768
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_kept_files_are_given_up_when_no_descriptor_is_free(tmp_path):
+    files, contents = write_files(tmp_path, 40)
+    ranges, pieces = some_ranges(files, contents, seed=0)
+    out = np.empty_like(expected := np.concatenate(pieces))
+    with open_file_limit(1024), LocalStorage(tmp_path, open_files=2) as folder:
+        for file in files[:2]:
+            folder.read_range(file, 0, 1)
+        assert open_under(tmp_path) == 2
+        with only_free(0):
+            folder.fetch(ranges)(0, len(pieces), out)
+    np.testing.assert_array_equal(out, expected)
 
 
 def test_every_system_reads_the_same_samples(everything, system):
@@ -81,9 +171,7 @@ def test_every_system_reads_the_same_samples(everything, system):
 
 
 def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
-    resource, process = pytest.importorskip("resource"), psutil.Process()
     files, contents = write_files(tmp_path, 400)
-    before, limits = process.num_fds(), resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def read(seed):
         ranges, pieces = some_ranges(files, contents, seed)
@@ -91,20 +179,41 @@ def test_open_files_stay_under_a_low_limit_and_are_given_back(tmp_path):
         folder.fetch(ranges)(0, len(pieces), out := np.empty_like(expected))
         return (out == expected).all()
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * before + 64, limits[1]))
-    try:
+    with open_file_limit(2 * psutil.Process().num_fds() + 64), ThreadPoolExecutor(8) as pool:
         folder = LocalStorage(tmp_path)
-        with ThreadPoolExecutor(8) as pool:
-            assert all(pool.map(read, range(16)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert all(pool.map(read, range(16)))
     folder.close()
     assert not open_under(tmp_path)
 
-    folder = LocalStorage(tmp_path)
-    assert read(0)
-    assert 0 < open_under(tmp_path) <= local.MAX_OPEN_FILES
-    folder.close()
+    # The budget is for all storages of the process together.
+    with open_file_limit(1024), LocalStorage(tmp_path) as first, first.fresh() as second:
+        for folder in first, second:  # noqa: B007
+            assert read(0)
+        assert 0 < open_under(tmp_path) <= 256
+
+
+def test_under_a_high_limit_every_file_stays_open_and_select_still_works(tmp_path):
+    files, contents = write_files(tmp_path, 1100, size=4)
+    ranges = Ranges(files, np.arange(1100), np.zeros(1100, np.int64), np.full(1100, 4))
+    with open_file_limit(4400), LocalStorage(tmp_path) as folder:
+        folder.fetch(ranges)(0, 1100, out := np.empty(4400, np.uint8))
+        kept = [f.fd for f in psutil.Process().open_files() if f.path.startswith(str(tmp_path))]
+        assert len(kept) == 1100 and not any(map(os.get_inheritable, kept))
+        with (tmp_path / "0").open() as other:
+            assert select.select([other], [], [], 0)[0] == [other]
+    assert not open_under(tmp_path)
+    np.testing.assert_array_equal(out, contents.ravel())
+
+
+def test_closing_leaves_the_descriptors_between_ours_open(tmp_path):
+    files, contents = write_files(tmp_path, 6)
+    with open_file_limit(4400), LocalStorage(tmp_path) as kept:
+        with kept.fresh() as closed:
+            for file in files:
+                closed.read_range(file, 0, 1)
+                kept.read_range(file, 0, 1)
+        assert open_under(tmp_path) == 6
+        assert [kept.read_range(file, 0, 1)[0] for file in files] == contents[:, 0].tolist()
 
 
 def test_entries_are_read_in_bounded_blocks_and_cannot_be_moved(tmp_path, monkeypatch):
@@ -117,10 +226,9 @@ def test_entries_are_read_in_bounded_blocks_and_cannot_be_moved(tmp_path, monkey
     folder, rng = LocalStorage(tmp_path), np.random.default_rng(0)
 
     def read(name, numbers):
-        try:
-            return entries.read_entries(folder, File(name, len(raw)), entries.ORDER, numbers)
-        finally:
-            folder.close()
+        with folder:
+            files, which = [File(name, len(raw))], np.zeros_like(numbers)
+            return entries.read_entries(folder, files, entries.ORDER, which, numbers)
 
     for count in (0, 1, 5, 300, 5000):
         numbers = np.sort(rng.choice(5000, count, replace=False))
@@ -135,7 +243,7 @@ def test_large_reads_and_tables_are_the_same_in_pieces(everything, copy, monkeyp
     folder, rows = everything
     obs = open_shards(folder).obs
     monkeypatch.setattr(reader, "CHUNK_BYTES", 9000)
-    monkeypatch.setattr(tables, "_MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(checked_file, "SMALL_FILE_BYTES", 0)
     assert all(map(same_sample, open_shards(folder).__getitems__(range(len(rows))), rows))
     assert open_shards(folder).obs.equals(obs)
     path = next(copy.glob("meta/*/obs.parquet"))

@@ -7,8 +7,8 @@ import pytest
 
 from shardify import ShardSet, open_shards, wds_loader
 from shardify._review.verify import verify
-from shardify._store import tables
 from shardify._store.catalog import Catalog
+from shardify._store.obs import checked_file
 from shardify._store.shard_set import open_storage
 from shardify._store.storage import Storage
 
@@ -59,7 +59,7 @@ def test_a_loader_reads_every_sample_once_through_the_wrapper(wrapper, copy):
 
 
 def test_a_large_table_comes_through_the_wrapper(wrapper, copy, monkeypatch):
-    monkeypatch.setattr(tables, "_MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(checked_file, "SMALL_FILE_BYTES", 0)
     assert ShardSet(Catalog.open(wrapper)).obs.equals(open_shards(copy).obs)
     assert any(path.endswith("obs.parquet") for path, _ in wrapper.collected)
 

@@ -12,14 +12,15 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from shardify import InputError
-from shardify._tables import frames
+from shardify._tables import frames, parquet
+from shardify._tables.conforming import Conformer
 from shardify._tables.frames import (
-    frame_columns,
     merge_frames,
     read_frame,
     with_default_text,
     write_frame,
 )
+from shardify._tables.parquet import FrameReader
 
 
 def objects(*values):
@@ -100,7 +101,7 @@ def test_a_column_comes_back_exactly(name, rows):
 def test_any_index_comes_back_beside_any_column_names(index, names):
     frame = pd.DataFrame({name: [1, 2, 3] for name in names}, index=index)
     assert_frame_equal(read_frame(written(frame)), frame, check_column_type=False)
-    assert frame_columns(written(frame)) == names
+    assert list(FrameReader(written(frame)).layouts) == names
 
 
 REAL_FILES = """
@@ -145,9 +146,39 @@ def test_some_columns_are_read_without_the_index():
 
 
 def test_row_groups_and_long_lists_of_categories_come_back(monkeypatch):
-    monkeypatch.setattr(frames, "_ROW_GROUP", 2)
+    monkeypatch.setattr(frames, "ROW_GROUP", 2)
+    monkeypatch.setattr(parquet, "ROW_GROUP", 2)
     frame = pd.concat([pd.DataFrame(COLUMNS)] * 3, ignore_index=True)
     assert_frame_equal(read_frame(written(frame)), frame, check_exact=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_conformed_blocks_equal_the_merged_tables(seed):
+    rng = np.random.default_rng(seed)
+    names = [f"c{number}" for number in range(30)]
+    kinds = list(COLUMNS.values())
+    tables = [
+        pd.DataFrame({n: kinds[rng.integers(len(kinds))] for n in names if rng.random() < 0.8})
+        for _ in range(2 + seed % 2)
+    ]
+    readers = [FrameReader(written(table)) for table in tables]
+    merged = merge_frames(reader.read(index=False) for reader in readers)
+
+    def blocks_of(table, columns):
+        return (
+            next(readers[table].blocks(columns, *ends, index=False)) for ends in [(0, 1), (1, 3)]
+        )
+
+    conform = Conformer(
+        [reader.read(rows=np.arange(0), index=False) for reader in readers],
+        lambda table, name: (block[name] for block in blocks_of(table, [name])),
+        list(merged.columns),
+        index=False,
+    )
+    blocks = [conform(block) for table in range(len(tables)) for block in blocks_of(table, None)]
+    for name, column in merged.items():
+        assert [block[name].dtype for block in blocks] == [column.dtype] * len(blocks)
+        assert [value for block in blocks for value in exact(block[name])] == exact(column)
 
 
 def test_what_was_read_can_be_edited():
@@ -184,7 +215,10 @@ def test_any_two_types_merge_and_come_back_without_loss(first):
         merged = merge_frames([left, right])
         back = read_frame(written(merged))
     for name in left:
-        expected = exact(left[name]) + (exact(right[name]) if name in right else [None] * 3)
+        pieces = [frame[name] for frame in (left, right) if name in frame]
+        if merged[name].dtype == "category":  # A category keeps its text: 0.1, not 0.1000000015.
+            pieces = [pd.Series([0.1, np.nan, np.inf]) if p.dtype == "f4" else p for p in pieces]
+        expected = exact(pieces[0]) + (exact(pieces[1]) if name in right else [None] * 3)
         assert exact(merged[name]) == expected, name
         assert exact(back[name]) == expected, name
 

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 import scanpy as sc
+import torch
+from builders import make_adata
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
 
@@ -34,10 +37,10 @@ def test_shardify_alone_is_measured_and_compared_with_saved_figures_of_a_peer(tm
     assert run["samples"] % 1000 == 0 and run["whole"]
     assert not (tmp_path / "environments").exists()
 
-    peer = {"rate": run["rate"] / 6}
+    peer = {"rate": run["rate"] / 11}
     part("results").Results(saved).add("synthetic", "genes", "annbatch, random", {}, peer)
     table = bench("--report", "--chart", tmp_path / "chart.svg")
-    assert "| **packed over the best peer: ≥ 5×** | 6.00× met † |" in table
+    assert "| **packed over the best peer: ≥ 10×** | 11.00× met † |" in table
     assert "annbatch, random" in (tmp_path / "chart.svg").read_text()
 
 
@@ -55,7 +58,28 @@ def test_a_goal_is_judged_on_medians_against_the_best_peer(tmp_path, part):
 
     table = part("table").report(results)
     assert "| shardify, packed | 390 (100–9,000) |" in table
-    assert "| **packed over the best peer: ≥ 4×** | 3.90× **missed** |" in table
+    assert "| **packed over the best peer: ≥ 8×** | 3.90× **missed** |" in table
+
+
+def test_cores_filters_and_the_gil_have_rows_for_whichever_inputs_have_figures(tmp_path, part):
+    results = part("results").Results(tmp_path / "results.json")
+    for name in ("real", "screen"):
+        results.use_input(name, "some cells")
+    rates = {"balanced": 200, "filters, where": 110, "cores, 1": 100, "cores, 2": 190}
+    for row, rate in (rates | {"cores, 12": 900}).items():
+        results.add("screen", row, "shardify, packed", {}, {"rate": rate})
+    results.add("real", "gil, sets", "shardify, packed", {}, {"gil": 0.08})
+
+    table = part("table").report(results)
+    assert "| 2 cores |  | 190 |\n|  | 12 cores |  | 900, 9.00× one core |" in table
+    assert "| **two cores over one: ≥ 1.85×** |  | 1.90× met |" in table
+    assert "stored classes: ≥ 60%** |  | 55.0% **missed** |" in table
+    assert "| **sets: < 10%** | 8.0% met |  |" in table
+
+
+@pytest.mark.parametrize("counts", [[1], [1, 2], [1, 2, 4, 6], [1, 2, 4, 8, 16]])
+def test_threads_double_up_to_all_cores(part, counts):
+    assert part("trials").core_counts(counts[-1]) == counts
 
 
 def test_quality_tells_a_shuffled_epoch_from_a_sorted_and_a_repetitive_one(part):
@@ -85,6 +109,26 @@ def test_the_peers_collators_give_what_scanpy_and_a_sort_give(part, shared_data)
     sc.pp.normalize_total(adata, target_sum=1e4)
     sc.pp.log1p(adata)
     np.testing.assert_allclose(outputs.normalised(x, columns), adata.X[:, columns].toarray(), 1e-5)
+    on_device = part("training").normalised(torch.tensor(x.toarray()), torch.tensor(columns))
+    np.testing.assert_allclose(on_device, adata.X[:, columns].toarray(), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_screens_plates_become_one_input_with_the_usual_columns(tmp_path, part):
+    cells = make_adata()
+    lines, plates = np.arange(len(cells)) % 3, np.arange(len(cells)) * 2 // len(cells)
+    cells.obs = pd.DataFrame({"cell_line_id": lines, "plate": plates}, cells.obs_names).astype(str)
+    (tmp_path / "h5ad").mkdir()
+    for plate in (0, 1):
+        cells[plates == plate].copy().write_h5ad(tmp_path / "h5ad" / f"plate{plate}.h5ad")
+    script = tmp_path / "screen.py"
+    script.write_text(f"import shutil, sys; shutil.move('{tmp_path / 'h5ad'}', sys.argv[1])")
+
+    space = part("workspace").Workspace(tmp_path, script, len(cells), screen=True)
+    joined = ad.read_h5ad(space.h5ad())
+    assert np.array_equal(joined.X.toarray(), cells.X.toarray())
+    assert joined.obs["cell_type"].tolist() == cells.obs["cell_line_id"].tolist()
+    assert joined.obs["donor_id"].tolist() == cells.obs["plate"].tolist()
 
 
 def test_no_two_tiled_cells_are_alike(tmp_path, part, shared_data):

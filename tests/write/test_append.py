@@ -5,6 +5,8 @@ import shutil
 import anndata as ad
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from builders import files_of, make_adata, run_cli, write_adata
 from stock import assert_same_matrix, manifest_of
@@ -195,3 +197,73 @@ def test_like_may_start_at_home_and_must_be_saved(pair, tmp_path, monkeypatch):
     assert convert("new.h5ad", "query", like="~/out").classes == first.classes
     with pytest.raises(InputError, match=r"schema\.save"):
         convert("new.h5ad", "other", like=first.schema)
+
+
+def write_dense_parquet(path, adata):
+    pq.write_table(pa.table({"name": list(adata.obs_names), "umis": list(adata.X.toarray())}), path)
+
+
+def test_an_append_takes_its_own_gene_table_and_not_the_last_var(tmp_path):
+    old, new = make_adata((4, 3)), make_adata((5, 2), seed=1, prefix="new")
+    (tmp_path / "other").mkdir()
+    write_dense_parquet(tmp_path / "old.parquet", old)
+    write_dense_parquet(tmp_path / "other/new.parquet", new[:, ::-1])
+    (tmp_path / "list.txt").write_text("\n".join(old.var_names))
+    pd.DataFrame({"gene_id": new.var_names[::-1]}).to_parquet(tmp_path / "other/genes.parquet")
+    options = {"counts": "umis", "var": tmp_path / "list.txt", "no_label": True}
+    convert(tmp_path / "old.parquet", tmp_path / "out", **options)
+    shards = convert(tmp_path / "other/new.parquet", tmp_path / "out", append=True)
+    np.testing.assert_array_equal(shards.take(range(7, 14))["x"], new.X.toarray())
+
+
+def test_an_append_tells_the_orientation_of_its_own_table(tmp_path):
+    old, new = make_adata((4, 3)), make_adata((5, 2), seed=1, prefix="new")
+    old.to_df().T.to_csv(tmp_path / "old.csv")
+    new.to_df().to_csv(tmp_path / "new.csv")
+    convert(tmp_path / "old.csv", tmp_path / "out", cells_in="columns", no_label=True)
+    shards = convert(tmp_path / "new.csv", tmp_path / "out", append=True)
+    np.testing.assert_array_equal(shards.take(range(7, 14))["x"], new.X.toarray())
+
+
+def test_only_the_users_own_options_must_fit_an_appended_format(tmp_path):
+    old, new = make_adata((4, 3)), make_adata((5, 2), seed=1, prefix="new")
+    rows = {"umis": [row.data for row in old.X], "columns": [row.indices for row in old.X]}
+    pq.write_table(pa.table(rows), tmp_path / "old.parquet")
+    pd.DataFrame({"gene_id": old.var_names}).to_parquet(tmp_path / "genes.parquet")
+    new.to_df().to_csv(tmp_path / "new.csv")
+    out = tmp_path / "out"
+    convert(tmp_path / "old.parquet", out, counts="umis", indices="columns", no_label=True)
+    with pytest.raises(InputError, match="--indices applies to parquet inputs"):
+        convert(tmp_path / "new.csv", out, append=True, indices="columns")
+    shards = convert(tmp_path / "new.csv", out, append=True)
+    np.testing.assert_array_equal(shards.take(range(7, 14))["x"], new.X.toarray())
+
+
+DOSES = {
+    "float32": np.float32([0.1, 2.7]),
+    "float32 categories": pd.Categorical(np.float32([0.1, 2.7])),
+    "float64 categories": pd.Categorical([0.1, 0.5]),
+    "text categories": pd.Categorical(["0.1", "high"]),
+    "integers": np.array([3, 10]),
+    "text": np.array(["low", "high"], object),
+}
+
+
+@pytest.mark.parametrize("plain", ["float32", "float32 categories", "integers", "text"])
+@pytest.mark.parametrize("categorical", ["float64 categories", "text categories"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_of_two_types_decodes_to_its_values(tmp_path, plain, categorical, order):
+    inputs, expected = [], []
+    for number, kind in enumerate([plain, categorical][::order]):
+        inputs.append(adata := make_adata((3, 3), seed=number, prefix=kind))
+        adata.obs["dose"] = DOSES[kind][[0, 1] * 3]
+        expected += [str(value) for value in np.asarray(DOSES[kind])] * 3
+    apart = [convert(adata, tmp_path / str(n), quiet=True).path for n, adata in enumerate(inputs)]
+    shutil.copytree(apart[0], tmp_path / "appended")
+    last = inputs[1].obs_names[-1]
+    inputs[1].obs["wanted"] = inputs[1].obs_names != last  # A filter prunes the encoders.
+    appended = convert(inputs[1], tmp_path / "appended", append=True, where="wanted", quiet=True)
+    together = convert(inputs, tmp_path / "together", quiet=True)
+    for shards in appended, together, open_shards(apart):
+        codes = shards.take(range(11), obs="dose", output="numpy")["obs"]["dose"]
+        assert shards.schema.encoders["dose"].decode(codes).tolist() == expected[:11]

@@ -29,6 +29,7 @@ def test_a_config_file_does_what_flags_do_and_the_manifest_records_it(tmp_path, 
     flags = ["--" + name.rstrip("_").replace("_", "-") for name in recorded]
     # Options that release 0.1 lacks are recorded only when they are used.
     later = "--indices --var --cells-in --obsp --modality --obs-table --obs-alias --gene-map"
+    later += " --train-where --combination-separator"
     documented = documented_flags()[: documented_flags().index("--overwrite")]
     assert flags == [flag for flag in documented if flag not in later.split()]
     assert (recorded["val"], recorded["shard_size"]) == (0.2, 1_000_000)

@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import published_inputs as published
 import pytest
 from builders import ROOT, files_of, make_adata, run_cli, write_adata
 
@@ -76,6 +79,42 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(atlas, tmp_path, cl
         run.result()
     assert busy[0] not in scheduler.workers
     assert files_of(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        published.write_parquet,
+        published.write_soma,
+        published.write_loom,
+        published.write_h5mu,
+        published.write_alevin,
+        pytest.param(partial(published.write_count_table, "counts.csv.gz"), id="table"),
+        pytest.param(partial(published.write_archive, "tar"), id="archive"),
+    ],
+)
+@pytest.mark.slow
+def test_each_published_format_resumes_runs_on_dask_and_is_appended(
+    tmp_path, cluster, serial_executor, write
+):
+    (tmp_path / "input").mkdir()
+    path = write(tmp_path / "input")
+    options = {"no_label": True, "val": 2, "min_genes": 1, "quiet": True}
+    first, rest = options | {"where": "_row < 9"}, options | {"where": "_row >= 9"}
+    convert(path, tmp_path / "threads", **first)
+    expected = files_of(tmp_path / "threads")
+
+    convert(path, tmp_path / "dask", scheduler=cluster.scheduler_address, **first)
+    assert files_of(tmp_path / "dask") == expected
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(path, tmp_path / "resumed", executor=serial_executor(1), **first)
+    convert(path, tmp_path / "resumed", **first)
+    assert files_of(tmp_path / "resumed") == expected
+
+    convert(published.CELLS[:9].copy(), tmp_path / "appended", **first)
+    shards = convert(path, tmp_path / "appended", append=True, **rest)
+    assert np.array_equal([cell["x"] for cell in shards], published.CELLS.X.toarray())
 
 
 @pytest.mark.slow

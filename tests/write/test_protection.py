@@ -1,4 +1,4 @@
-"""No command removes or replaces a file that it reads, and a shard set is not an input."""
+"""No command removes or replaces a file that it reads, and no part of a shard set is an input."""
 
 import os
 import shutil
@@ -42,26 +42,32 @@ def assert_refused(cause, *words):
 
 
 @pytest.mark.parametrize("out", ["sets/out", "new"])
-@pytest.mark.parametrize(
-    "given", ["sets/out", "link", "link/train", "TAR", "sets/out/*/*.tar", "sets", "farm", "@list"]
-)
+@pytest.mark.parametrize("given", ["link/train", "TAR", "sets/out/*/*.tar", "farm", "@list"])
 @pytest.mark.slow
-def test_a_shard_set_is_not_an_input(tar, given, out):
+def test_a_part_of_a_shard_set_is_not_an_input(tar, given, out):
     Path("link").symlink_to("sets/out")
     Path("farm").mkdir()
     Path("farm/0.tar").symlink_to(tar.absolute())
     Path("list").write_text(f"{tar}\n")
     given = given.replace("TAR", str(tar))
-    assert_refused("a shard set cannot be an input", given, out, "--val", "0.2", "--overwrite")
+    assert_refused("Give the shard set itself", given, out, "--val", "0.2", "--overwrite")
     assert not Path("new").exists()
 
 
-def test_open_shard_sets_are_not_inputs(tar):
-    sets = [open_shards("sets/out"), open_shards("sets/other")]
-    for inputs in (sets[0], sets, ["a.h5ad", "sets/other"]):
-        with pytest.raises(InputError, match="a shard set cannot be an input") as caught:
-            convert(inputs, "new")
-        assert str(caught.value) in preview(inputs, "new")["problems"]
+def test_shard_sets_are_inputs_only_by_name_once_and_not_to_their_own_append(tar):
+    Path("link").symlink_to("sets/out")
+    assert_refused("To merge them, name each", "sets", "new")
+    assert_refused("is given twice", "sets/out", "link", "new")
+    assert_refused("cannot be appended to itself", "link", "sets/out", "--append")
+    assert_refused("Add --overwrite", "sets/out", "sets/out")
+    with pytest.raises(InputError, match="is given twice") as caught:
+        convert([open_shards("sets/out"), "link"], "new")
+    assert str(caught.value) in preview([open_shards("sets/out"), "link"], "new")["problems"]
+
+
+def test_a_set_of_links_to_the_output_is_not_the_output(tar):
+    shutil.copytree(Path("sets/out").absolute(), "farm", copy_function=os.symlink)
+    assert_refused("would remove or replace it", "farm", "sets/out", "--overwrite")
 
 
 @pytest.mark.parametrize("given", ["sets/out", "sets/out/train"])
@@ -75,7 +81,7 @@ def test_a_shard_sets_tars_can_be_inputs_but_only_into_another_folder(tar, given
 
 def test_the_output_may_lie_in_an_input_folder_and_other_sets_there_are_named(tar):
     shutil.move("a.h5ad", "sets")
-    with pytest.warns(ShardifyWarning, match=r"are left out: 'other'\.$"):
+    with pytest.warns(ShardifyWarning, match=r"are left out unless named: 'other'\.$"):
         assert len(convert("sets", "sets/out", overwrite=True, quiet=True)) == 10
 
 

@@ -10,6 +10,9 @@ from builders import make_adata, run_cli
 from stock import assert_same_matrix, matrix_of, npy, stored_samples
 
 from shardify import InputError, convert, unpack
+from shardify._resolve.outcome import GENE, ColumnMap
+from shardify._schema.columns import SparseRows
+from shardify._write.passes import sparse_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
 both_encodings = pytest.mark.parametrize("encoding", ["plain", "packed"])
@@ -115,6 +118,18 @@ def test_totals_are_taken_before_genes_are_chosen(tmp_path):
     shards = convert(adata, tmp_path / "out", genes=tmp_path / "genes.txt", quiet=True)
     np.testing.assert_array_equal(shards.obs["_total_counts"], adata.X.toarray().sum(axis=1))
     assert_same_matrix(matrix_of(stored_samples(tmp_path / "out"), 15), adata.X[:, ::2])
+
+
+def test_totals_are_exact_beyond_32_bits_and_for_repeated_columns():
+    width = 140_000
+    columns = [np.arange(width), np.arange(130_000), np.array([5, 2, 5]), np.array([1, 2, 3])]
+    values = [np.full(width, 32767), np.full(130_000, 32767), [30_000, 1, 40_000], [1, 0.5, 2]]
+    indptr = np.cumsum([0, *map(len, columns)])
+    rows = SparseRows(indptr, np.concatenate(columns), np.concatenate(values).astype("f4"), width)
+    same = ColumnMap(np.arange(width, dtype=np.int32), np.full(width, GENE, np.uint8))
+    _, measured = sparse_rows.encode_rows(rows, same, width, "cells")
+    assert measured[:, sparse_rows.TOTAL].tolist() == [np.sum(row) for row in values]
+    assert measured[:, sparse_rows.GENES].tolist() == [width, 130_000, 2, 3]
 
 
 def test_a_column_index_outside_the_genes_is_refused_and_leaves_nothing(tmp_path):

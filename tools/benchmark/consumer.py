@@ -21,7 +21,8 @@ def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
     """Samples a second over as many whole epochs as fill `TIMED_SECONDS`.
 
     If `cold`, the files are evicted before each epoch, which is not timed. A loader slower than
-    `SLOW_RATE` is stopped after `SECONDS`, once it has delivered all that it had read.
+    `SLOW_RATE` is stopped after `SECONDS`, or its module's own, once it has delivered all that it
+    had read.
     """
     module = module_of(loader)
     batches = module.load(store, **options)
@@ -29,16 +30,19 @@ def rate(loader: str, store: str, cold: bool = False, **options: Any) -> dict:
     if not cold:
         disk.read_through(store)
 
+    patience = getattr(module, "SECONDS", SECONDS)
     samples, whole, seconds = 0, True, 0.0
     while whole and seconds < TIMED_SECONDS:
         if cold:
+            if hasattr(batches, "unmap"):
+                batches.unmap()
             disk.evict(store)
         start = time.perf_counter() - seconds
         for step, batch in enumerate(batches, 1):
             samples += touch(batch)
-            if step % module.BURST == 0:
+            if step % module.BURST == 0 and not getattr(batches, "holds_more", False):
                 seconds = time.perf_counter() - start
-                if seconds > SECONDS and samples < SLOW_RATE * seconds:
+                if seconds > patience and samples < SLOW_RATE * seconds:
                     whole = False
                     break
         else:
@@ -99,6 +103,8 @@ def touch(batch: tuple) -> int:
 def _parts(x: Any) -> Iterable:
     if isinstance(x, list | tuple | Iterator):
         return x
+    if hasattr(x, "get_columns"):
+        return ()  # A Polars frame is in memory, but in many pieces, which NumPy would copy.
     if hasattr(x, "indptr"):
         return x.data, x.indices
     if getattr(x, "is_sparse_csr", False):

@@ -1,16 +1,19 @@
 """What a conversion by shardify takes: time, memory, open files and disk."""
 
+import filecmp
 import os
 import resource
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from benchmark import disk
 from benchmark.child import peak_memory
-from shardify import convert
+from shardify import convert, open_shards
 
 OPEN_FILES = 256
 POLL_SECONDS = 0.02
@@ -21,6 +24,23 @@ def timed(inputs: str | list[str], out: str, **options: Any) -> dict:
     start = time.perf_counter()
     convert(inputs, out, **options)
     return {"seconds": time.perf_counter() - start, "memory": peak_memory()}
+
+
+def exported(shards: str, path: str) -> dict:
+    """Export with the least memory budget."""
+    from shardify._review.export.writer import export
+    from shardify._write.options import RunOptions
+
+    start = time.perf_counter()
+    export(open_shards(shards), Path(path), run=RunOptions(memory=500_000_000), quiet=True)
+    figures = {"seconds": time.perf_counter() - start, "memory": peak_memory()}
+    Path(path).unlink()
+    return figures
+
+
+def same_tars(first: str, second: str) -> bool:
+    ours, theirs = (open_shards(folder).urls("all") for folder in (first, second))
+    return len(ours) == len(theirs) and all(map(partial(filecmp.cmp, shallow=False), ours, theirs))
 
 
 def watched(inputs: list[str], out: str, tmp: str, **options: Any) -> dict:

@@ -1,5 +1,7 @@
-"""The inputs that are not synthetic atlases: tiled real cells, npz chunks and image files."""
+"""The inputs other than synthetic atlases: tiled real cells, a screen, npz chunks and images."""
 
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,8 +11,11 @@ import pandas as pd
 from atlas import draw_obs, write_h5ad
 from scipy import sparse
 
+from benchmark.child import check_call
+
 TILED_CLASSES = 100
 KEPT_MOLECULES = 0.8
+SCREEN_COLUMNS = {"cell_line_id": "cell_type", "plate": "donor_id"}
 ROWS_A_CHUNK = 4_000
 SIGNAL_WIDTH = 1_224
 IMAGE_CLASSES = 31
@@ -38,6 +43,20 @@ def write_tiled(path: Path, real: Path, cells: int, *, gzip: bool) -> None:
 
     var = pd.DataFrame(index=(adata if adata.raw is None else adata.raw).var_names)
     write_h5ad(path, draw_obs(cells, TILED_CLASSES, rng), var, copies(), gzip=gzip)
+
+
+def write_screen(path: Path, script: Path, cells: int, *, gzip: bool) -> None:
+    """Join the plates that `script` writes into one file, with the other inputs' columns.
+
+    A cell line stands for a cell type. A plate stands for a donor: the cells are in its order.
+    """
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        check_call([sys.executable, script, scratch, str(cells), "--h5ad"], str(script))
+        plates = [ad.read_h5ad(file, backed="r") for file in sorted(Path(scratch).glob("h5ad/*"))]
+        obs = pd.concat(plate.obs[list(SCREEN_COLUMNS)].astype(str) for plate in plates)
+        obs = obs.rename(columns=SCREEN_COLUMNS).rename_axis(None).astype("category")
+        var = pd.DataFrame(index=plates[0].var_names.rename(None))
+        write_h5ad(path, obs, var, (plate.X[:] for plate in plates), gzip=gzip)
 
 
 def write_many_labels(path: Path, h5ad: Path, classes: int) -> None:

@@ -63,6 +63,11 @@ class Results:
             values, trial["sitting"], all(run.get("whole", True) for run in trial["runs"])
         )
 
+    def rows(self, section: str) -> set[str]:
+        """The rows of a section that have figures, on any input."""
+        rows = (key.split(" / ")[1] for key in self.trials)
+        return {row for row in rows if row.partition(",")[0] == section}
+
     def settings(self) -> dict[str, list[dict]]:
         """The settings that each contender's figures were taken with."""
         used: dict[str, list[dict]] = {}

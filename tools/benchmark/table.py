@@ -8,12 +8,20 @@ from benchmark import contenders as c
 from benchmark.environments import REQUIREMENTS
 from benchmark.loaders import BATCH_SIZE, BUFFER
 from benchmark.results import Figure, Results
+from benchmark.trials import GIL_OUTPUTS
 
 OURS = PACKED, PLAIN = c.PACKED.name, c.PLAIN.name
-BALANCED_PEERS = tuple(
-    who.name for who in (c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED, c.RANDOM_MIX, c.PER_CELL)
+_BALANCED = c.ANNBATCH_WEIGHTED, c.SCDATASET_BALANCED, c.SCDL_WEIGHTED, c.RANDOM_MIX, c.PER_CELL
+_NATURAL = (
+    c.ANNBATCH_RANDOM,
+    c.SCDATASET_BLOCKS,
+    c.SCDL_RANDOM,
+    c.SLAF_RAW,
+    c.SLAF_TOKENS,
+    c.SOMA_ML,
 )
-NATURAL_PEERS = c.ANNBATCH_RANDOM.name, c.SCDATASET_BLOCKS.name
+BALANCED_PEERS = tuple(who.name for who in _BALANCED)
+NATURAL_PEERS = tuple(who.name for who in _NATURAL)
 FORMATS: dict[str, Callable[[float], str]] = {
     "rate": lambda value: f"{float(f'{value:.3g}'):,.0f}",
     "bytes_a_cell": "{:,.0f}".format,
@@ -21,7 +29,7 @@ FORMATS: dict[str, Callable[[float], str]] = {
     "class_error": "{:.2f}".format,
     "memory": lambda value: f"{value / 1e6:,.0f}",
     "bytes_a_second": lambda value: f"{value / 1e6:,.0f}",
-    **dict.fromkeys(("entropy", "missed", "waiting", "share"), "{:.1%}".format),
+    **dict.fromkeys(("entropy", "missed", "waiting", "gil", "share"), "{:.1%}".format),
     "times": "{:.2f}×".format,
 }
 COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
@@ -44,17 +52,19 @@ class _Input:
     def figures(self, row: str, names: Iterable[str], quantity: str = "rate") -> list[tuple]:
         return [(who, _spread(self.get(row, who, quantity), quantity)) for who in names]
 
-    def race(self, row: str, ours: Sequence[str], peers: Sequence[str], goal: float) -> list[tuple]:
-        lines = self.figures(row, (*ours, *peers))
-        for who in ours:
+    def race(self, row: str, goals: dict[str, float], peers: Sequence[str]) -> list[tuple]:
+        lines = self.figures(row, (*goals, *peers))
+        for who, goal in goals.items():
             label = f"{who.rpartition(', ')[2]} over the best peer"
             lines.append(_ratio(label, self.get(row, who), self.best(row, peers), "≥", goal))
         return lines
 
-    def bound(self, row: str, who: str, quantity: str, sign: str, goal: float) -> tuple:
+    def bound(
+        self, row: str, who: str, quantity: str, sign: str, goal: float, label: str = ""
+    ) -> tuple:
         figure = self.get(row, who, quantity)
         text = figure and f"{_spread(figure, quantity)} {verdict(figure.median, sign, goal)}"
-        return f"**{who}: {sign} {_goal(goal, quantity)}**", text
+        return f"**{label or who}: {sign} {_goal(goal, quantity)}**", text
 
 
 def _spread(figure: Figure | None, quantity: str) -> str | None:
@@ -105,24 +115,36 @@ def _dense(at: _Input) -> list[tuple]:
     ours, filling = at.get("dense", PACKED), at.get("limits, dense", "limit")
     share = ours and filling and FORMATS["share"](ours.median / filling.median)
     return [
-        *at.race("dense", [PACKED], NATURAL_PEERS, 2),
+        *at.race("dense", {PACKED: 2}, NATURAL_PEERS),
         ("only filling the tensors", _spread(filling, "rate")),
         ("packed over filling, of which 70% would meet the goal too", share),
     ]
 
 
+def _cores(at: _Input) -> list[tuple]:
+    counts = (row.rpartition(" ")[2] for row in at.results.rows("cores"))
+    one, lines = at.get("cores, 1", PACKED), []
+    for count in sorted(map(int, filter(str.isdigit, counts))):
+        figure = at.get(f"cores, {count}", PACKED)
+        text = _spread(figure, "rate")
+        if figure and one and count > 2:
+            text = f"{text}, {FORMATS['times'](figure.median / one.median)} one core"
+        lines.append((f"{count} core{'s' * (count > 1)}", text))
+    return [*lines, _ratio("two cores over one", at.get("cores, 2", PACKED), one, "≥", 1.85)]
+
+
 def _loading(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
     balanced, mix = at.get("balanced", PACKED), at.get("balanced", c.RANDOM_MIX.name)
-    lines = at.race("balanced", OURS, BALANCED_PEERS, 5)
+    lines = at.race("balanced", {PACKED: 10, PLAIN: 5.5}, BALANCED_PEERS)
     lines.append(_ratio("plain over RandomMix", at.get("balanced", PLAIN), mix, "≥", 50))
     lines.append(("only filling the tensors", _spread(at.get("limits, sparse", "limit"), "rate")))
     yield "balanced, sparse, warm: cells a second", lines
     yield "balanced, sparse, cold", _cold(at)
-    yield "natural ratios, sparse, warm", at.race("natural", OURS, NATURAL_PEERS, 4)
-    yield "dense, 2,000 genes, normalised and logged", at.race("genes", [PACKED], NATURAL_PEERS, 5)
+    yield "natural ratios, sparse, warm", at.race("natural", {PACKED: 8, PLAIN: 4}, NATURAL_PEERS)
+    yield "dense, 2,000 genes, normalised and logged", at.race("genes", {PACKED: 10}, NATURAL_PEERS)
     yield "dense, all genes", _dense(at)
 
-    lines = at.race("tokens", [PACKED], NATURAL_PEERS, 10)
+    lines = at.race("tokens", {PACKED: 12}, NATURAL_PEERS)
     for kind, who in (("sparse", c.ARGSORT.name), ("dense", c.DENSE_ARGSORT.name)):
         pair = at.get("tokens", PACKED), at.get("tokens", who)
         lines += [
@@ -131,11 +153,24 @@ def _loading(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
         ]
     yield "top-1,000 gene tokens", lines
 
-    many = _ratio("over its rate with few classes", at.get("classes", PACKED), balanced, "≥", 0.6)
+    many = _ratio("over its rate with few classes", at.get("classes", PACKED), balanced, "≥", 0.8)
     yield "balanced, many classes", [*at.figures("classes", [PACKED]), many]
-    one, two = at.get("cores, one", PACKED), at.get("cores, two", PACKED) or balanced
-    cores = _ratio("two cores over one", two, one, "≥", 1.6)
-    yield "balanced, on one core", [*at.figures("cores, one", [PACKED]), cores]
+    for measure, row in (
+        ("balanced, `where=` keeps half the donors", "filters, where"),
+        ("`balance_by=` donor", "filters, balance_by"),
+    ):
+        share = _ratio(
+            "over its rate on the stored classes", at.get(row, PACKED), balanced, "≥", 0.6
+        )
+        yield measure, [*at.figures(row, [PACKED]), share]
+    yield "balanced, packed, a thread for each core", _cores(at)
+    yield (
+        "packed: CPU time under the GIL",
+        [
+            at.bound(f"gil, {output}", PACKED, "gil", "<", 0.1, label)
+            for output, label in GIL_OUTPUTS.items()
+        ],
+    )
 
     peer = c.ANNBATCH_WEIGHTED.name
     lines = at.figures("balanced", (*OURS, peer), "memory")
@@ -152,7 +187,7 @@ def _loading(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
     for measure, row, goal in (
         ("first batch in a new process: seconds", "startup, first", 1),
         ("the same, resuming late in an epoch", "startup, resume", 1),
-        ("first-ever conversion and batch, compiling", "startup, compile", 15),
+        ("first-ever conversion and batch, compiling", "startup, compile", 8),
     ):
         yield measure, [at.bound(row, PACKED, "seconds", "<", goal)]
 
@@ -175,7 +210,7 @@ def _conversion(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
 
     for kind in ("plain", "gzip"):
         row = f"conversion, {kind}"
-        speed = _ratio("annbatch over packed", *pair(row, "seconds")[::-1], "≥", 4)
+        speed = _ratio("annbatch over packed", *pair(row, "seconds")[::-1], "≥", 6)
         yield f"converting {kind} h5ad: seconds", [*at.figures(row, everyone, "seconds"), speed]
         lines = at.figures(row, everyone, "memory")
         lines.append(_ratio("packed over annbatch", *pair(row, "memory"), "≤", 0.2))
@@ -190,8 +225,8 @@ def _measures(at: _Input) -> Iterator[tuple[str, list[tuple]]]:
     yield from _loading(at)
     yield from _quality(at)
     yield from _conversion(at)
-    yield "npz rows at 1:5, padded", at.race("npz", OURS, [c.TWO_STREAMS.name], 5)
-    yield "stored images, balanced", at.race("images", ["shardify"], [c.IMAGE_MIX.name], 3)
+    yield "npz rows at 1:5, padded", at.race("npz", dict.fromkeys(OURS, 5), [c.TWO_STREAMS.name])
+    yield "stored images, balanced", at.race("images", {"shardify": 3}, [c.IMAGE_MIX.name])
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -228,10 +263,20 @@ def _notes(results: Results, table: str) -> Iterator[str]:
     if "†" in table:
         yield "† The two sides were measured by separate commands, not interleaved."
     if used := results.settings():
+        peers = dict.fromkeys(
+            REQUIREMENTS[who.environment].split()[0] for who in (*_BALANCED, *_NATURAL)
+        )
         yield (
-            f"Peers: {', '.join(REQUIREMENTS.values())}. annbatch runs without torch and gives "
-            "SciPy or NumPy batches, and its memory is counted above its own imports. The others "
+            f"Peers: {', '.join(peers)}. annbatch runs without torch and gives "
+            "SciPy or NumPy batches, and its memory is counted above its own imports. "
+            "TileDB-SOMA-ML gives SciPy batches, and SLAF's raw mode Polars frames. The others "
             "give torch tensors. shardify's memory is counted above `import torch`."
+        )
+        yield (
+            "SLAF gives no labels. Its tokens have no values, and are in the genes' stored order, "
+            "not ranked. SCDL draws every cell independently, with no buffer, and with "
+            "`rows=get_row` its rows are collated by this benchmark. SLAF and "
+            "TileDB-SOMA-ML shuffle within as many cells as their settings make them read."
         )
         yield (
             "annbatch converts with its defaults. Its class-weighted sampler has a second store, "

@@ -13,7 +13,7 @@ from benchmark import contenders as c
 from benchmark import disk
 from benchmark.child import call
 from benchmark.contenders import Contender
-from benchmark.workspace import OUR_GENERATOR, Workspace
+from benchmark.workspace import DONOR, OUR_GENERATOR, Workspace
 
 SECTIONS = (
     "conversion",
@@ -24,7 +24,9 @@ SECTIONS = (
     "dense",
     "tokens",
     "classes",
+    "filters",
     "cores",
+    "gil",
     "limits",
     "startup",
     "waiting",
@@ -33,6 +35,12 @@ SECTIONS = (
     "images",
 )
 SMALL_CELLS = 1_000
+GIL_OUTPUTS = {
+    "sparse": "sparse",
+    "genes": "dense, 2,000 genes",
+    "tokens": "tokens",
+    "sets": "sets",
+}
 BALANCED = {"ratios": "balanced", "output": "sparse"}
 
 
@@ -54,9 +62,10 @@ class Trial:
 
 
 def trials_of(space: Workspace) -> list[Trial]:
-    """Both inputs get every trial that depends on the cells, so that none is tuned to one."""
-    trials = [*_conversions(space), *_rates(space), *_limits(space), *_quality(space)]
-    if space.synthetic:
+    """Each input gets every trial that depends on the cells, so that none is tuned to one."""
+    groups = _conversions, _rates, _cores, _gil, _limits, _quality
+    trials = [trial for group in groups for trial in group(space)]
+    if space.name == "synthetic":
         trials += [*_startup(space), *_other_samples(space)]
     if not disk.CAN_EVICT:
         trials = [trial for trial in trials if trial.row not in ("cold", "limits, disk")]
@@ -81,7 +90,7 @@ def _loading(
 def _spelt_for(who: Contender, space: Workspace, options: dict) -> dict:
     """The options as this loader takes them, with what it cannot find out by itself."""
     options = dict(options)
-    if options.get("output") == "genes":
+    if options.get("output") in ("genes", "sets"):
         facts = space.facts()
         options |= {"genes": facts["ids"]} if who.ours else {"columns": facts["columns"]}
     if who.module in ("webdataset", "h5py", "argsort"):
@@ -100,21 +109,21 @@ def _class_urls(store: Path) -> list[list[str]]:
 
 def _rates(space: Workspace) -> Iterator[Trial]:
     trial = partial(_loading, space)
-    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED):
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_WEIGHTED, c.SCDL_WEIGHTED):
         yield trial("balanced", who, **BALANCED)
         yield trial("cold", who, cold=True, **BALANCED)
-    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_RANDOM):
+    for who in (c.PACKED, c.PLAIN, c.ANNBATCH_RANDOM, c.SCDL_RANDOM):
         yield trial("natural", who, ratios="natural", output="sparse")
     for who in (c.PACKED, c.ANNBATCH_RANDOM):
         for output in ("genes", "dense", "tokens"):
             yield trial(output, who, ratios="natural", output=output)
+    for output in ("genes", "dense", "tokens"):
+        yield trial(output, c.SCDL_RANDOM, most_runs=2, ratios="natural", output=output)
     yield trial("tokens", c.ARGSORT)
     yield trial("tokens", c.DENSE_ARGSORT, most_runs=1, dense=True)
     yield trial("classes", c.MANY_CLASSES, **BALANCED)
-    if hasattr(os, "sched_setaffinity") and c.CORES > 1:
-        yield trial("cores, one", c.PACKED, cores=1, **BALANCED)
-        if c.CORES > 2:
-            yield trial("cores, two", c.PACKED, cores=2, **BALANCED)
+    yield trial("filters, where", c.PACKED, half_of=DONOR, **BALANCED)
+    yield trial("filters, balance_by", c.PACKED, balance_by=DONOR, **BALANCED)
     waiting = partial(trial, "waiting", function="consumer.waiting", **BALANCED)
     yield waiting(c.PACKED)
     yield waiting(c.ANNBATCH_WEIGHTED, most_runs=1)
@@ -125,6 +134,31 @@ def _rates(space: Workspace) -> Iterator[Trial]:
         yield trial("cold", who, most_runs=1, cold=True, **BALANCED)
     yield trial("natural", c.SCDATASET_BLOCKS, most_runs=2, ratios="natural", output="sparse")
     yield trial("tokens", c.SCDATASET_BLOCKS, most_runs=1, ratios="natural", output="tokens")
+    for who in (c.SLAF_RAW, c.SOMA_ML):
+        yield trial("natural", who, most_runs=1, ratios="natural", output="sparse")
+    yield trial("tokens", c.SLAF_TOKENS, most_runs=1, ratios="natural", output="tokens")
+
+
+def core_counts(cores: int) -> list[int]:
+    """1, 2, 4 and so on, and last all of them."""
+    return [*(2**power for power in range((cores - 1).bit_length())), cores]
+
+
+def _cores(space: Workspace) -> Iterator[Trial]:
+    """The process is held to so many cores, and the loader gets a thread for each."""
+    if hasattr(os, "sched_setaffinity") and c.CORES > 1:
+        for n in core_counts(c.CORES):
+            yield _loading(space, f"cores, {n}", c.PACKED, cores=n, threads=n, **BALANCED)
+
+
+def _gil(space: Workspace) -> Iterator[Trial]:
+    def run(**options: Any) -> dict:
+        options = _spelt_for(c.PACKED, space, options)
+        return call("gil.share", store=c.PACKED.store(space), **options)
+
+    for output in GIL_OUTPUTS:
+        options = BALANCED if output == "sparse" else {"output": output}
+        yield Trial(f"gil, {output}", c.PACKED.name, partial(run, **options), most_runs=1)
 
 
 def _quality(space: Workspace) -> Iterator[Trial]:

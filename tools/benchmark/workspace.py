@@ -10,12 +10,14 @@ from pathlib import Path
 
 from benchmark import disk
 from benchmark.child import call, check_call
-from benchmark.environments import python_of
+from benchmark.environments import OFFLINE, python_of
 
 PROJECT = Path(__file__).resolve().parents[2]
 SHARED = PROJECT.parent / "shared"
 OUR_GENERATOR = PROJECT / "tools" / "atlas.py"
 MANY_CLASSES = 50_000
+LABEL, DONOR = "cell_type", "donor_id"
+"""Every input has these obs columns, and its cells are in the order of their donors."""
 
 
 def default_generator() -> Path:
@@ -47,23 +49,27 @@ def made(path: Path, make: Callable[[Path], object], *, again: bool = False) -> 
 
 @dataclass(frozen=True)
 class Workspace:
-    """One input of `cells` cells. `origin` is a generator script, or an h5ad file to tile."""
+    """One input of `cells` cells. `origin` is a generator script, or an h5ad file to tile.
+
+    With `screen`, the script writes a drug screen, as a folder with an h5ad file for each plate.
+    """
 
     root: Path
     origin: Path
     cells: int
+    screen: bool = False
 
     @property
-    def synthetic(self) -> bool:
+    def generated(self) -> bool:
         return self.origin.suffix == ".py"
 
     @property
     def name(self) -> str:
-        return "synthetic" if self.synthetic else "real"
+        return "screen" if self.screen else "synthetic" if self.generated else "real"
 
     @property
     def folder(self) -> Path:
-        outside = self.synthetic and self.origin != OUR_GENERATOR
+        outside = self.generated and self.origin != OUR_GENERATOR
         return self.root / f"{'outside-' * outside}{self.origin.stem}-{self.cells}"
 
     @property
@@ -74,7 +80,7 @@ class Workspace:
         facts = self.facts()
         origin = Path(os.path.relpath(self.origin, PROJECT))
         return (
-            f"{self.cells:,} cells {'made by' if self.synthetic else 'tiled from'} `{origin}`, "
+            f"{self.cells:,} cells {'made by' if self.generated else 'tiled from'} `{origin}`, "
             f"with {facts['genes']:,} genes, {facts['nonzeros']:,.0f} non-zeros a cell, and "
             f"{facts['classes']} classes"
         )
@@ -84,9 +90,11 @@ class Workspace:
 
     def h5ad(self, *, gzip: bool = False) -> Path:
         def make(path: Path) -> None:
-            from benchmark.inputs import write_tiled
+            from benchmark.inputs import write_screen, write_tiled
 
-            if not self.synthetic:
+            if self.screen:
+                return write_screen(path, self.origin, self.cells, gzip=gzip)
+            if not self.generated:
                 return write_tiled(path, self.origin, self.cells, gzip=gzip)
             command = [sys.executable, self.origin, path, str(self.cells), *["--gzip"] * gzip]
             check_call(command, str(self.origin))
@@ -120,6 +128,15 @@ class Workspace:
     def store(self, kind: str) -> Path:
         return made(self._store_path(kind), lambda out: self._convert(kind, out, gzip=False))
 
+    def peer_store(self, peer: str) -> Path:
+        """What the peer's own converter makes of the cells. That conversion is not timed."""
+
+        def make(out: Path) -> None:
+            function = f"loaders.{peer}.convert"
+            call(function, python=self.python(peer), env=OFFLINE, source=self.h5ad(), out=out)
+
+        return made(self.folder / f"cells.{peer}", make)
+
     def time_conversion(self, kind: str, *, gzip: bool) -> dict:
         """Convert afresh from a cached input. The result serves as the store from then on."""
         figures: dict = {}
@@ -149,7 +166,7 @@ class Workspace:
             source = self.h5ad()
             options = {"encoding": "packed", "labels": self.many_labels(), "label": "fine_type"}
         elif kind in ("plain", "packed"):
-            source, options = self.h5ad(gzip=gzip), {"encoding": kind, "label": "cell_type"}
+            source, options = self.h5ad(gzip=gzip), {"encoding": kind, "label": LABEL}
         else:
             return call(
                 "loaders.annbatch.convert",

@@ -80,7 +80,7 @@ class Command:
 
 
 def commands(folder: Path) -> list[Command]:
-    """Return a conversion of two files, an append to its result, and an overwrite of that."""
+    """Return a conversion of two files, and the commands that change its result."""
     paths, out = [folder / f"{name}.h5ad" for name in "abc"], folder / "disk" / "out"
     out.parent.mkdir()
     a, b, c = (
@@ -88,13 +88,19 @@ def commands(folder: Path) -> list[Command]:
         for seed, path in enumerate(paths)
     )
     options = ["--jobs", 2, "--val", 0.2, "--shard-size", "80KB"]
+    relabel = ["--label", "donor_id", "--encoding", "packed"]
+    table = folder / "table.csv"
+    table.write_text("cell,age,cluster\n" + "".join(f"a{k},{k},c{k % 3}\n" for k in range(33)))
     made: list[Command] = []
     for name, words, matrices in [
         ("conversion", [*paths[:2], out], [a, b]),
         ("append", [paths[2], out, "--append"], [a, b, c]),
         ("overwrite", [*paths[1:], out, "--overwrite", "--encoding", "packed"], [b, c]),
+        ("conversion in place", [out, out, "--overwrite", *relabel], [a, b]),
+        ("annotate", ["annotate", out, table], [a, b]),
     ]:
-        command = Command(name, words + options, out, made[0].after if made else {}, {})
+        words += [] if name == "annotate" else options
+        command = Command(name, words, out, made[0].after if made else {}, {})
         command.reset()
         assert (ran := command.run()).status == 0, ran.err
         command.after = files_of(out)

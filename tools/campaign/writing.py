@@ -95,7 +95,7 @@ def kills(settings: Settings) -> Iterator[Result]:
         yield run_trials(settings, f"SIGKILL during {command.name}", settings.count(40, 4), trial)
 
 
-def _mount_small_disk(folder: Path) -> None:
+def mount_small_disk(folder: Path) -> None:
     """Mount a tmpfs that only this process and its children see, if the system allows it."""
     libc, uid, gid = ctypes.CDLL(None), os.getuid(), os.getgid()
     if libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS) == 0:
@@ -106,14 +106,17 @@ def _mount_small_disk(folder: Path) -> None:
             libc.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=16m")
 
 
-def _fill(filler: Path, room: int) -> None:
+def fill_disk(filler: Path, room: int) -> None:
     """Leave only `room` bytes free: by filling the tmpfs, or else by limiting file sizes."""
     if not filler.parent.is_mount():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         return
-    with filler.open("wb") as stream:
-        disk = os.statvfs(filler)
-        os.posix_fallocate(stream.fileno(), 0, disk.f_bavail * disk.f_frsize - room)
+    # Fill it up and then free `room`, since other threads may be taking space meanwhile.
+    with filler.open("wb", buffering=0) as stream:
+        with contextlib.suppress(OSError):
+            while True:
+                stream.write(bytes(1 << 20))
+        stream.truncate(stream.tell() - room)
 
 
 def _disk_trial(
@@ -123,7 +126,7 @@ def _disk_trial(
     change = rng.choice(changes[PHASES[number % 3 == 2]])
 
     def victim() -> None:
-        _at_change(change, partial(_fill, filler, rng.choice([0, 0, 4096, 40960])))
+        _at_change(change, partial(fill_disk, filler, rng.choice([0, 0, 4096, 40960])))
         ran = command.run()
         assert not ran.status or ("space" in ran.err and str(command.out) in ran.err), ran.err
         os._exit(2 if ran.status else 0)
@@ -141,7 +144,7 @@ def _disk_trial(
 def full_disks(settings: Settings) -> Iterator[Result]:
     for command in commands(settings.folder):
         trial = partial(_disk_trial, command, _profile(command, settings.folder / "notes")[0])
-        setup = partial(_mount_small_disk, command.out.parent)
+        setup = partial(mount_small_disk, command.out.parent)
         yield run_trials(
             settings, f"Full disk during {command.name}", settings.count(12), trial, setup
         )

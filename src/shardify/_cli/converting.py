@@ -1,4 +1,4 @@
-"""The commands that write to a shard set: convert, stats, and the three steps of a job array."""
+"""The commands that write to a shard set: convert, annotate, stats, and a job array's steps."""
 
 import contextlib
 import shlex
@@ -51,9 +51,9 @@ def _suggesting_label(words: Sequence[str], options: dict[str, Any]) -> Iterator
 def _closing_summary(out: str) -> None:
     """Print what the finished shard set holds, and a line of Python that loads it."""
     from shardify._review.summary import as_text, summarize
-    from shardify._store.shard_set import catalog_of, open_shards
+    from shardify._store.shard_set import catalog_of, open_shard_set
 
-    summary = summarize(catalog_of(open_shards(out)).manifest)
+    summary = summarize(catalog_of(open_shard_set(out)).manifest)
     ratios = ', ratios="balanced"' if len(summary["classes"]) > 1 else ""
     split = "" if "train" in summary["splits"] else ', split="all"'
     click.echo(f"Wrote {out}\n{as_text(summary)}\nLoad it with:")
@@ -80,6 +80,24 @@ def convert(paths: Sequence[str], dry_run: bool, quiet: bool, **options: Any) ->
         _convert.convert(inputs, out, quiet=quiet, **typed_options(options))
     if not quiet:
         _closing_summary(out)
+
+
+@click.command(short_help="Add or replace obs columns, without touching a tar.")
+@click.argument("out")
+@click.argument("table")
+@click.option("--on", metavar="COL", help="Join on this obs column, in place of samples' names.")
+@quiet_option
+def annotate(out: str, table: str, on: str | None, quiet: bool) -> None:
+    """Store the columns of TABLE, a CSV, TSV or parquet file, in the obs of OUT.
+
+    It is atomic, and does not disturb a loader that is running.
+    """
+    from shardify import _annotate
+
+    with print_messages(quiet):
+        _annotate.annotate(out, table, on, quiet=quiet)
+    if not quiet:
+        click.echo(f"Annotated {out}")
 
 
 @click.command(short_help="Compute gene statistics, and store them.")
@@ -167,4 +185,4 @@ def finish(out: str) -> None:
     _closing_summary(out)
 
 
-OTHER_COMMANDS = [stats, plan, task, finish]
+OTHER_COMMANDS = [annotate, stats, plan, task, finish]

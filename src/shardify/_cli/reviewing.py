@@ -81,8 +81,8 @@ def _is_input_url(text: str) -> bool:
 @json_option
 def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
     """For a shard set, show what is in it. For inputs, show what converting them would do."""
-    from shardify._review.summary import as_text, summarize
-    from shardify._store.shard_set import catalog_of, is_shard_set, open_shards
+    from shardify._review.summary import as_text, joining_advice, summarize
+    from shardify._store.shard_set import catalog_of, is_shard_set, open_shard_set
 
     if len(paths) > 1 or not is_shard_set(paths[0]) or _is_input_url(paths[0]):
         from shardify._convert import preview
@@ -91,12 +91,14 @@ def inspect(paths: Sequence[str], as_json: bool, **options: Any) -> None:
             sys.exit(show_preview(preview(list(paths), None, **typed_options(options)), as_json))
     if typed := list(typed_options(options)):
         raise click.UsageError(f"{flag_of(typed[0])} is for inputs, and this is a shard set.")
-    shards = open_shards(paths[0])
+    shards = open_shard_set(paths[0])
     summary = summarize(catalog_of(shards).manifest)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         click.echo(f"{shards.path}\n{as_text(summary, table=True)}")
+        if advice := joining_advice(catalog_of(shards).manifest, shards.path):
+            click.echo(f"\n{advice}")
 
 
 @click.command(short_help="Check every byte of a shard set.")
@@ -121,17 +123,25 @@ def verify(out: str, as_json: bool) -> None:
 @click.command(short_help="Write a shard set back to AnnData.")
 @click.argument("out")
 @click.argument("file", metavar="FILE.h5ad")
+@click.option("--where", metavar="EXPR", help="Only the cells whose obs satisfy this.")
+@click.option(
+    "--split", "splits", metavar="NAME", multiple=True, help="Only this split. Repeatable."
+)
+@click.option("--memory", metavar="SIZE", default="2GB", help="The memory budget. Default: 2GB.")
 @_overwrite_option
 @quiet_option
-def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
+def export(out: str, file: str, memory: Any, overwrite: bool, quiet: bool, **choice: Any) -> None:
     """Write the cells of OUT to an h5ad file, in the inputs' order, with their obs and var."""
-    from shardify._review.export import export
-    from shardify._store.shard_set import open_shards
+    from shardify._review.export.writer import export
+    from shardify._store.shard_set import open_shard_set
+    from shardify._write.options import RunOptions
 
     with print_messages(quiet):
-        export(shards := open_shards(out), _checked_path(file, overwrite, shards), quiet=quiet)
+        run, shards = RunOptions(memory=memory), open_shard_set(out)
+        path = _checked_path(file, overwrite, shards)
+        cells = export(shards, path, run=run, quiet=quiet, **choice)
     if not quiet:
-        click.echo(f"Wrote {counted(len(shards), 'cell')} to {file}")
+        click.echo(f"Wrote {counted(cells, 'cell')} to {file}")
 
 
 @click.command(short_help="Write one page of plots.")
@@ -141,10 +151,10 @@ def export(out: str, file: str, overwrite: bool, quiet: bool) -> None:
 def report(out: str, file: str, overwrite: bool) -> None:
     """Write one self-contained page that shows what is in OUT."""
     from shardify._review.report.writer import write_report
-    from shardify._store.shard_set import open_shards
+    from shardify._store.shard_set import open_shard_set
 
     with print_messages():
-        write_report(shards := open_shards(out), _checked_path(file, overwrite, shards))
+        write_report(shards := open_shard_set(out), _checked_path(file, overwrite, shards))
     click.echo(f"Wrote {file}")
 
 
@@ -163,9 +173,9 @@ def report(out: str, file: str, overwrite: bool) -> None:
 def bench(out: str, seconds: float, batch_size: int) -> None:
     """Time shuffled loading from OUT, cold and warm. This drops its tars from the page cache."""
     from shardify._cli.bench import rates
-    from shardify._store.shard_set import open_shards
+    from shardify._store.shard_set import open_shard_set
 
-    for title, rate in rates(open_shards(out), seconds, batch_size):
+    for title, rate in rates(open_shard_set(out), seconds, batch_size):
         click.echo(f"{title:<17} {rate}")
 
 

@@ -5,10 +5,10 @@ then call the collation's `collate` with the `Samples` of each batch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,11 +17,14 @@ from shardify._core.errors import InputError, listing
 from shardify._schema.classes import ClassName
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
+from shardify._store.codec.encoded_rows import EncodedRows
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from shardify._schema.schema import Schema
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class ShardSetInfo:
     panels: np.ndarray
     schema: Callable[[], "Schema"]
     statistics: Callable[[], "pd.DataFrame"]
+
+    def loaded_panels(self) -> np.ndarray:
+        """Return the columns of `panels` for the genes to deliver, in the batches' order."""
+        return self.panels if self.genes is None else self.panels[:, self.genes]
 
 
 class Samples(Protocol):
@@ -76,6 +83,9 @@ class Samples(Protocol):
     def sparse(self, field: str) -> SparseRows:
         """Return float32 CSR rows with sorted int32 columns, which the caller may overwrite."""
 
+    def use_rows(self, field: str, use: Callable[[EncodedRows], T]) -> T:
+        """Return `use(rows)`, whose kernel gets the rows of `sparse` one by one from `load_row`."""
+
     def arrays(self, field: str) -> Arrays: ...
 
     def blobs(self, field: str) -> Blobs: ...
@@ -97,12 +107,14 @@ class Collation:
         row_bytes: About how many bytes a sample takes in a batch, beyond its decoded size. Set it
             only if row `i` of every entry, and its shape, depend on sample `i` alone. The loader
             may then collate several batches in one call, and cut the result apart.
+        padding: For `Sets(short="pad")`: what fills a blank sample, in entries where it is not 0.
     """
 
     collate: Callable[[Samples], dict[str, Any]]
     needs_totals: bool = False
     needs_obs: tuple[str, ...] = ()
     row_bytes: int | None = None
+    padding: Mapping[str, float] = field(default_factory=dict)
 
 
 class Collator(ABC):
@@ -127,7 +139,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def check_keys(keys: Iterable[str], info: ShardSetInfo) -> None:
     """Refuse to write `keys` into a batch where a field already has one of those names."""
-    if taken := sorted({field.name for field in info.fields}.intersection(keys)):
+    if taken := sorted({loaded.name for loaded in info.fields}.intersection(keys)):
         raise InputError(
             f"The collator puts {listing(taken)} in each batch, but a field has that name too. "
             "Leave the field out with fields=, or convert it under another name."

@@ -22,10 +22,10 @@ from shardify._collate.dtypes import DTYPES, dtype_name
 from shardify._collate.kernels import Scaling
 from shardify._core.errors import InputError, warn
 from shardify._core.units import by_number, counted
-from shardify._schema.columns import SparseRows
+from shardify._schema.classes import UNKNOWN
 
-Builder = Callable[[SparseRows, np.ndarray, Samples], Any]
-"""Makes one sparse field's entry in a batch, from its rows, the cells' depths and the samples."""
+Builder = Callable[[Samples, str, np.ndarray], Any]
+"""Makes a sparse field's entry in a batch, from the samples, its name and the cells' depths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +93,11 @@ class CellCollator(Collator):
 class MatrixCollator(CellCollator):
     """The base of `Dense` and `Sparse`, which differ only in the `_builder` of their matrices."""
 
-    measured: bool | None = None
+    measured: bool | Literal["panel"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("measured", self.measured, (None, True, False))
+        check_choice("measured", self.measured, (None, True, False, "panel"))
         if self.depth is not None and self.normalize is None:
             raise InputError(f"depth={self.depth!r} has no effect without normalize=. Add it.")
 
@@ -116,16 +116,20 @@ class MatrixCollator(CellCollator):
         if self._scaling:
             self._check_counts(info)
         build, row_bytes = self._builder(info)
-        panels = self._panels(info)
+        panels, numbers_panels = self._panels(info), self.measured == "panel"
+        if numbers_panels:
+            check_keys(["panel"], info)
         row_bytes = len(names) * row_bytes + (0 if panels is None else panels.shape[1])
 
         def collate(samples: Samples) -> dict[str, Any]:
             depths = self._depths(samples) if self.normalize else np.zeros(len(samples))
-            batch = {name: build(samples.sparse(name), depths, samples) for name in names}
+            batch = {name: build(samples, name, depths) for name in names}
             if panels is not None:
                 mask = samples.empty((len(samples), panels.shape[1]), np.bool_)
                 # Nothing is clipped: mode="clip" only stops `take` from using a temporary array.
                 batch["measured"] = panels.take(samples.panels(), axis=0, out=mask, mode="clip")
+            if numbers_panels:
+                batch["panel"] = samples.panels()
             return batch | other_fields(samples)
 
         return Collation(
@@ -133,13 +137,14 @@ class MatrixCollator(CellCollator):
             needs_totals=bool(self.normalize) and self.depth is None,
             needs_obs=self._needs_obs,
             row_bytes=row_bytes if rows_are_independent(info) else None,
+            padding={"panel": UNKNOWN} if numbers_panels else {},
         )
 
     def _panels(self, info: ShardSetInfo) -> np.ndarray | None:
         """Return each panel's row of the `measured` mask, or None if batches get no mask."""
-        if self.measured is not None and not self.measured:
+        if self.measured in (False, "panel"):
             return None
-        panels = info.panels if info.genes is None else info.panels[:, info.genes]
+        panels = info.loaded_panels()
         if self.measured is None:
             if not (missing := int(np.count_nonzero(~panels.all(axis=0)))):
                 return None
@@ -147,7 +152,8 @@ class MatrixCollator(CellCollator):
                 f"{missing:,} of the {counted(panels.shape[1], 'gene')} being loaded "
                 f"{by_number(missing, 'was', 'were')} not measured in every input. An unmeasured "
                 "gene reads as 0, and batch['measured'] is False there. To silence this, pass "
-                f"collate={type(self).__name__}(measured=True), or False to drop the mask."
+                f"collate={type(self).__name__}(measured=True), False to drop the mask, or "
+                "'panel' for a number in place of each cell's mask."
             )
         check_keys(["measured"], info)
         return np.ascontiguousarray(panels)

@@ -11,8 +11,8 @@ from shardify._collate.dtypes import DTYPES, IS_BFLOAT, narrow, overflow_error
 from shardify._collate.kernels import Scaling, keep_genes, new_memo, rescale, stream_row
 from shardify._core.public import public
 from shardify._native.intrinsics import fence
-from shardify._native.kernels import i64, kernel
-from shardify._schema.columns import SparseRows
+from shardify._native.kernels import kernel
+from shardify._store.codec.encoded_rows import EncodedRows, load_row
 
 
 @public
@@ -30,7 +30,8 @@ class Dense(MatrixCollator):
         dtype: `float32`, `float64`, `float16` or `bfloat16`.
         assume_counts: Scale or log the values even if they were not found to be counts.
         measured: Add `measured`, a mask of the genes that each cell's input had. By default it
-            is there when some input lacks a gene that is being loaded.
+            is there when some input lacks a gene that is being loaded. With `"panel"`, add
+            `panel` instead: each cell's row of `loader.panels`.
     """
 
     def bind(self, info: ShardSetInfo) -> Collation:
@@ -44,11 +45,11 @@ class Dense(MatrixCollator):
         dtype, bfloat = DTYPES[self.dtype], IS_BFLOAT.get(self.dtype)
         storage = dtype if bfloat is None else np.dtype(np.uint16)
 
-        def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> np.ndarray:
+        def build(samples: Samples, field: str, depths: np.ndarray) -> np.ndarray:
             out = samples.empty((len(depths), width), storage)
-            csr = rows.indptr, rows.indices.view(np.uint32), rows.values
             scratch = np.zeros(width, storage), np.empty(width, storage), new_memo()
-            if _fill_dense(*csr, batch_columns, depths, scaling, bfloat, scratch, out):
+            arguments = batch_columns, depths, scaling, bfloat, scratch, out
+            if samples.use_rows(field, lambda rows: _fill_dense(rows, *arguments)):
                 raise overflow_error()
             return out if bfloat is None else out.view(dtype)
 
@@ -57,9 +58,7 @@ class Dense(MatrixCollator):
 
 @kernel
 def _fill_dense(
-    indptr: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
+    rows: EncodedRows,
     batch_columns: np.ndarray | None,
     depths: np.ndarray,
     scaling: Scaling | None,
@@ -67,20 +66,19 @@ def _fill_dense(
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
     out: np.ndarray,
 ) -> bool:
-    """Write every element of `out` from CSR rows, and return whether float16 overflowed.
+    """Write every element of `out` from the rows, and return whether float16 overflowed.
 
-    The CSR rows are overwritten. Unless `bfloat` is None, `out` gets the bits of 16-bit floats.
-    `scratch` is a zeroed row like those of `out`, another such row that need not be zeroed, and a
-    memo. A cell is scattered into the zeroed row, which stays in the cache, and streamed from
-    there.
+    Unless `bfloat` is None, `out` gets the bits of 16-bit floats. `scratch` is a zeroed row like
+    those of `out`, another such row that need not be zeroed, and a memo. A cell is scattered into
+    the zeroed row, which stays in the cache, and streamed from there.
     """
     row, halves, memo = scratch
     overflowed = False
     for i in range(len(out)):
-        start, end = i64(indptr[i]), i64(indptr[i + 1])
+        places, cell = load_row(rows, i)
         if batch_columns is not None:
-            end = keep_genes(columns, values, start, end, start, batch_columns)
-        places, cell = columns[start:end], values[start:end]
+            kept = keep_genes(places, cell, 0, len(cell), 0, batch_columns)
+            places, cell = places[:kept], cell[:kept]
         if scaling is not None:
             rescale(cell, depths[i], scaling, memo)
         if bfloat is None:

@@ -76,8 +76,9 @@ class Pad(Collator):
             )
         other_fields = bind_arrays(info, paddings)
         sparse = tuple(field for field in info.fields if field.kind == "sparse")
+        values = {name: padding.value for name, padding in paddings.items()}
         if not sparse:
-            return Collation(other_fields)
+            return Collation(other_fields, padding=values)
         check_keys(["measured"], info)
         cells = Dense().bind(replace(info, fields=sparse))
 
@@ -85,7 +86,9 @@ class Pad(Collator):
             return cells.collate(samples) | other_fields(samples)
 
         row_bytes = cells.row_bytes if rows_are_independent(info) else None
-        return replace(cells, collate=collate, row_bytes=row_bytes)
+        return replace(
+            cells, collate=collate, row_bytes=row_bytes, padding={**cells.padding, **values}
+        )
 
 
 def _numbers(option: object) -> list[object]:

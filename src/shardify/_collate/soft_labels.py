@@ -63,7 +63,7 @@ class SoftLabels(Collator):
                 )
             return batch | {"target": (low[labels] + slopes * scores).astype(np.float32)}
 
-        return replace(inner, collate=collate)
+        return replace(inner, collate=collate, padding={**inner.padding, "target": UNKNOWN})
 
     def _check_score(self, info: ShardSetInfo) -> None:
         fields = {field.name: field for field in info.fields}

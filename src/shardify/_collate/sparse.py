@@ -25,11 +25,11 @@ class Sparse(MatrixCollator):
         (batch_columns, width), scaling = batch_columns_of(info), self._scaling
         dtype, bfloat = DTYPES[self.dtype], IS_BFLOAT.get(self.dtype)
         if batch_columns is None and scaling is None and dtype == np.float32:
-            return (lambda rows, depths, samples: rows), 0
+            return (lambda samples, field, depths: samples.sparse(field)), 0
         unsorted = info.genes is not None and (np.diff(info.genes) < 0).any()
 
-        def build(rows: SparseRows, depths: np.ndarray, samples: Samples) -> SparseRows:
-            indptr, indices, values, _ = rows
+        def build(samples: Samples, field: str, depths: np.ndarray) -> SparseRows:
+            indptr, indices, values, _ = samples.sparse(field)
             halves = _NO_HALVES if bfloat is None else samples.empty(values.shape, np.uint16)
             csr, memo = (indptr, indices.view(np.uint32), values), new_memo()
             sorting = sort_scratch(width, np.float32) if unsorted else None

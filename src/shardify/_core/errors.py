@@ -42,16 +42,42 @@ class ShardifyWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 
 
+class _AboveProgressBars(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        bars = sys.modules.get("tqdm")  # If it has not been imported, no bar is showing.
+        with bars.tqdm.external_write_mode(self.stream) if bars else contextlib.nullcontext():
+            super().emit(record)
+
+
 @contextlib.contextmanager
 def log_to_stderr(level: int) -> Iterator[None]:
     """Print shardify's log messages of this level and above on standard error."""
-    handler, previous = logging.StreamHandler(sys.stderr), log.level
+    handler, previous = _AboveProgressBars(sys.stderr), log.level
     log.addHandler(handler)
     log.setLevel(level)
     try:
         yield
     finally:
         log.removeHandler(handler)
+        log.setLevel(previous)
+
+
+@contextlib.contextmanager
+def showing_notes(quiet: bool) -> Iterator[None]:
+    """For a Python function that does a command's work: print its notes, unless `quiet`.
+
+    A program that has set up logging decides for itself where notes go.
+    """
+    if not quiet and not log.hasHandlers():
+        with log_to_stderr(logging.INFO):
+            yield
+        return
+    previous = log.level
+    if quiet:
+        log.setLevel(log.getEffectiveLevel())  # See `note_by_default`.
+    try:
+        yield
+    finally:
         log.setLevel(previous)
 
 
@@ -63,6 +89,13 @@ def _encodable(message: str) -> str:
 def note(message: str) -> None:
     """Tell the user what was chosen or found."""
     log.info("%s", _encodable(message))
+
+
+def note_by_default(message: str) -> bool:
+    """Give a note that shows unless our logger has a level that hides it. Return if it shows."""
+    level = logging.INFO if log.level or log.isEnabledFor(logging.INFO) else logging.WARNING
+    log.log(level, "%s", message)
+    return log.isEnabledFor(level)
 
 
 def warn(message: str) -> None:

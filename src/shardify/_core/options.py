@@ -49,8 +49,9 @@ class OptionGroup:
                 try:
                     value = option.metadata["parse"](value)
                 except ValueError as error:
+                    shown = value[0] if isinstance(value, list | tuple) and not value[1:] else value
                     raise InputError(
-                        f"{flag_of(option.name)} must be {error}, not {value!r}."
+                        f"{flag_of(option.name)} must be {error}, not {shown!r}."
                     ) from None
             object.__setattr__(self, option.name, value)
 

@@ -4,24 +4,22 @@ Every request is retried. What a server says about its files is cached until `re
 readers may ask as often as they would ask a disk. `urls.py` makes paths and files out of this.
 """
 
-import random
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from shardify._core.errors import ShardifyError
 from shardify._core.location import HTTP, S3, RemoteError, RemoteLocation
+from shardify._core.retries import RANGE_TRIES, RequestError
 from shardify._core.system_errors import raise_if_temporary
 
 T = TypeVar("T")
 
-_FIRST_PAUSE = 0.1
-_TRIES_AT_FIRST_CONTACT = 3
 _KEPT_DOWNLOADS = 4
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "LastModified", "mtime", "updated", "created")
 """What file systems call the value that changes with a file's content, the best first."""
@@ -109,10 +107,14 @@ class Server:
 
     def read(self, key: str, start: int, stop: int) -> bytes:
         """These bytes of a file, which must lie inside it."""
-        data = self._retried(key, lambda: self._get(key, start, stop))
-        if data is None or len(data) != stop - start:
-            raise self._changed_error(key)
-        return data
+        parts = []
+        while start < stop:  # A server may send only the first part of a range.
+            data = self._retried(key, partial(self._get, key, start, stop))
+            if not data or len(data) > stop - start:
+                raise self._changed_error(key)
+            parts.append(data)
+            start += len(data)
+        return b"".join(parts)
 
     @property
     def fs(self) -> Any:
@@ -131,26 +133,31 @@ class Server:
                 self._fs = fs
             return self._fs
 
-    def _address(self, key: str) -> str:
+    def address(self, key: str) -> str:
+        """The URL to ask for, with any password and query. It must not be shown or saved."""
         return f"{self.url}/{key}"
 
     def _describe(self, key: str) -> RemoteEntry:
-        return RemoteEntry.of(self.fs.info(self._address(key)))
+        if not key and self.location.protocols[0] in S3:
+            # s3fs may use HeadBucket, which has no way to say that the requester pays.
+            self.fs.ls(self.address(key))
+            return RemoteEntry(True)
+        return RemoteEntry.of(self.fs.info(self.address(key)))
 
     def _list(self, key: str) -> dict[str, RemoteEntry | None]:
-        return self._by_name(key, self.fs.ls(self._address(key), detail=True))
+        return self._by_name(key, self.fs.ls(self.address(key), detail=True))
 
     def _find(self, key: str) -> dict[str, RemoteEntry | None]:
-        found = self._retried(key, lambda: self.fs.find(self._address(key), detail=True)) or {}
+        found = self._retried(key, lambda: self.fs.find(self.address(key), detail=True)) or {}
         return self._by_name(key, [info for name, info in found.items() if name[-1] != "/"])
 
     def _get(self, key: str, start: int, stop: int) -> bytes:
         # A blocking file system opens the file, and would read megabytes ahead.
         exactly = {} if self.fs.async_impl else {"cache_type": "none"}
-        return self.fs.cat_file(self._address(key), start=start, end=stop, **exactly)
+        return self.fs.cat_file(self.address(key), start=start, end=stop, **exactly)
 
     def _by_name(self, key: str, infos: list[Any]) -> dict[str, RemoteEntry | None]:
-        above = self._address(key).partition("://")[2].strip("/")
+        above = self.address(key).partition("://")[2].strip("/")
         found = {info["name"].strip("/")[len(above) + 1 :]: info for info in infos}
         return {name: RemoteEntry.of(info) for name, info in found.items() if name}
 
@@ -162,7 +169,7 @@ class Server:
 
     def _retried(self, key: str, request: Callable[[], T]) -> T | None:
         """The result of a request, or None if the server has no such file."""
-        limit, tries = self.location.limits.request_retries + 1, 0
+        retries, tries = self.location.limits.request_retries, 0
         while True:
             try:
                 result = request()
@@ -170,35 +177,32 @@ class Server:
                 raise
             except Exception as error:
                 raise_if_temporary(error, self.location.shown(key))
-                status, tries = _status_of(error), tries + 1
-                self._has_answered |= status is not None
-                if status in (404, 410):
+                failure, tries = RequestError.of(error), tries + 1
+                self._has_answered |= failure.status is not None
+                if failure.status in (404, 410):
                     return None
-                if status in (412, 416):
+                if failure.status in (412, 416):
                     raise self._changed_error(key) from None
-                is_final = status is not None and status < 500 and status not in (408, 425, 429)
-                # A wrong address should not take minutes to report.
-                is_absent = not self._has_answered and tries >= _TRIES_AT_FIRST_CONTACT
-                if is_final or is_absent or tries >= limit:
-                    raise self._failure(key, error, is_refusal=is_final) from None
+                pause = failure.pause(tries, retries, is_first_contact=not self._has_answered)
+                if pause is None:
+                    raise self._failure(key, failure) from None
             else:
                 self._has_answered = True
                 return result
-            time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 10), 30) * random.uniform(0.5, 1))
+            time.sleep(pause)
 
-    def _failure(self, key: str, error: Exception, *, is_refusal: bool) -> RemoteError:
+    def _failure(self, key: str, failure: RequestError) -> RemoteError:
         queries = [query.replace("&", " ").replace("=", " ") for query in self.queries.values()]
         secrets = RemoteLocation(self.url, {"options": self.options, "queries": queries})
-        cause = " ".join(secrets.without_secrets(f"{type(error).__name__}: {error}").split())
+        cause = " ".join(secrets.without_secrets(failure.cause).split())
         remedy = (
-            "Check the URL, and the keys in the environment or in storage_options. A public "
+            "Check the address and the network, and run the same command again to carry on."
+            if failure.is_temporary
+            else "Check the URL, and the keys in the environment or in storage_options. A public "
             "bucket needs anonymous access, such as FSSPEC_S3_ANON=true."
-            if is_refusal
-            else "Check the address and the network, and run the same command again to carry on."
         )
-        shown = self.location.shown(key)
-        kind = RefusedError if is_refusal else RemoteError
-        return kind(f"{shown} cannot be read ({cause[:300].rstrip(': .')}). {remedy}")
+        kind = RemoteError if failure.is_temporary else RefusedError
+        return kind(f"{self.location.shown(key)} cannot be read ({cause[:300]}). {remedy}")
 
     def _changed_error(self, key: str) -> RemoteError:
         return RemoteError(
@@ -221,7 +225,7 @@ class WebServer(Server):
         self._ignores_ranges: set[str] = set()
         self._downloaded = lru_cache(_KEPT_DOWNLOADS)(self._download)
 
-    def _address(self, key: str, end: str = "") -> str:
+    def address(self, key: str, end: str = "") -> str:
         above = (str(path).removeprefix("/") for path in PurePosixPath("/", key, "_").parents)
         query = next((self.queries[path] for path in above if path in self.queries), "")
         return f"{self.url}/{quote(key)}{end if key else ''}{'?' if query else ''}{query}"
@@ -230,7 +234,7 @@ class WebServer(Server):
         try:
             response, _ = self._request(key, 0, 1)
         except Exception as error:
-            if _status_of(error) == 416:
+            if RequestError.of(error).status == 416:
                 return RemoteEntry(False)
             raise
         headers = response.headers
@@ -245,7 +249,7 @@ class WebServer(Server):
         return RemoteEntry(False, size, version)
 
     def _list(self, key: str) -> dict[str, RemoteEntry | None]:
-        links = self.fs.ls(page := self._address(key, "/"), detail=False)
+        links = self.fs.ls(page := self.address(key, "/"), detail=False)
         links = [link.removeprefix(page).lstrip("/").removeprefix("./") for link in links]
         names = (unquote(link) for link in links if not link.startswith(("?", "#")))
         return {
@@ -293,7 +297,7 @@ class WebServer(Server):
 
         async def request() -> tuple[Any, bytes]:
             session = await fs.set_session()
-            async with session.get(fs.encode_url(self._address(key)), **arguments) as response:
+            async with session.get(fs.encode_url(self.address(key)), **arguments) as response:
                 if into:
                     async for data in response.content.iter_any():
                         into.write(data)
@@ -303,25 +307,8 @@ class WebServer(Server):
                     return response, await response.read()
                 return response, b""
 
-        return sync(fs.loop, request)
-
-
-def _status_of(error: BaseException) -> int | None:
-    """The HTTP status that an error stands for, or None if no answer came."""
-    for one in (error, error.__cause__):
-        response = getattr(one, "response", None)
-        if isinstance(response, dict):  # botocore
-            if response.get("Error", {}).get("Code") == "RequestTimeout":
-                return 408
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        # As aiohttp, Hugging Face and gcsfs give it.
-        status = getattr(one, "status", None) or getattr(response, "status_code", None)
-        # aiohttp gives the code 400 to a body that was cut short, which is worth another try.
-        if not type(one).__module__.startswith("aiohttp"):
-            status = status or getattr(one, "code", None)
-        if isinstance(status, int) and status >= 400:
-            return status
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return 404
-    is_mistake = isinstance(error, PermissionError | TypeError | ValueError | NotImplementedError)
-    return 400 if is_mistake or "Credentials" in type(error).__name__ else None
+        for _ in range(1 if into else RANGE_TRIES):
+            response, body = sync(fs.loop, request)
+            if response.status == 206 or response.content_type == "text/html":
+                break
+        return response, body

@@ -2,11 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,18 +14,29 @@ from numpy.typing import DTypeLike
 
 from shardify._collate.base import Collation, Collator, ShardSetInfo
 from shardify._collate.collators import as_collator
+from shardify._collate.dense import Dense
 from shardify._collate.dtypes import BFLOAT16
+from shardify._core.cgroups import memory_limit
+from shardify._core.cores import ranks_on_node
 from shardify._core.errors import InputError, ShardifyWarning
+from shardify._core.shared import node_shared
 from shardify._loading.buffers import BufferPool
 from shardify._loading.options import BatchOptions
 from shardify._loading.per_sample import PerSampleSteps
 from shardify._loading.readers import WindowRequest
+from shardify._loading.transforms import Transform
+from shardify._sampling.orders.base import SetLayout
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
 from shardify._store.codec.decode import SampleBuffer
+from shardify._store.codec.encoded_rows import EncodedRows
+
+T = TypeVar("T")
 
 _MAX_CACHED_COLLATIONS = 64
-_GROUP_SAMPLES, _GROUP_BYTES = 1024, 9 << 20
+_GROUP_SAMPLES, _GROUP_BYTES = 2048, 32 << 20
+_GROUPS_IN_MEMORY = 128
+"""A group is made smaller if this many would not fit in the rank's share of the memory."""
 
 _WARNINGS_LOCK = threading.Lock()
 """`warnings.catch_warnings` changes global state, so only one thread at a time may use it."""
@@ -44,6 +55,8 @@ class BatchMaker:
         self.fields = {field.name: field for field in info.fields}
         self._per_sample = PerSampleSteps(options, info) if options.has_per_sample_steps else None
         self.collator = as_collator(options.collate, info.fields)
+        # In a mix, sorting a row's mapped columns takes time, and a dense row needs no order.
+        self.sorts_columns = options.has_per_sample_steps or type(self.collator) is not Dense
         self._collations = {info.fields: self.collator.bind(info)}
         columns = list(dict.fromkeys([*options.obs, *self.collation().needs_obs]))
         self.obs = read_obs(columns) if columns else {}
@@ -53,6 +66,12 @@ class BatchMaker:
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the collations, which may not pickle. The copy binds its collator again."""
         return self.__dict__ | {"_collations": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Share the obs columns again, which pickling has copied."""
+        self.__dict__.update(state)
+        if "obs" in state:  # The pickles of release 0.1 have other attributes.
+            self.obs = {name: node_shared(values) for name, values in self.obs.items()}
 
     def collation(self, fields: tuple[Field, ...] | None = None) -> Collation:
         """Return the collator bound to the loaded fields, or to those that transforms have made."""
@@ -81,12 +100,15 @@ class BatchMaker:
         row_bytes = self.collation().row_bytes
         if row_bytes is None or self._per_sample or self.options.transform:
             return 0
-        return min(_GROUP_BYTES // max(row_bytes, sample_bytes, 1), _GROUP_SAMPLES)
+        most_bytes = min(_GROUP_BYTES, memory_limit() // ranks_on_node() // _GROUPS_IN_MEMORY)
+        return min(most_bytes // max(row_bytes, sample_bytes, 1), _GROUP_SAMPLES)
 
     def make_function(self) -> "MakeBatches":
         """Return the function that makes batches, with all look-ups done once for an iteration."""
         options, per_sample, collate = self.options, self._per_sample, self.collation().collate
         wrap = _as_tensor if options.output == "torch" else _as_numpy
+        transform = Transform(options.transform, "transform") if options.transform else None
+        sets, padding = options.sets, self.collation().padding
         _silence_beta_notice()
 
         def make(samples: BatchSamples, offsets: list[int]) -> tuple[list[Any], int]:
@@ -100,13 +122,19 @@ class BatchMaker:
             entries.setdefault("label", samples.labels.copy())
             entries["index"] = samples.rows.copy()
             obs = {name: _widened(samples.obs(name)) for name in options.obs}
+            if sets:
+                entries = sets.blanked(entries, obs, samples.layout(), padding)
             batches = []
             for start, stop in pairwise(offsets):
-                rows = slice(start, stop) if len(offsets) > 2 else None
-                batch = {name: wrap(_cut(value, rows)) for name, value in entries.items()}
-                if obs:
-                    batch["obs"] = {name: wrap(_cut(value, rows)) for name, value in obs.items()}
-                batches.append(options.transform(batch) if options.transform else batch)
+                if sets:
+                    batch = sets.shape(entries, obs, samples.layout(), slice(start, stop), wrap)
+                else:
+                    rows = slice(start, stop) if len(offsets) > 2 else None
+                    batch = {name: wrap(_cut(value, rows)) for name, value in entries.items()}
+                    if obs:
+                        batch["obs"] = {name: wrap(_cut(v, rows)) for name, v in obs.items()}
+                # With a transform, `group_size` is 0, so the samples are those of one batch.
+                batches.append(transform(batch, samples.seeds()) if transform else batch)
             return batches, size
 
         return make
@@ -121,6 +149,7 @@ class BatchSamples:
     request: WindowRequest
     window_seeds: np.ndarray
     draws: slice
+    window_layout: SetLayout | None = None
 
     def __len__(self) -> int:
         return self.draws.stop - self.draws.start
@@ -136,6 +165,10 @@ class BatchSamples:
     def seeds(self) -> np.ndarray:
         return self.window_seeds[self.draws]
 
+    def layout(self) -> SetLayout:
+        assert self.window_layout
+        return self.window_layout.take(self.draws)
+
     def totals(self) -> np.ndarray:
         assert self.request.totals is not None
         return self.request.totals[self.draws]
@@ -148,9 +181,13 @@ class BatchSamples:
 
     def sparse(self, field: str) -> SparseRows:
         maker, picks = self.maker, self.request.picks[self.draws]
-        return self.buffer.sparse(
-            maker.fields[field], picks, maker.info.n_genes, empty=maker.pool.empty
-        )
+        width, empty, sort = maker.info.n_genes, maker.pool.empty, maker.sorts_columns
+        return self.buffer.sparse(maker.fields[field], picks, width, empty=empty, sort=sort)
+
+    def use_rows(self, field: str, use: Callable[[EncodedRows], T]) -> T:
+        maker, picks = self.maker, self.request.picks[self.draws]
+        width, sort = maker.info.n_genes, maker.sorts_columns
+        return self.buffer.use_rows(maker.fields[field], picks, width, sort, use)
 
     def arrays(self, field: str) -> Arrays:
         return self.buffer.arrays(self.maker.fields[field], self.request.picks[self.draws])
@@ -170,13 +207,7 @@ def _cut(value: Any, rows: slice | None) -> Any:
     """Return a view of some rows of a batch entry. None stands for all rows."""
     if rows is None:
         return value
-    if not isinstance(value, SparseRows):
-        return value[rows]
-    indptr = value.indptr[rows.start : rows.stop + 1]
-    stored = slice(indptr.item(0), indptr.item(-1))
-    return SparseRows(
-        indptr - stored.start, value.indices[stored], value.values[stored], value.width
-    )
+    return value.cut(rows) if isinstance(value, SparseRows) else value[rows]
 
 
 def _nbytes(value: Any) -> int:
@@ -190,7 +221,7 @@ def _nbytes(value: Any) -> int:
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
-    """Return integers as int64. `obs_arrays` keeps codes in the smallest type that holds them."""
+    """Return integers as int64. `batch_values` keeps them in the smallest type that holds them."""
     return values.astype(np.int64) if values.dtype.kind == "i" else values
 
 
@@ -232,23 +263,3 @@ def _as_numpy(value: Any) -> Any:
         shape = len(value.indptr) - 1, value.width
         return csr_array((value.values, value.indices, value.indptr), shape)
     return value
-
-
-def obs_arrays(frame: Any, encoders: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return obs columns as arrays. Those that have an encoder or are not numeric become codes."""
-    from shardify._schema.encoders import Encoder
-
-    arrays = {}
-    for name, column in frame.items():
-        kind = column.dtype.kind
-        if name in encoders or kind not in "biuf":
-            encoder = encoders[name] if name in encoders else Encoder.of(column)
-            arrays[name] = encoder.encode(column).astype(np.min_scalar_type(-len(encoder) - 1))
-        elif kind == "f" or column.hasnans:
-            single = kind == "f" and column.dtype.itemsize <= 4
-            arrays[name] = column.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
-        elif kind == "b":
-            arrays[name] = column.to_numpy(bool)
-        else:
-            arrays[name] = column.to_numpy(np.int64 if int(column.max()) < 2**63 else np.uint64)
-    return arrays

@@ -1,10 +1,11 @@
 """Assembling a `Loader` from checked options.
 
-`shard_loader` prepares a shard set, and `_load_anndata.py` prepares an AnnData. Both end in
+`shard_loader` prepares a shard set, and `_load_inputs.py` prepares unconverted inputs. Both end in
 `assemble_loader`.
 """
 
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,23 +13,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardify._collate.base import ShardSetInfo
+from shardify._collate.base import ShardSetInfo, check_keys
+from shardify._collate.cells import MatrixCollator
 from shardify._collate.dense import Dense
 from shardify._core.errors import InputError, suggest, warn
+from shardify._core.shared import node_shared
 from shardify._loading import checks
-from shardify._loading.batches import BatchMaker, obs_arrays
+from shardify._loading.batches import BatchMaker
 from shardify._loading.devices import DenseOnDevice
 from shardify._loading.epoch_state import EpochState
 from shardify._loading.loader import Loader
 from shardify._loading.options import BatchOptions, Genes, RuntimeOptions
 from shardify._loading.readers import InMemoryReader, Reader, ShardReader
 from shardify._loading.selection import SelectedPlan, Selection
+from shardify._loading.sets.batches import KEYS, coded_columns
+from shardify._loading.sets.options import Sets
 from shardify._loading.stages import ReadStage
 from shardify._sampling.options import SamplingOptions
+from shardify._sampling.plan import Plan
 from shardify._sampling.state import Cursor
 from shardify._schema.fields import Field
 from shardify._stats.variable_genes import HighlyVariable, variable_columns
-from shardify._store.shard_set import ShardSet, catalog_of, check_edits, stored_obs
+from shardify._store.mix.catalog import MixedCatalog
+from shardify._store.obs.versions import obs_versions
+from shardify._store.shard_set import ShardSet, catalog_of, check_edits, obs_of
 from shardify._store.totals import check_totals
 
 if TYPE_CHECKING:
@@ -44,8 +52,8 @@ _LARGE_BUFFER_BYTES = 128 << 20
 
 
 def default_shuffle_buffer(shards: ShardSet) -> int:
-    """Return the default `shuffle_buffer`. It goes by the first part, so appends keep it."""
-    sample_bytes = catalog_of(shards).manifest.parts[0].sample_bytes
+    """Return the default `shuffle_buffer`. It goes by first parts, so appends keep it."""
+    sample_bytes = max(one.manifest.parts[0].sample_bytes for one in catalog_of(shards).sets())
     budget = _BUFFER_BYTES if sample_bytes < _LARGE_SAMPLE else _LARGE_BUFFER_BYTES
     return min(max(budget // sample_bytes, 1), _BUFFER_SAMPLES)
 
@@ -56,6 +64,7 @@ def shard_loader(
     sampling: SamplingOptions,
     batch: BatchOptions,
     runtime: RuntimeOptions,
+    sets: Sets | None = None,
 ) -> Loader:
     catalog = catalog_of(shards)
     manifest = catalog.manifest
@@ -65,8 +74,15 @@ def shard_loader(
     genes, digest = choose_genes(batch.genes, schema, shards.gene_statistics)
     checks.warn_of_leaky_genes(batch.genes, shards, selection)
 
-    plan_for = partial(SelectedPlan, shards, selection, sampling)
-    cursor = Cursor([part.id for part in manifest.parts], plan_for, digest)
+    plan_for: Callable[[int], Plan] = partial(SelectedPlan, shards, selection, sampling)
+    if sets:
+        from shardify._loading.sets.plan import shard_plan  # It imports pandas.
+
+        plan_for = partial(shard_plan, shards, sets, selection, sampling)
+        no_rows = obs_of(shards, batch.obs).read(batch.obs, slice(0))
+        batch = replace(batch, sets=sets.shaper(coded_columns(no_rows, shards.schema.encoders)))
+    part_ids = [part.id for part in manifest.parts]
+    cursor = Cursor(part_ids, plan_for, digest, partial(obs_versions, manifest))
     epochs = EpochState(cursor, runtime.rank, runtime.world_size)
     for message in cursor.plan().warnings().values():
         warn(message)
@@ -81,22 +97,39 @@ def shard_loader(
         schema=schema,
         statistics=partial(checks.statistics_for_medians, shards, selection),
     )
-    checks.check_genes_measured(info, lambda: catalog.panels_of(selection.rows(shards)))
+    checks.check_genes_measured(info, lambda: checks.cells_by_panel(shards, selection))
 
     def read_obs(columns: list[str]) -> dict[str, np.ndarray]:
-        return obs_arrays(stored_obs(shards, columns), shards.schema.encoders)
+        from shardify._store.obs.codes import batch_values
+
+        obs, encoders = obs_of(shards, columns), shards.schema.encoders
+        if catalog.like:
+            checks.warn_of_missing_codes(obs, columns, catalog.like)
+        return {name: node_shared(batch_values(obs, name, encoders)) for name in columns}
 
     def make_reader(needs_totals: bool) -> Reader:
         if needs_totals:
             check_totals(catalog)
-        reader = ShardReader(catalog, selection, info.fields, needs_totals)
+        # Transforms and other collators may look at genes that are not loaded.
+        is_matrix = (
+            isinstance(batch.collate, str | MatrixCollator) and not batch.has_per_sample_steps
+        )
+        stored = catalog
+        if isinstance(catalog, MixedCatalog) and genes is not None and is_matrix:
+            stored = catalog.with_only(genes)
+        reader = ShardReader(stored, selection, info.fields, needs_totals)
         if not runtime.in_memory:
             return reader
         population = cursor.plan().population
-        checks.check_in_memory(int(catalog.shard_sizes.sum()) * len(population) // len(catalog))
-        return InMemoryReader(reader, population.ascending(np.arange(len(population))))
+        checks.check_in_memory(reader.bytes_held(population.sample_count))
+        return InMemoryReader(reader, population.all_positions())
 
-    return assemble_loader(epochs, info, batch, runtime, read_obs, make_reader)
+    loader = assemble_loader(epochs, info, batch, runtime, read_obs, make_reader)
+    if "pyarrow" in sys.modules:  # Otherwise no table was read.
+        from shardify._core.heap import release_freed_memory
+
+        release_freed_memory(len(shards))
+    return loader
 
 
 def assemble_loader(
@@ -110,9 +143,11 @@ def assemble_loader(
     """Bind the collator to the data, fetch what it needs, and check that the batches fit in memory.
 
     Args:
-        read_obs: Returns the named obs columns, as `obs_arrays` does.
+        read_obs: Returns the named obs columns, as `batch_values` does.
         make_reader: Returns the reader, given whether the collator needs each cell's total.
     """
+    if batch.sets:
+        check_keys(KEYS, info)
     collate = batch.collate
     is_dense = type(collate) is Dense or (isinstance(collate, str) and collate == "dense")
     if runtime.device and is_dense and not batch.has_per_sample_steps and batch.transform is None:

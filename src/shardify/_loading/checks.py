@@ -1,9 +1,10 @@
-"""Warnings and errors that `build.py` gives before the first batch: about genes, and memory.
+"""Warnings and errors that `build.py` gives before the first batch: about genes, codes and memory.
 
 Prefetching adapts to the memory limit. The batch size and the shuffle buffer are only checked
 against it, because they decide which batches are drawn, and that must not depend on the machine.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from shardify._collate.base import ShardSetInfo
 from shardify._collate.dense import Dense
 from shardify._collate.padding import Pad
 from shardify._collate.sparse import Sparse
+from shardify._core.blocks import rows_where
 from shardify._core.cgroups import memory_limit
 from shardify._core.cores import ranks_on_node
 from shardify._core.errors import InputError, listing, warn
@@ -25,10 +27,13 @@ from shardify._loading.readers import ShardReader
 from shardify._loading.selection import Selection
 from shardify._loading.stages import ReadStage, thread_count
 from shardify._stats.variable_genes import HighlyVariable
-from shardify._store.shard_set import ShardSet, mask_of, stored_obs
+from shardify._store.shard_set import ShardSet, catalog_of, mask_of, obs_of
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from shardify._schema.schema import Schema
+    from shardify._store.obs.codes import Obs
 
 _WHOLE_SPLIT = "If you mean the whole training split, TRAINING_CELLS is \"_split == 'train'\"."
 
@@ -42,7 +47,7 @@ _QUEUED_PER_WORKER = 2
 
 def warn_of_leaky_genes(genes: Genes, shards: ShardSet, selection: Selection) -> None:
     """Warn if held-out cells may have helped `HighlyVariable` to choose the genes."""
-    if not isinstance(genes, HighlyVariable):
+    if not isinstance(genes, HighlyVariable) or catalog_of(shards).like:
         return
     if genes.where is None:
         if selection.where is not None:
@@ -53,11 +58,14 @@ def warn_of_leaky_genes(genes: Genes, shards: ShardSet, selection: Selection) ->
                 + _WHOLE_SPLIT
             )
     elif selection.split == "train" and shards.splits != ("train",):
-        splits = stored_obs(shards, ["_split"])["_split"][mask_of(shards, genes.where)]
-        if len(held_out := splits[splits != "train"]):
+        mask, held_out = mask_of(shards, genes.where), Counter[str]()
+        for rows, frame in obs_of(shards).blocks(["_split"]):
+            counts = frame["_split"][mask[rows]].value_counts()
+            held_out += Counter(counts.drop("train", errors="ignore").to_dict())
+        if held_out:
             warn(
-                f"HighlyVariable's where= includes {counted(len(held_out), 'cell')} of the "
-                f"held-out split {listing(held_out.unique())}, so held-out data helps to choose "
+                f"HighlyVariable's where= includes {counted(held_out.total(), 'cell')} of the "
+                f"held-out split {listing(held_out)}, so held-out data helps to choose "
                 "the genes. Unlike the loader's where=, it covers all splits: add "
                 "`_split == 'train'` to it."
             )
@@ -65,7 +73,7 @@ def warn_of_leaky_genes(genes: Genes, shards: ShardSet, selection: Selection) ->
 
 def statistics_for_medians(shards: ShardSet, selection: Selection) -> "pd.DataFrame":
     """Return the statistics for `Tokens(medians=True)`. Warn if they may cover a held-out fold."""
-    if selection.where is not None:
+    if selection.where is not None and not catalog_of(shards).like:
         warn(
             "The loader has where=, and medians=True takes the medians of the whole training "
             "split, including any held-out fold. Give the fold's training and held-out loaders the "
@@ -75,11 +83,43 @@ def statistics_for_medians(shards: ShardSet, selection: Selection) -> "pd.DataFr
     return shards.gene_statistics()
 
 
-def check_genes_measured(info: ShardSetInfo, cell_panels: Callable[[], np.ndarray]) -> None:
+def warn_of_missing_codes(obs: "Obs", columns: list[str], like: "Schema") -> None:
+    """Warn of the values in these obs columns for which `like=` has no code."""
+    from shardify._store.obs.codes import codes
+
+    ((_, first),) = obs.blocks(columns, rows=slice(1))
+    texts = [name for name in columns if first[name].dtype.kind not in "biuf"]
+    if uncoded := [name for name in texts if name not in like.encoders]:
+        warn(
+            f"like= has no encoder for {listing(uncoded)}, so the codes in batch['obs'] follow "
+            "from these cells alone, and are not those that a model was trained on. To fix them, "
+            "make the column categorical before converting."
+        )
+    # Unseen labels have had their own warning, and `_source` gets new codes.
+    for name in columns:
+        if name in like.encoders and name not in (*like.label, "_source"):
+            encoder = like.encoders[name]
+            if unseen := [value for value in codes(obs, name)[0] if encoder.code(value) < 0]:
+                warn(
+                    f"like= has no code for the {name!r} values {listing(unseen)}, so they are -1 "
+                    "in batch['obs']."
+                )
+
+
+def cells_by_panel(shards: ShardSet, selection: Selection) -> np.ndarray:
+    """Count the selected cells that have each panel."""
+    catalog, mask = catalog_of(shards), selection.mask(shards)
+    counts = np.zeros(len(catalog.panels), np.int64)
+    for rows in rows_where(mask):
+        np.add.at(counts, catalog.panels_of(rows), 1)
+    return counts
+
+
+def check_genes_measured(info: ShardSetInfo, count_cells: Callable[[], np.ndarray]) -> None:
     """Warn of cells whose input measured none of the loaded genes, or raise if that is every cell.
 
     Args:
-        cell_panels: Returns each selected cell's row of `info.panels`. It may be slow.
+        count_cells: Counts the selected cells for each row of `info.panels`. It may be slow.
     """
     if not any(field.kind == "sparse" for field in info.fields):
         if info.genes is not None:
@@ -89,8 +129,8 @@ def check_genes_measured(info: ShardSetInfo, cell_panels: Callable[[], np.ndarra
     panel_has_any = np.asarray(info.panels[:, loaded].any(axis=1))
     if panel_has_any.all():
         return
-    is_empty = ~panel_has_any[cell_panels()]
-    if not (empty := int(is_empty.sum())):
+    cells = count_cells()
+    if not (empty := int(cells[~panel_has_any].sum())):
         return
     var = info.schema().var
     assert var is not None
@@ -99,13 +139,13 @@ def check_genes_measured(info: ShardSetInfo, cell_panels: Callable[[], np.ndarra
         len(ids), "did not measure the one gene", f"measured none of the {len(ids):,} genes"
     )
     what += f" being loaded ({listing(ids, 3)})"
-    if is_empty.all():
+    if empty == cells.sum():
         raise InputError(
             f"These cells {what}, so every value would be 0. Check the organism and the kind of "
             "gene id, or load other genes."
         )
     warn(
-        f"{empty:,} of {len(is_empty):,} cells {by_number(empty, 'comes', 'come')} from inputs "
+        f"{empty:,} of {cells.sum():,} cells {by_number(empty, 'comes', 'come')} from inputs "
         f"that {what}, so all {by_number(empty, 'its', 'their')} values are 0. Leave those inputs "
         "out with where=, or load other genes."
     )
@@ -138,9 +178,10 @@ def check_memory(epochs: EpochState, read: ReadStage, runtime: RuntimeOptions) -
     limit, ranks = memory_limit(), ranks_on_node()
 
     # The size of a batch, counting only what is known in advance: dense rows and their mask.
-    rows = sampling.batch_size
+    draws, per_draw = sampling.batch_size, plan.population.samples_per_draw
     if steps <= 2:
-        rows = min(rows, -(-len(plan.population) // world_size))
+        draws = min(draws, -(-len(plan.population) // world_size))
+    rows = draws * per_draw
     matrices = tuple(field for field in maker.info.fields if field.kind == "sparse")
     has_matrices = matrices and isinstance(maker.collator, Dense | Sparse | Pad)
     row_bytes = maker.collation().row_bytes
@@ -148,7 +189,12 @@ def check_memory(epochs: EpochState, read: ReadStage, runtime: RuntimeOptions) -
         # With ragged or bytes fields a collation gives no size, so ask about the matrices alone.
         collator = Dense() if isinstance(maker.collator, Pad) else maker.collator
         row_bytes = maker.bind_quietly(collator, matrices).row_bytes
-    batch_bytes = rows * (row_bytes or 0)
+    batch_bytes, contents = rows * (row_bytes or 0), counted(rows, "sample")
+    if sets := maker.options.sets:
+        # Sets multiply a batch, so that even sparse rows may not fit.
+        batch_bytes = max(batch_bytes, rows * read.reader.sample_bytes)
+        controls = " with their controls" if sets.has_controls else ""
+        contents = f"{counted(draws, 'set')} of {sets.size:,}{controls} ({contents})"
 
     def in_flight(depth: int) -> int:
         """Count the batches being made or waiting, and the one that the training loop holds."""
@@ -158,10 +204,12 @@ def check_memory(epochs: EpochState, read: ReadStage, runtime: RuntimeOptions) -
     threads = thread_count(runtime.threads, processes)
     count = in_flight(prefetch_depth(batch_bytes + 1, threads, limit // processes))
     needs = (
-        f"A batch of {counted(rows, 'sample')} takes {in_bytes(batch_bytes)}, and with "
+        f"A batch of {contents} takes {in_bytes(batch_bytes)}, and with "
         f"{count} in flight the loader needs {in_bytes(count * batch_bytes)}"
     )
     remedy = "Lower batch_size or num_workers" if workers else "Lower batch_size"
+    if sets:
+        remedy += " or the size of a set"
     if has_matrices:
         remedy += ", choose columns with genes=, or use collate=Sparse(measured=False)"
     if in_flight(MIN_DEPTH) * batch_bytes > limit:
@@ -169,7 +217,7 @@ def check_memory(epochs: EpochState, read: ReadStage, runtime: RuntimeOptions) -
 
     # One window is collated while the next is read. Workers divide each window between them.
     windows = min(-(-steps // plan.window), 2)
-    buffered = windows * min(plan.window * rows, len(plan.population))
+    buffered = windows * min(plan.window * rows, plan.population.sample_count)
     buffers = buffered * read.reader.sample_bytes if isinstance(read.reader, ShardReader) else 0
     is_tight = (count * batch_bytes + buffers) * ranks > _SAFE_FRACTION * limit
     if batch_bytes >= _LARGE_BATCH_BYTES or (is_tight and count * batch_bytes >= buffers):

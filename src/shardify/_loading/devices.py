@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Generator, MutableMapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -43,10 +43,8 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -
     """Apply a function to every tensor in a batch, which a transform may have nested in any way."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    if isinstance(value, MutableMapping):
-        mapped: Any = copy.copy(value)
-        mapped.update((key, _map_tensors(function, item)) for key, item in value.items())
-        return mapped
+    if isinstance(value, dict):  # Some, such as a `ModelOutput`, are dataclasses too.
+        return _map_values(function, value)
     if isinstance(value, list | tuple):
         items = [_map_tensors(function, item) for item in value]
         return getattr(value, "_make", type(value))(items)  # `_make` builds a named tuple.
@@ -56,11 +54,35 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -
             item = _map_tensors(function, getattr(value, field.name))
             object.__setattr__(mapped, field.name, item)
         return mapped
+    if isinstance(value, Mapping):
+        return _map_values(function, value)
     return value
 
 
+def _map_values(function: Callable[[torch.Tensor], torch.Tensor], mapping: Any) -> Any:
+    """Do `_map_tensors` for a mapping. The result has its type, or is a dict if that fails."""
+    items = {key: _map_tensors(function, value) for key, value in mapping.items()}
+    if type(mapping) is dict:
+        return items
+    with suppress(TypeError):  # A read-only mapping raises this.
+        changed = copy.copy(mapping)
+        for key, item in items.items():
+            changed[key] = item
+        return changed
+    with suppress(TypeError, AttributeError, KeyError):
+        rebuilt = type(mapping)(items)
+        # Its constructor may take something else than the items.
+        if all(rebuilt[key] is item for key, item in items.items()):
+            return rebuilt
+    return items
+
+
 def to_device(
-    batches: Generator[Any, None, None], device: torch.device, densify: bool, pinned: bool = False
+    batches: Generator[Any, None, None],
+    device: torch.device,
+    densify: bool,
+    pinned: bool = False,
+    set_size: int | None = None,
 ) -> Generator[Any, None, None]:
     """Yield the batches on the device. This runs on the training loop's thread and stream.
 
@@ -68,14 +90,17 @@ def to_device(
         densify: Turn the sparse rows of `DenseOnDevice` into dense matrices.
         pinned: Copy without blocking. That is safe only from pinned memory, since other memory may
             be reused while the copy is still running.
+        set_size: With `Sets`, the dense matrices get an axis of sets, which sparse rows lack.
     """
-    move = partial(_move, device, densify, pinned)
+    move = partial(_move, device, densify, pinned, set_size)
     with closing(batches):
         for batch in batches:
             yield _map_tensors(move, batch)
 
 
-def _move(device: torch.device, densify: bool, pinned: bool, tensor: torch.Tensor) -> torch.Tensor:
+def _move(
+    device: torch.device, densify: bool, pinned: bool, set_size: int | None, tensor: torch.Tensor
+) -> torch.Tensor:
     if not (densify and tensor.layout == torch.sparse_csr):
         return tensor.to(device, non_blocking=pinned)
     # Copy the CSR tensor's three arrays separately, since not every device supports CSR.
@@ -83,7 +108,14 @@ def _move(device: torch.device, densify: bool, pinned: bool, tensor: torch.Tenso
     parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
     indptr, columns, values = (part.to(device, non_blocking=pinned) for part in parts)
     rows = torch.repeat_interleave(indptr.diff(), output_size=len(values))
-    return values.new_zeros(tensor.shape).index_put_((rows, columns), values)
+    dense = values.new_zeros(tensor.shape).index_put_((rows, columns), values)
+    return dense.unflatten(0, (-1, set_size)) if set_size else dense
+
+
+def as_current(device: torch.device | None) -> AbstractContextManager[Any]:
+    """Make the device this thread's current one for a while, if it is of a kind that has one."""
+    backend = device and device.index is not None and getattr(torch, device.type, None)
+    return getattr(backend, "device", nullcontext)(device)
 
 
 def pin_batches(tasks: Tasks, device: torch.device | None) -> Tasks:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import webdataset as wds
@@ -15,6 +15,7 @@ from shardify._core.public import public
 from shardify._core.units import counted
 from shardify._loading.devices import DenseOnDevice, pin_batches, to_device
 from shardify._loading.epoch_state import EpochState
+from shardify._loading.lightning_resume import load_dropped_state
 from shardify._loading.options import RuntimeOptions
 from shardify._loading.stages import PlanStage, ReadStage, collate_stage, worker_and_count
 from shardify._loading.workers import batches_from_workers
@@ -24,6 +25,8 @@ from shardify._sampling.state import checked_epoch
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from shardify._loading.sets.plan import SetsPlan
 
 _WORKER_STATE_KEYS = {"start", "taken", "workers", "world_size"}
 
@@ -49,7 +52,8 @@ class Loader:
         vars(self).update(vars(rebuilt_loader(attributes)) if is_from_first_release else attributes)
 
     def __repr__(self) -> str:
-        samples = counted(len(self._epochs.cursor.plan().population), "sample")
+        plan = self._epochs.cursor.plan()
+        samples = counted(len(plan.population), plan.sampling.unit)
         return f"<Loader of {samples} in batches of {self.batch_size:,}, at epoch {self.epoch}>"
 
     def __len__(self) -> int:
@@ -74,15 +78,20 @@ class Loader:
         else:
             batches = self._collate(self._read(plan()))
         if runtime.device:
-            return to_device(batches, runtime.device, self._densify, runtime.pin_memory)
+            return self._to_device(runtime.device, runtime.pin_memory)(batches)
         return batches
+
+    def _to_device(self, device: torch.device, pinned: bool) -> Callable[..., Any]:
+        sets, densify = self._read.maker.options.sets, self._densify
+        size = sets.size if sets else None
+        return partial(to_device, device=device, densify=densify, pinned=pinned, set_size=size)
 
     @cached_property
     def dataset(self) -> "Dataset":
         """The loader's stages as a `webdataset.DataPipeline`. Its batches stay on the host."""
         stages: list[Callable[..., Any]] = [self._read, self._collate]
         if self._densify:
-            stages.append(partial(to_device, device=torch.device("cpu"), densify=True))
+            stages.append(self._to_device(torch.device("cpu"), pinned=False))
         return Dataset(self._epochs, stages)
 
     @property
@@ -101,6 +110,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration that epoch. A loaded state in that epoch keeps its progress."""
+        load_dropped_state(self)
         self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,8 +122,18 @@ class Loader:
         self._epochs.load_state_dict(state)
 
     def summary(self, epoch: int | None = None) -> "pd.DataFrame":
-        """Return each class's size, share, draws over all ranks and repeats, in one epoch."""
+        """Return each class's size, share, draws over all ranks and repeats, in one epoch.
+
+        With `Sets` there is a row for each group, with its sets, fillers and controls too.
+        """
         return self._epochs.cursor.plan().summary(self._given_or_current(epoch))
+
+    @property
+    def groups(self) -> "pd.DataFrame":
+        """With `Sets`: each group's values of the `by` columns. `batch["group"]` points into it."""
+        if not self._read.maker.options.sets:
+            raise InputError("Only a loader of sets has groups. Pass sets=Sets(...) to wds_loader.")
+        return cast("SetsPlan", self._epochs.cursor.plan()).groups
 
     def class_weights(self, epoch: int | None = None) -> torch.Tensor:
         """Return weights by class that make a loss undo whatever imbalance the ratios leave."""
@@ -131,6 +151,17 @@ class Loader:
         if var is None:
             raise InputError("These samples are not cells, and have no genes.")
         return var if info.genes is None else var.iloc[info.genes]
+
+    @property
+    def panels(self) -> torch.Tensor:
+        """A bool tensor of panels by loaded genes: True where the panel measured the gene.
+
+        With `measured="panel"` in the collator, `panels[batch["panel"]]` is the batch's mask.
+        """
+        maker, n_genes = self._read.maker, len(self.var)
+        sets = maker.options.sets
+        for_blanks = torch.zeros((1 if sets and sets.pads else 0, n_genes), dtype=torch.bool)
+        return torch.cat([torch.tensor(maker.info.loaded_panels()), for_blanks])
 
     def gene_embeddings(self) -> torch.Tensor:
         """Return the loaded genes' rows of the table that was given to `--genes`."""

@@ -12,6 +12,7 @@ import torch
 
 from shardify._collate.base import Collator
 from shardify._core.errors import InputError, warn
+from shardify._loading.sets.batches import SetShaper
 from shardify._sampling.policies import is_whole
 from shardify._stats.variable_genes import HighlyVariable
 
@@ -40,9 +41,10 @@ class BatchOptions:
     fields: Any
     decode: Any
     field_transforms: Mapping[str, Any] | None
-    sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None
-    transform: Callable[[dict[str, Any]], Any] | None
+    sample_transform: Callable[..., dict[str, Any]] | None
+    transform: Callable[..., Any] | None
     output: str
+    sets: SetShaper | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "obs", checked_names("obs", self.obs))

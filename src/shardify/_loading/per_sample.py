@@ -4,7 +4,7 @@ They are `decode`, `field_transforms` and `sample_transform`, in that order. The
 field's type and shape, or add fields, so the fields to collate are worked out for each batch.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardify._core.errors import InputError, ShardifyError, listing, require, s
 from shardify._core.public import public
 from shardify._core.system_errors import raise_if_temporary
 from shardify._loading.options import BatchOptions
+from shardify._loading.transforms import Transform
 from shardify._schema.classes import ClassName
 from shardify._schema.columns import Arrays, Blobs, fill_matrix
 from shardify._schema.fields import Field, is_modality, is_pairs
@@ -42,7 +43,9 @@ class PerSampleSteps:
     """Checks the three steps against the loaded fields, and applies them to each batch."""
 
     def __init__(self, options: BatchOptions, info: ShardSetInfo) -> None:
-        self._info, self._sample_transform = info, options.sample_transform
+        self._info, self._sample_transform = info, None
+        if options.sample_transform is not None:
+            self._sample_transform = Transform(options.sample_transform, "sample_transform")
         self._fields = [field for field in info.fields if field.kind != "sparse"]
         if not self._fields:
             raise InputError(
@@ -68,6 +71,7 @@ class PerSampleSteps:
                     raise InputError(f"There is no class {key!r}. {suggest(key, info.classes)}")
                 if not callable(function):
                     raise InputError(f"The transform of {name!r} is not a function: {function!r}.")
+                by_class[key] = Transform(function, f"field {name}")
 
     def apply(
         self, samples: Samples, rows: np.ndarray
@@ -76,7 +80,7 @@ class PerSampleSteps:
         columns = {field.name: self._column(field, samples, rows) for field in self._fields}
         if self._sample_transform is not None:
             columns |= {"label": samples.labels.tolist(), "index": rows.tolist()}
-            columns = _transform_samples(self._sample_transform, columns)
+            columns = _transform_samples(self._sample_transform, columns, samples.seeds())
         return _regroup(columns, samples, self._info.fields)
 
     def _column(self, field: Field, samples: Samples, rows: np.ndarray) -> list[Any]:
@@ -92,11 +96,11 @@ class PerSampleSteps:
         else:
             values = samples.blobs(field.name).listed()
         if by_class := self._field_transforms.get(field.name):
-            classes = self._info.classes
+            classes, seeds = self._info.classes, samples.seeds()
             for i, label in enumerate(samples.labels.tolist()):
                 function = by_class.get(classes[label] if label >= 0 else "*", by_class.get("*"))
                 if function is not None and values[i] is not None:
-                    values[i] = _call(function, values[i], rows[i])
+                    values[i] = _call(function, values[i], rows[i], seeds[i])
         return values
 
 
@@ -156,18 +160,18 @@ def _decode(decoder: autodecode.Decoder, field: Field, blobs: Blobs, rows: np.nd
     return decoded
 
 
-def _call(function: Callable[[Any], Any], argument: Any, row: int) -> Any:
+def _call(function: Transform, argument: Any, row: int, seed: np.ndarray) -> Any:
     try:
-        return function(argument)
+        return function(argument, seed)
     except Exception as error:
         error.add_note(f"The sample being transformed was row {row} of obs.")
         raise
 
 
-def _transform_samples(function: Callable[[Any], Any], columns: _Columns) -> _Columns:
+def _transform_samples(function: Transform, columns: _Columns, seeds: np.ndarray) -> _Columns:
     """Call `sample_transform` on each sample's dict. Return the new columns, without `index`."""
     given = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    samples = [_call(function, sample, sample["index"]) for sample in given]
+    samples = [_call(function, sample, sample["index"], seeds[i]) for i, sample in enumerate(given)]
     if not all(isinstance(sample, Mapping) for sample in samples):
         raise InputError("sample_transform must return the sample's dict.")
     for sample, row in zip(samples, columns["index"], strict=True):

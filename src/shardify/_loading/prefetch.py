@@ -12,6 +12,7 @@ condition when woken. A `threading.Condition` would not do: Ctrl-C can leave it 
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator
 from queue import SimpleQueue
@@ -68,7 +69,7 @@ def _values_in(batches: Any) -> list[Any]:
 class _Prefetcher:
     """The threads of one iteration, and what they share with the consumer."""
 
-    def __init__(self, tasks: Tasks, threads: int, memory: int) -> None:
+    def __init__(self, tasks: Tasks, threads: int, memory: int, max_depth: int) -> None:
         self.tasks, self.tasks_lock = tasks, threading.Lock()
         self.running: dict[int, PrefetchTask] = {}  # By thread.
         self.results: dict[int, list[Any] | None] = {}  # By number. None marks the end.
@@ -76,8 +77,8 @@ class _Prefetcher:
         # small result's tensors get a second reference here, which one of our threads drops later.
         self.to_free: dict[int, list[Any]] = {}
         self.started = self.consumed = 0  # Counts of tasks that make batches.
-        self.memory, self.depth = memory, MIN_DEPTH
-        self.stopped = self.exhausted = False
+        self.memory, self.depth, self.max_depth = memory, MIN_DEPTH, max_depth
+        self.stopped = self.exhausted = self.closed = False
         self.awaited = -1  # The number of the result that the consumer last slept for.
         self.consumer_wakeup: SimpleQueue[None] = SimpleQueue()
         self.wakeups: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(threads)]
@@ -121,8 +122,9 @@ class _Prefetcher:
             self._free_consumed()
             if task.makes_batches:
                 batches, size = result
-                self.depth = prefetch_depth(size + 1, len(self.threads), self.memory)
-                if size < _READY_BYTES // 2:
+                depth = prefetch_depth(size + 1, len(self.threads), self.memory)
+                self.depth = min(depth, self.max_depth)
+                if size < _READY_BYTES:
                     self.to_free[number] = _values_in(batches)
                 self._store(number, batches)
         except BaseException as error:
@@ -168,7 +170,8 @@ class _Prefetcher:
 
     def stop(self) -> None:
         """Wait for the threads to end, and close the generator of tasks."""
-        if os.getpid() != self.pid:
+        # A generator may be finalised after `_stop_all`, when Python has cleared this module.
+        if self.closed or os.getpid() != self.pid:
             return
         self.stopped = True
         for wakeup in self.wakeups:
@@ -185,6 +188,7 @@ class _Prefetcher:
         self.results.clear()
         self.to_free.clear()
         _active.discard(self)
+        self.closed = True
 
 
 _active: set[_Prefetcher] = set()
@@ -197,14 +201,17 @@ def _stop_all() -> None:
         prefetcher.stop()
 
 
-def prefetch(tasks: Tasks, threads: int, processes: int = 1) -> Generator[Any, None, None]:
+def prefetch(
+    tasks: Tasks, threads: int, processes: int = 1, max_depth: int = sys.maxsize
+) -> Generator[Any, None, None]:
     """Run the tasks on threads, and yield their batches in order. No thread outlives the generator.
 
     Args:
         processes: How many ranks and workers share this machine's memory.
+        max_depth: A limit on `depth`, of at least `MIN_DEPTH`.
     """
     install_fork_hooks()
-    prefetcher = _Prefetcher(tasks, threads, memory_limit() // processes)
+    prefetcher = _Prefetcher(tasks, threads, memory_limit() // processes, max_depth)
     consumer, stop = threading.get_ident(), prefetcher.stop
     _active.add(prefetcher)
     try:
@@ -219,7 +226,7 @@ def prefetch(tasks: Tasks, threads: int, processes: int = 1) -> Generator[Any, N
     except GeneratorExit:
         # The garbage collector may close the generator on any thread, even one that `stop` would
         # wait for. So unless this is the consumer, stop from a new thread.
-        if threading.get_ident() != consumer and not prefetcher.stopped:
+        if not prefetcher.stopped and threading.get_ident() != consumer:
             stop = threading.Thread(target=prefetcher.stop, name="shardify", daemon=True).start
         raise
     finally:

@@ -1,7 +1,7 @@
 """Readers, from which the read stage gets the samples of each window.
 
 A reader is asked for *sample numbers*, which are what the plan draws. For shards, `Selection` says
-what they mean. The reader for an AnnData is in `_load_anndata.py`.
+what they mean. The reader for unconverted inputs is in `_read_inputs.py`.
 """
 
 import copy
@@ -19,10 +19,14 @@ from shardify._schema.fields import Field
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
 from shardify._store.codec.members import MemberSlots
+from shardify._store.locations import distinct_positions
 from shardify._store.reader import SampleRead, read_totals
 
 StartedRead = tuple[SampleBuffer, Sequence[Callable[[], None]]]
 """A buffer, and the calls that fill it. They may run on several threads at once."""
+
+_LOOK_UP_BYTES = 256
+"""About what a request holds for each sample, beside its fields."""
 
 
 @dataclass
@@ -68,6 +72,10 @@ class Reader(ABC):
         """Return a reader for one iteration, with files of its own, to be closed afterwards."""
         return self
 
+    def open_for_rows(self) -> "Reader":
+        """Like `open`, for a reader that will be asked for a few scattered rows at a time."""
+        return self.open()
+
     def close(self) -> None:
         """Close files and interrupt reads. Any thread may call this, any number of times."""
         return
@@ -95,13 +103,27 @@ class ShardReader(Reader):
         opened._storage = self._storage.fresh()
         return opened
 
+    def bytes_held(self, samples: int) -> int:
+        """Return about the most memory that one request for so many samples takes."""
+        catalog, fixed = self._catalog, self._slots.fixed_bytes
+        stored = int(catalog.shard_sizes.sum()) * samples // len(catalog)
+        # From a URL, whole samples wait in memory until their fields are copied out.
+        if fixed and catalog.is_local():
+            return min(stored, (fixed + _LOOK_UP_BYTES) * samples)
+        return stored
+
+    def open_for_rows(self) -> "ShardReader":
+        opened = self.open()
+        opened._catalog = self._catalog.keeping_entries()
+        return opened
+
     def close(self) -> None:
         self._storage.close()
 
     def request(self, numbers: np.ndarray) -> WindowRequest:
         catalog, storage = self._catalog, self._storage
         positions = self._selection.positions(catalog, storage, numbers)
-        distinct, picks = np.unique(positions, return_inverse=True)
+        distinct, picks = distinct_positions(positions)
         reading = SampleRead(catalog, storage, distinct)
         self.reads.requests += reading.requests
         self.reads.bytes += reading.nbytes

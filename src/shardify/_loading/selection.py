@@ -8,30 +8,32 @@ draws from. The plan draws *sample numbers*, and `Selection.positions` says wher
   chosen one by one, and otherwise its place among the rows of the split, which takes no memory.
 """
 
-import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardify._core.blocks import code_type
 from shardify._core.errors import InputError, listing
+from shardify._core.shared import node_shared
 from shardify._loading.options import checked_names
 from shardify._sampling.options import SamplingOptions
+from shardify._sampling.orders.shares import by_shard_set
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._schema.classes import UNKNOWN, ClassName
 from shardify._store.catalog import Catalog
-from shardify._store.shard_set import ShardSet, catalog_of, mask_of, stored_obs
+from shardify._store.obs.positions import by_position, by_row
+from shardify._store.shard_set import ShardSet, catalog_of, mask_of, obs_of
 from shardify._store.storage import Storage
 from shardify._tables.where import checked_where
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from shardify._schema.schema import Schema
 
-_ROWS_AT_ONCE = 1 << 20
+_LEFT_OUT = UNKNOWN - 1
+"""In an array of class codes, this marks a sample that is not selected."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +48,10 @@ class Selection:
 
     split: str
     where: Any
-    balance_by: Any
-    subset: float | None
-    seed: int
-    in_input_order: bool
+    balance_by: Any = None
+    subset: float | None = None
+    seed: int = 0
+    in_input_order: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "where", checked_where(self.where))
@@ -82,52 +84,82 @@ class Selection:
         if not self._lists_rows:
             return self._subset_of(population)
 
-        rows, positions = self._rows_and_positions(shards, parts)
-        labels = catalog.labels_at(positions)
+        # From here on, `labels` has a code for each position, or `_LEFT_OUT`.
         if self.balance_by:
-            classes, labels = _joint_classes(stored_obs(shards, self.balance_by).iloc[rows])
+            classes, labels = self.groups(shards, parts)
+            labels = by_position(catalog, labels)
             naming = partial(_schema_with_classes, shards, self.balance_by, classes)
-        if self._uses_obs:
-            population = Population.from_labels(
-                classes, labels, positions, run_starts=runs.starts, naming=naming
-            )
-        # A subset is chosen among positions, so that it is the same in any order of delivery.
-        population = self._subset_of(population)
-        if not self.in_input_order:
-            return population
-        if self.subset is not None:
-            kept = np.isin(positions, population.ascending(np.arange(len(population))))
-            rows, labels = rows[kept], labels[kept]
-        return Population.from_labels(classes, labels, rows, naming=naming)
+        else:
+            stored = catalog.runs_of("all", parts)
+            labels = stored.labels.astype(code_type(len(classes))).repeat(stored.counts)
+            labels[~by_position(catalog, self.mask(shards, parts))] = _LEFT_OUT
 
-    def rows(self, shards: ShardSet, parts: int | None = None) -> np.ndarray:
-        """Return the rows of the split that pass `where`, before any subset is taken."""
-        return self._rows_and_positions(shards, parts)[0]
+        def of_labels(labels: np.ndarray, run_starts: np.ndarray | None) -> Population:
+            return Population.from_labels(
+                classes, labels, chosen=labels != _LEFT_OUT, run_starts=run_starts, naming=naming
+            )
+
+        if not self.in_input_order:
+            return _shared(self._subset_of(of_labels(labels, runs.starts)))
+        if self.subset is not None:
+            # A subset is chosen among positions, so that it is the same in any order of delivery.
+            population = of_labels(labels, runs.starts) if self._uses_obs else population
+            labels = _only_of(self._subset_of(population), labels)
+            del population
+        labels = by_row(catalog, labels)
+        return _shared(of_labels(labels, None))
+
+    def mask(self, shards: ShardSet, parts: int | None = None) -> np.ndarray:
+        """For each row of the first `parts` parts, say if it is in the split and passes `where`."""
+        catalog = catalog_of(shards)
+        size = len(shards) if parts is None else int(catalog.part_edges[parts])
+        mask = np.ones(size, bool)
+        if self.where is not None:
+            mask &= mask_of(shards, self.where)[:size]
+        if catalog.runs_of(self.split, parts).counts.sum() < size:
+            for rows, frame in obs_of(shards).blocks(["_split"], rows=slice(size)):
+                mask[rows] &= (frame["_split"] == self.split).to_numpy()
+        if not mask.any():
+            raise InputError(f"No sample of the {self.split} split satisfies where=. Loosen it.")
+        return mask
+
+    def groups(self, shards: ShardSet, parts: int) -> tuple[tuple[ClassName, ...], np.ndarray]:
+        """Return the values of `balance_by`, and each row's code, which may be `_LEFT_OUT`."""
+        from shardify._core.heap import release_freed_memory
+        from shardify._store.obs.codes import groups
+
+        mask = self.mask(shards, parts)
+        names, codes = groups(obs_of(shards, self.balance_by), self.balance_by, mask)
+        codes[~mask] = _LEFT_OUT
+        release_freed_memory(len(codes))
+        return names, codes
+
+    @property
+    def obs_columns(self) -> tuple[str, ...]:
+        """The obs columns that `where` and `balance_by` name."""
+        if not isinstance(self.where, str):
+            return tuple(self.balance_by)
+        from shardify._tables.expressions import Expression
+
+        return (*Expression(self.where).columns, *self.balance_by)
 
     def _subset_of(self, population: Population) -> Population:
         return population if self.subset is None else population.subset(self.subset, self.seed)
 
-    def _rows_and_positions(
-        self, shards: ShardSet, parts: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the samples of the first `parts` parts that are in the split and pass `where`."""
-        catalog, found = catalog_of(shards), []
-        size = len(shards) if parts is None else int(catalog.part_edges[parts])
-        runs = catalog.runs_of(self.split, parts)
-        # The extra 0 is for positions before the first run, whose search below gives index -1.
-        ends = np.append(runs.starts + runs.counts, 0)
-        everything = np.broadcast_to(True, size)
-        mask = everything if self.where is None else mask_of(shards, self.where)[:size]
-        with contextlib.closing(catalog.storage.fresh()) as storage:
-            for first in range(0, size, _ROWS_AT_ONCE):
-                rows = first + np.flatnonzero(mask[first : first + _ROWS_AT_ONCE])
-                positions = catalog.positions_in_order(storage, "all", rows)
-                in_split = positions < ends[runs.starts.searchsorted(positions, "right") - 1]
-                found.append((rows[in_split], positions[in_split]))
-        rows, positions = map(np.concatenate, zip(*found, strict=True))
-        if not len(rows):
-            raise InputError(f"No sample of the {self.split} split satisfies where=. Loosen it.")
-        return rows, positions
+
+def _shared(population: Population) -> Population:
+    """Put the arrays that can grow with the samples where a node's ranks share them."""
+    names = "table", "run_starts", "run_counts"
+    arrays: dict[str, Any] = {name: node_shared(getattr(population, name)) for name in names}
+    return replace(population, **arrays)
+
+
+def _only_of(population: Population, labels: np.ndarray) -> np.ndarray:
+    """Return the labels of a population's positions, and `_LEFT_OUT` at all others."""
+    kept = np.full_like(labels, _LEFT_OUT)
+    for positions in population.position_blocks():
+        kept[positions] = labels[positions]
+    return kept
 
 
 class SelectedPlan(Plan):
@@ -153,13 +185,20 @@ class SelectedPlan(Plan):
             )
         self._shards, self._parts = shards, parts
         self._catalog, self._selection = catalog_of(shards), selection
+        self.obs_columns = selection.obs_columns
+        if self._catalog.shares and sampling.shuffle:
+            # A population's run lies inside one stored run, and so in one shard set.
+            run_sets = self._catalog.sets_at(population.positions(population.run_starts))
+            population = by_shard_set(population, run_sets, self._catalog.shares)
         super().__init__(population, sampling)
 
     def identity(self, epoch: int = 0) -> dict[str, Any]:
         """Add the split and the order, which equal populations would not tell apart."""
         stored = not self.sampling.shuffle and not self._selection.in_input_order
         order = {"shuffle": "stored"} if stored else {}
-        return {"split": self._selection.split, **super().identity(epoch), **order}
+        # A mix without shares says so, in order to refuse a state that has them by that name.
+        shares = {"shares": None} if len(self._catalog.sets()) > 1 else {}
+        return {"split": self._selection.split, **shares, **super().identity(epoch), **order}
 
     def class_weights(self, epoch: int = 0) -> np.ndarray:
         """Return weights for the stored classes, which are what a batch's `label` holds."""
@@ -185,20 +224,29 @@ class SelectedPlan(Plan):
                 )
         return messages
 
+    def _note_left_out(self, unlabelled: int) -> None:
+        if not self._selection.balance_by:  # Its samples may well have labels: see `warnings`.
+            super()._note_left_out(unlabelled)
+
     def _never_drawn_message(self) -> str:
         """Describe the samples that `balance_by` leaves out because their value is unknown."""
         columns = list(self._selection.balance_by)
-        frame = stored_obs(self._shards, list(dict.fromkeys([*columns, "_source"])))
-        frame = frame.iloc[self._selection.rows(self._shards, self._parts)]
-        known = _joint_classes(frame[columns])[1] != UNKNOWN
-        drawn = set(frame["_source"][known].unique())
-        absent = [source for source in frame["_source"].unique() if source not in drawn]
+        codes, start = self._selection.groups(self._shards, self._parts)[1], 0
+        is_drawn: dict[str, bool] = {}  # For each input that has selected samples.
+        for part in self._catalog.manifest.parts[: self._parts]:
+            for source in part.sources:
+                best = codes[start : start + source.samples].max(initial=_LEFT_OUT)
+                if best > _LEFT_OUT:
+                    is_drawn[source.name] = is_drawn.get(source.name, False) or best > UNKNOWN
+                start += source.samples
+        absent = [name for name, drawn in is_drawn.items() if not drawn]
+        unknown, total = np.count_nonzero(codes == UNKNOWN), np.count_nonzero(codes >= UNKNOWN)
         inputs = f" That includes every sample of {listing(absent)}." if absent else ""
         keep = " and ".join(f"`{column}` is not missing" for column in columns)
         return (
-            f"balance_by= never draws the {np.count_nonzero(~known):,} of {len(known):,} samples "
+            f"balance_by= never draws the {unknown:,} of {total:,} samples "
             f"whose {' or '.join(map(repr, columns))} is unknown.{inputs} To draw them, give them "
-            f'a value with --labels FILE. To leave them out quietly, pass where="{keep}".'
+            f'a value with `shardify annotate`. To leave them out quietly, pass where="{keep}".'
         )
 
     def _label_shares(self, epoch: int) -> np.ndarray:
@@ -218,19 +266,3 @@ def _schema_with_classes(
 ) -> "Schema":
     """Return the schema in which `ratios` looks up its names under `balance_by`."""
     return replace(shards.schema, label=label, classes=classes)
-
-
-def _joint_classes(frame: "pd.DataFrame") -> tuple[tuple[ClassName, ...], np.ndarray]:
-    """Return the combinations of values that occur, and each row's code: -1 if any is unknown."""
-    from shardify._tables.values import text_of
-
-    columns = [text_of(column) for _, column in frame.items()]
-    known = np.flatnonzero(np.all([column.codes >= 0 for column in columns], axis=0))
-    codes = np.zeros(len(known), np.int64)
-    for column in columns:
-        joint = codes * len(column.categories) + column.codes[known]
-        _, firsts, codes = np.unique(joint, return_index=True, return_inverse=True)
-    labels = np.full(len(frame), UNKNOWN, np.int64)
-    labels[known] = codes
-    names = [list(column[known[firsts]]) for column in columns]
-    return tuple(names[0] if len(names) == 1 else zip(*names, strict=True)), labels

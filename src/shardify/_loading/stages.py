@@ -24,8 +24,8 @@ from shardify._sampling.orders.base import Window
 from shardify._sampling.plan import Plan
 from shardify._sampling.state import Checkpoint
 
-_MAX_THREADS = 8
-"""More threads than this mostly wait for the GIL."""
+_MAX_THREADS = 16
+"""Upwards of a sixteenth of the CPU time holds the GIL, so more threads would only wait for it."""
 
 _RELEASE_SECONDS = 0.05
 """How long to wait for a window's last batch to free its buffer, before allocating a third."""
@@ -49,16 +49,13 @@ class PlanStage:
     def __call__(self) -> Iterator[Window]:
         first, workers = worker_and_count()
         for window in self.plan.windows(self.start.progress, self.rank, self.world_size):
-            sizes = np.diff(window.offsets)
-            is_ours = np.zeros(len(sizes), bool)
+            is_ours = np.zeros(len(window.offsets) - 1, bool)
             is_ours[first::workers] = True
-            first = (first - len(sizes)) % workers
+            first = (first - len(is_ours)) % workers
             if is_ours.all():
                 yield window
             elif is_ours.any():
-                draws = np.repeat(is_ours, sizes)
-                offsets = np.concatenate([[0], sizes[is_ours].cumsum()])
-                yield Window(window.positions[draws], offsets, window.seeds[draws])
+                yield window.only(is_ours)
 
     @property
     def steps(self) -> int:
@@ -84,7 +81,7 @@ def _task_with_future(work: Callable[[], Any], reader: Reader) -> tuple[Prefetch
     return PrefetchTask(run, makes_batches=False, interrupt=reader.close), future
 
 
-class _WindowTasks:
+class WindowTasks:
     """Looks up a window's samples, and gives the tasks that read them and that make its batches.
 
     Attributes:
@@ -97,7 +94,7 @@ class _WindowTasks:
         self, window: Window, reader: Reader, maker: BatchMaker, make: MakeBatches, group_size: int
     ) -> None:
         self._seeds, self._reader, self._maker, self._make = window.seeds, reader, maker, make
-        self._request = reader.request(window.positions)
+        self._request, self._layout = reader.request(window.positions), window.layout
         offsets = window.offsets.tolist()
         step = max(group_size // offsets[1], 1)
         self.groups = [offsets[at : at + step + 1] for at in range(0, len(offsets) - 1, step)]
@@ -111,6 +108,12 @@ class _WindowTasks:
         pairs = [_task_with_future(read, self._reader) for read in reads]
         self.reads = [future for _, future in pairs]
         return [task for task, _ in pairs]
+
+    def read_now(self) -> None:
+        """Allocate the window's buffer and fill it on this thread, in place of `read_tasks`."""
+        self._buffer, reads = self._request.start()
+        for read in reads:
+            read()
 
     def batch_tasks(self) -> Iterator[PrefetchTask]:
         for offsets in self.groups:
@@ -140,7 +143,9 @@ class _WindowTasks:
 
     def _collate(self, offsets: list[int]) -> tuple[list[Any], int]:
         draws = slice(offsets[0], offsets[-1])
-        samples = BatchSamples(self._maker, self._buffer, self._request, self._seeds, draws)
+        samples = BatchSamples(
+            self._maker, self._buffer, self._request, self._seeds, draws, self._layout
+        )
         return self._make(samples, [offset - draws.start for offset in offsets])
 
 
@@ -161,15 +166,15 @@ class ReadStage:
         make, group_size = maker.make_function(), maker.group_size(self.reader.sample_bytes)
         with closing(self.reader.open()) as reader:
 
-            def look_up_next() -> _WindowTasks | None:
+            def look_up_next() -> WindowTasks | None:
                 window = next(windows, None)
-                return _WindowTasks(window, reader, maker, make, group_size) if window else None
+                return WindowTasks(window, reader, maker, make, group_size) if window else None
 
             look_up, looked_up = _task_with_future(look_up_next, reader)
             yield look_up
             unfinished_reads: list[Future[None]] = []
-            previous: _WindowTasks | None = None
-            current: _WindowTasks | None = None
+            previous: WindowTasks | None = None
+            current: WindowTasks | None = None
             while True:
                 count = len(current.groups) if current else 0
                 batches = current.batch_tasks() if current else iter(())

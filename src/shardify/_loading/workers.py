@@ -24,11 +24,15 @@ import webdataset as wds
 
 from shardify._core.errors import ShardifyError
 from shardify._core.system_errors import permission_message
+from shardify._loading.devices import as_current
 from shardify._loading.options import RuntimeOptions
 from shardify._loading.stages import PlanStage
 
 _SPARE_FILES = 8
 """Sending a batch also takes sockets. A worker that cannot open one would wait forever."""
+
+_FILES_IN_FLIGHT = 64
+"""About how many more files a worker may hold than the loop's process: those of waiting batches."""
 
 _iterators: set[Any] = set()
 """Hides running iterators from the cycle collector, which would close their queues too early."""
@@ -41,13 +45,28 @@ class WorkerError(ShardifyError, RuntimeError):
 def batches_from_workers(
     plan: PlanStage, stages: Sequence[Callable[..., Any]], runtime: RuntimeOptions
 ) -> Generator[Any, None, None]:
-    """Yield the workers' batches in order. No worker outlives the generator."""
-    _silence_sparse_notices()
-    # Seed the workers, and so the user's transforms, without touching torch's global generator.
+    """Run the stages in each worker, and yield the workers' batches in order."""
     key = (plan.plan.sampling.seed, plan.start.progress.epoch, plan.rank, plan.steps)
+    return from_workers(wds.DataPipeline(plan, *stages, _errors_as_values), key, runtime)
+
+
+def from_workers(
+    dataset: Any,
+    key: tuple[int, ...],
+    runtime: RuntimeOptions,
+    indices: Iterator[Any] | None = None,
+) -> Generator[Any, None, None]:
+    """Yield a dataset's items, which workers make, in order. No worker outlives the generator.
+
+    Args:
+        key: Seeds the workers, and so the user's transforms, in place of torch's global generator.
+        indices: For a map-style dataset, the items to make. This process takes from it.
+    """
+    _silence_sparse_notices()
     loader = torch.utils.data.DataLoader(
-        wds.DataPipeline(plan, *stages, _errors_as_values),
+        dataset,
         batch_size=None,
+        sampler=indices,
         collate_fn=_pickle_batch,
         num_workers=runtime.num_workers,
         pin_memory=runtime.pin_memory,
@@ -55,7 +74,9 @@ def batches_from_workers(
     )
     batches, threads_before, queue_threads = None, set(threading.enumerate()), []
     try:
-        batches = iter(loader)
+        # torch's pinning thread takes the device that is current now, and opens a context on it.
+        with as_current(runtime.device if runtime.pin_memory else None):
+            batches = iter(loader)
         _iterators.add(batches)
         started = set(threading.enumerate()) - threads_before
         queue_threads = [thread for thread in started if thread.name == "QueueFeederThread"]
@@ -121,7 +142,7 @@ def _pickle_batch(batch: Any) -> _Pickled | _ErrorInWorker:
         return batch
     try:
         data = bytes(ForkingPickler.dumps(batch))
-        _check_spare_files()
+        _check_spare_files(_SPARE_FILES)
     except (OSError, RuntimeError) as error:
         if explained := _find_system_limit(error):
             return _ErrorInWorker(explained)
@@ -129,10 +150,10 @@ def _pickle_batch(batch: Any) -> _Pickled | _ErrorInWorker:
     return _Pickled(data)
 
 
-def _check_spare_files() -> None:
-    """Raise `OSError` if this process is at, or close to, its limit of open files."""
+def _check_spare_files(count: int) -> None:
+    """Raise `OSError` unless this process can open `count` more files."""
     with ExitStack() as opened:
-        for _ in range(_SPARE_FILES):
+        for _ in range(count):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
@@ -162,7 +183,9 @@ def _find_system_limit(error: Exception) -> WorkerError | None:
     """
     text = str(error)
     try:
-        _check_spare_files()
+        # If the connection has ended, it may be the worker that had none left.
+        is_cut = isinstance(error, EOFError | ConnectionError)
+        _check_spare_files(_FILES_IN_FLIGHT if is_cut else _SPARE_FILES)
     except OSError as probe:
         text = str(probe)
     if os.strerror(errno.EMFILE) in text or "items of ancdata" in text:

@@ -142,6 +142,29 @@ def _call(builder: Any, function: Any, result: Any, *args: Any) -> Any:
 
 
 @int64_intrinsic(types.int64)
+def call_open(builder: Any, function: Any, path: Any, flags: Any) -> Any:
+    return builder.sext(_call(builder, function, I32, path, builder.trunc(flags, I32)), I64)
+
+
+@int64_intrinsic(types.int64)
+def call_lseek(builder: Any, function: Any, fd: Any, offset: Any, whence: Any) -> Any:
+    return _call(builder, function, I64, builder.trunc(fd, I32), offset, builder.trunc(whence, I32))
+
+
+@int64_intrinsic(types.void)
+def call_close(builder: Any, function: Any, fd: Any) -> None:
+    _call(builder, function, I32, builder.trunc(fd, I32))
+
+
+@int64_intrinsic(types.int64)
+def call_fcntl(builder: Any, function: Any, fd: Any, command: Any, argument: Any) -> Any:
+    # Some systems pass a variadic argument differently, so the function must be declared as it is.
+    callee = pointer(builder, function, ir.FunctionType(I32, [I32, I32], var_arg=True))
+    arguments = [builder.trunc(number, I32) for number in (fd, command, argument)]
+    return builder.sext(builder.call(callee, arguments), I64)
+
+
+@int64_intrinsic(types.int64)
 def call_pread(builder: Any, function: Any, fd: Any, target: Any, size: Any, offset: Any) -> Any:
     return _call(builder, function, I64, builder.trunc(fd, I32), target, size, offset)
 

@@ -77,6 +77,12 @@ def _trailing_zeros(typing: Any, word: Any) -> Any:
 trailing_zeros: Any = intrinsic(_trailing_zeros)
 
 
+@int64_intrinsic(types.int64)
+def count_ones(builder: Any, word: Any) -> Any:
+    """Return the number of set bits."""
+    return builder.ctpop(word)
+
+
 def _stream(builder: Any, target: Any, line: Any) -> None:
     store = builder.store(line, pointer(builder, target, line.type), align=LINE)
     store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))

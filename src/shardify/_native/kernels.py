@@ -21,21 +21,21 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
 
-from shardify._core.errors import ShardifyError
+from shardify._core.errors import ShardifyError, note_by_default
+from shardify._core.first_process import is_first_process
 from shardify._native.forks import install_fork_hooks
-from shardify._native.numba_internals import NO_REFERENCE_COUNTS, enable_cache
+from shardify._native.numba_internals import Kernel, enable_cache, let_kernels_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Casts for use in kernels, typed as Any because their results are plain integers there.
-# - `array[u64(i)]` skips numba's check for a negative index. Unsigned plus signed gives signed.
-# - `callee(i64(4))` stops numba from compiling a separate callee for the literal 4.
+# `array[u64(i)]` skips numba's check for a negative index. Unsigned plus signed gives signed.
 i64: Any = np.int64
 u64: Any = np.uint64
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **NO_REFERENCE_COUNTS}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_has_announced = False
 
 # Any thread may be compiling or loading a kernel when another one forks.
 install_fork_hooks()
@@ -48,7 +48,7 @@ def _source_fingerprint(name: str) -> int:
     imported = {
         value.__name__ if isinstance(value, ModuleType) else value.__module__
         for value in vars(module).values()
-        if isinstance(value, ModuleType | FunctionType)
+        if isinstance(value, ModuleType | FunctionType | Kernel)
         or type(value).__module__.startswith("numba.")
     }
     ours = [other for other in sorted(imported - {name}) if other.startswith(package)]
@@ -73,11 +73,20 @@ def _refuse_without_jit(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+def _announce_compiling() -> None:
+    """Explain the wait, once. A forked worker knows whether its parent has done so."""
+    global _has_announced
+    if not _has_announced and is_first_process():
+        _has_announced = note_by_default(
+            "Compiling shardify for this machine, which takes a few seconds. Later runs reuse it."
+        )
+
+
 def _compile(function: F, options: dict[str, Any]) -> F:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         # Kernels use LLVM intrinsics, which have no Python version. Importing them still works.
         return cast(F, _refuse_without_jit)
-    compiled: Any = numba.njit(**options)(function)
+    compiled = Kernel(function, options, _announce_compiling)
     with suppress(OSError, RuntimeError):
         # Numba does not notice when a callee in another file changes. It names its cache files
         # after `__qualname__`, so a new fingerprint there gives a new cache.
@@ -87,5 +96,6 @@ def _compile(function: F, options: dict[str, Any]) -> F:
 
 
 def inner_kernel(function: F) -> F:
-    """Mark a function that only kernels call. It needs no Python wrapper, so it compiles sooner."""
-    return register_jitable(**_OPTIONS)(function)
+    """Mark a function that only kernels call. It is compiled as a part of each of them."""
+    let_kernels_call(function, _OPTIONS)
+    return function

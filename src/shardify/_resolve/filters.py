@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shardify._core.blocks import row_blocks
 from shardify._core.errors import InputError, listing
 from shardify._core.options import flag_of
 from shardify._core.units import counted
@@ -14,7 +15,7 @@ from shardify._resolve.options import FilterOptions
 from shardify._resolve.outcome import Measures
 from shardify._resolve.random_keys import choose_rows
 from shardify._resolve.source_fields import are_cells
-from shardify._schema.classes import ClassName
+from shardify._schema.classes import UNKNOWN, ClassName
 from shardify._schema.fields import Field
 
 
@@ -54,29 +55,33 @@ class KeptRows:
     """The input rows that the filters have left so far, starting with those that satisfy `where`.
 
     Attributes:
+        mask: Whether each input row is left.
         dropped: By option, how many rows it dropped of those that earlier filters left.
     """
 
     def __init__(self, count: int, where: np.ndarray | None) -> None:
-        self.rows = np.arange(count, dtype=np.int64)
+        self.mask = np.ones(count, bool)
         self.dropped: dict[str, int] = {}
         if where is not None:
             self._keep(where, "where")
 
-    def _keep(self, mask: np.ndarray, option: str) -> None:
-        self.dropped[option] = len(mask) - int(np.count_nonzero(mask))
-        self.rows = self.rows[mask]
+    def _keep(self, passes: np.ndarray, option: str, rows: slice = slice(None)) -> None:
+        failed = int(np.count_nonzero(self.mask[rows] & ~passes))
+        self.dropped[option] = self.dropped.get(option, 0) + failed
+        self.mask[rows] &= passes
 
     def filter_by_matrix(self, measures: Measures, options: FilterOptions) -> None:
-        if options.min_genes is not None:
-            self._keep(measures.genes[self.rows] >= options.min_genes, "min_genes")
-        if options.min_counts is not None:
-            self._keep(measures.total[self.rows] >= options.min_counts, "min_counts")
-        if options.max_mito is not None:
-            # An empty cell's fraction is NaN, which does not exceed the limit.
-            with np.errstate(divide="ignore", invalid="ignore"):
-                fractions = measures.mito[self.rows] / measures.total[self.rows]
-            self._keep(~(fractions > options.max_mito), "max_mito")
+        for rows in row_blocks(len(self.mask)):
+            cells = measures.read(rows)
+            if options.min_genes is not None:
+                self._keep(cells["genes"] >= options.min_genes, "min_genes", rows)
+            if options.min_counts is not None:
+                self._keep(cells["total"] >= options.min_counts, "min_counts", rows)
+            if options.max_mito is not None:
+                # An empty cell's fraction is NaN, which does not exceed the limit.
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    fractions = cells["mito"] / cells["total"]
+                self._keep(~(fractions > options.max_mito), "max_mito", rows)
 
     def filter_by_class(
         self,
@@ -85,34 +90,31 @@ class KeptRows:
         options: FilterOptions,
         seed: int,
         diagnostics: Diagnostics,
-    ) -> Labels:
-        """Filter by class size, and return the labels of the rows that are left.
+    ) -> None:
+        """Filter by class size, and take their labels from the rows that are dropped.
 
         A class's size includes its `stored_sizes`. Samples without a label all stay.
         """
         if options.min_class_size is None and options.max_per_class is None:
-            return labels
+            return
         stored = np.array([stored_sizes.get(name, 0) for name in labels.names], np.int64)
         if options.min_class_size is not None:
             sizes = labels.sizes()
             small = (sizes > 0) & (sizes + stored < options.min_class_size)
-            mask = ~np.append(small, False)[labels.codes]
-            self._keep(mask, "min_class_size")
-            labels = labels.take(mask)
+            self._keep(~np.append(small, False)[labels.codes], "min_class_size")
             if names := [labels.names[code] for code in np.flatnonzero(small).tolist()]:
                 diagnostics.note(
                     f"--min-class-size dropped {counted(len(names), 'class')}: {listing(names)}."
                 )
         if options.max_per_class is not None:
-            room = np.clip(options.max_per_class - stored, 0, len(self.rows))
-            limits = np.append(len(self.rows), room)
-            mask = choose_rows(self.rows, labels.codes + 1, limits, seed, "max_per_class")
+            room = np.clip(options.max_per_class - stored, 0, len(self.mask))
+            limits = np.append(len(self.mask), room)
+            mask = choose_rows(self.mask, labels.codes, limits, seed, "max_per_class")
             self._keep(mask, "max_per_class")
-            labels = labels.take(mask)
-        return labels
+        labels.codes[~self.mask] = UNKNOWN
 
     def require_some(self) -> None:
-        if len(self.rows):
+        if self.mask.any():
             return
         causes = [f"{flag_of(name)} dropped {n:,}" for name, n in self.dropped.items() if n]
         if not causes:

@@ -15,6 +15,7 @@ from shardify._sources.base import Source
 from shardify._sources.cells.source import CellSource
 from shardify._sources.options import ReadOptions
 from shardify._sources.read_errors import Unusable
+from shardify._sources.stored.base import StoredInput
 
 
 def field_names(key: str) -> tuple[str, str]:
@@ -41,6 +42,9 @@ def with_graph_fields(
 
 
 def _declared_by(source: Source, keys: Sequence[str]) -> list[Field]:
+    if isinstance(source, StoredInput):
+        names = [name for key in keys if key in source.origin.graphs for name in field_names(key)]
+        return [field for field in source.fields() if field.name in names]
     if not isinstance(source, CellSource):
         raise InputError(f"{source.name} has no obsp. Leave out --obsp, or this input.")
     fields = []

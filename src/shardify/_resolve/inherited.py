@@ -18,11 +18,15 @@ from shardify._core.units import by_number
 from shardify._core.urls import as_path
 from shardify._resolve.genes import positions
 from shardify._resolve.genes.gene_map import GeneMap
+from shardify._resolve.kept import Kept
 from shardify._resolve.labels.tables import read_renames
+from shardify._resolve.obs import InputSamples
 from shardify._resolve.ontology.obo import read_hierarchy
 from shardify._resolve.options import GeneOptions, ResolveOptions
 from shardify._resolve.outcome import Existing
+from shardify._schema.encoders import Encoder
 from shardify._schema.schema import Schema
+from shardify._tables.expressions import Expression
 
 _MISSING, _CHANGED = "is no longer there", "has changed"
 
@@ -33,6 +37,8 @@ class Inherited:
     Attributes:
         schema: The schema of `existing`, or else of `--like`. None if there is neither.
         name: What messages call that schema.
+        kept: What is kept of the shard sets among the inputs.
+        annotations: The schema whose encoders and hierarchies the new ones start from.
         frozen: `--like` was given, so no gene, class or category may be added.
         files: The paths that an append took from the shard set, and not from its own command.
         file_digests: By path, a hash of each file that an option names, for a later append.
@@ -40,11 +46,13 @@ class Inherited:
     """
 
     def __init__(
-        self, options: ResolveOptions, existing: Existing | None, like: Schema | None
+        self, options: ResolveOptions, existing: Existing | None, like: Schema | None, kept: Kept
     ) -> None:
         self.existing, self.appending, self.frozen = existing, bool(existing), like is not None
         self.schema = existing.schema if existing else like
         self.name = "shard set" if existing else "--like schema"
+        self.kept = kept
+        self.annotations = self.schema if self.frozen else kept.annotations(self.schema)
         self.files = options.inherited_files
         self.file_digests: dict[str, str] = {}
         self.unusable_files: dict[str, str] = {}
@@ -61,6 +69,17 @@ class Inherited:
             if digest:
                 self.file_digests[path] = digest
 
+    def encoder(self, column: str) -> Encoder | None:
+        """Return the codes that a column must keep.
+
+        A shard set has no encoder for plain text or numbers. If an append makes such a column
+        categorical, the stored values get the first codes.
+        """
+        if self.annotations and column in self.annotations.encoders:
+            return self.annotations.encoders[column]
+        texts = self.existing.texts_of(column) if self.existing else None
+        return None if texts is None else Encoder(texts)
+
     def require_file(
         self, path: str, flag: str, what: str, noun: str, new: Collection[str]
     ) -> None:
@@ -74,6 +93,21 @@ class Inherited:
                 f"{listing(new, 4)}, and {path}, which it was made with, "
                 f"{self.unusable_files[path]}. Give the file with {flag}."
             )
+
+    def require_where_columns(self, where: str | None, samples: InputSamples) -> None:
+        """Raise if an append has inherited a `--where` with a column that its inputs lack.
+
+        One that filtered a shard set may name an annotated column, or one such as `_split`.
+        """
+        if not (where and self.existing and where == self.existing.where):
+            return
+        for column in Expression(where).columns:
+            if lacking := [samples.names[source] for source in samples.sources_without(column)]:
+                raise InputError(
+                    f"There is no obs column {column!r} in {listing(lacking, 3)}, and the shard "
+                    f"set's --where {where!r} needs it. Add the column, give another --where, or "
+                    'give --where "" to filter nothing.'
+                )
 
     def stored_table(self, column: str, path: str) -> pd.DataFrame | None:
         """Return what the shard set holds of an `--obs-table`, if its file is unusable."""

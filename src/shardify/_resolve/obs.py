@@ -1,22 +1,25 @@
 """Merges the obs of all sources into one table, and adds shardify's own columns to it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from shardify._core.errors import InputError, listing, note, suggest
+from shardify._core.heap import release_freed_memory
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.outcome import Assignment, Existing, Measures
 from shardify._schema.classes import SPLITS
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._sources.stored.base import StoredInput
+from shardify._tables.block_table import BlockColumn, BlockTable, sliced
 from shardify._tables.expressions import Expression
-from shardify._tables.frames import merge_frames
-from shardify._tables.values import text_of
+from shardify._tables.spilling import spill_frames
 
 OWN_COLUMNS = ("_source", "_row", "_split", "_label", "_total_counts", "_n_genes")
 
@@ -35,32 +38,33 @@ class InputSamples:
         columns: The columns of `obs` that each source has.
     """
 
-    obs: pd.DataFrame
+    obs: BlockTable
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     columns: tuple[tuple[str, ...], ...]
 
     def source_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of each row's source."""
-        return np.asarray(self.obs["_source"].array.codes)[rows]
+        return _source_of(rows, self.sizes)
 
-    def with_columns(self, columns: Mapping[str, Any]) -> "InputSamples":
+    def with_columns(self, columns: Mapping[str, BlockColumn]) -> "InputSamples":
         """Return the samples with these columns set. Every source then has them."""
-        obs = self.obs.copy(deep=False)
-        for name, values in columns.items():
-            obs[name] = values
+        obs = self.obs.with_columns(columns)
         return replace(self, obs=obs, columns=tuple((*own, *columns) for own in self.columns))
 
     def describe(self, row: int) -> str:
         """Name a sample for a message, as in `'AAAC-1' of a.h5ad`."""
-        return f"{str(self.obs.index[row])!r} of {self.obs['_source'].iloc[row]}"
+        return f"{str(self.obs.name_of(row))!r} of {self.names[self.source_of(np.array(row))]}"
+
+    def describe_first(self, mask: np.ndarray) -> str:
+        return self.describe(int(mask.argmax()))
 
     def organisms(self) -> list[str | None]:
         """Return each source's organism, or None unless its obs names exactly one."""
         found: list[str | None] = [None] * len(self.names)
         ends = np.cumsum(self.sizes)
-        for column in self.obs.columns.intersection(_ORGANISM_COLUMNS):
-            text = text_of(self.obs[column])
+        for column in filter(_ORGANISM_COLUMNS.__contains__, self.obs.columns):
+            text = self.obs.text(column)
             for source, codes in enumerate(np.split(text.codes, ends[:-1])):
                 known = codes[codes >= 0]
                 if len(known) and known.min() == known.max():
@@ -89,8 +93,18 @@ class InputSamples:
             with problems.tolerated():
                 expression = Expression(text)
                 if self.require(expression.columns, flag, problems):
-                    return np.asarray(expression.evaluate(self.obs, schema.encoders), bool)
+                    return self._satisfying(expression, schema)
         return None
+
+    def _satisfying(self, expression: Expression, schema: Schema) -> np.ndarray:
+        obs = self.obs
+        columns = [column for column in expression.columns if column in obs.columns]
+        frames: Iterable[pd.DataFrame] = (obs.frame(rows, columns) for rows in obs.row_blocks())
+        if any(obs.dtype(column) == np.dtype(object) for column in columns):
+            # How such a column compares depends on the types of all its values.
+            frames = [pd.DataFrame({column: obs.whole_column(column) for column in columns})]
+        masks = expression.evaluate_blocks(frames, schema.encoders)
+        return np.concatenate([np.asarray(mask, bool) for mask in masks])
 
     def _missing_column_message(self, source: int, column: str, flag: str) -> str:
         if column in _FLAG_FOR_MEASURE:
@@ -100,6 +114,10 @@ class InputSamples:
             if column in self.obs.columns:
                 remedy += " Other inputs have it: add it to this one, or leave this one out."
         return f"{self.names[source]} has no obs column {column!r}, which {flag} needs. {remedy}"
+
+
+def _source_of(rows: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    return np.cumsum(sizes).searchsorted(rows, "right")
 
 
 class Aliases:
@@ -112,14 +130,18 @@ class Aliases:
         self._renamed: dict[str, list[str]] = {old: [] for old in new_names}
         self._with_both: dict[str, list[str]] = {old: [] for old in new_names}
 
-    def apply(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
-        for old, new in self._new_names.items():
-            if old in frame.columns and new in frame.columns and old != new:
-                self._with_both[old].append(source)
-            elif old in frame.columns:
-                frame = frame.rename(columns={old: new})
-                self._renamed[old].append(source)
-        return frame
+    def apply(self, frames: Iterable[pd.DataFrame], source: str) -> Iterator[pd.DataFrame]:
+        """Rename the columns in the blocks of one source."""
+        for number, frame in enumerate(frames):
+            for old, new in self._new_names.items():
+                if old not in frame.columns:
+                    continue
+                has_both = new in frame.columns and old != new
+                if not number:
+                    (self._with_both if has_both else self._renamed)[old].append(source)
+                if not has_both:
+                    frame = frame.rename(columns={old: new})
+            yield frame
 
     def report(self, columns: Iterable[str], *, required: bool) -> None:
         """An append inherits the aliases, so they are not `required` to apply to its inputs."""
@@ -144,34 +166,48 @@ class Aliases:
 
 
 def gather_obs(
-    sources: Sequence[Source], aliases: Aliases, existing: Existing | None, problems: Problems
+    sources: Sequence[Source],
+    aliases: Aliases,
+    existing: Existing | None,
+    problems: Problems,
+    scratch: Path | None,
 ) -> InputSamples:
-    """Read and merge every source's obs."""
-    taken = set(existing.obs["_source"].unique() if existing else ())
-    names = _unique_names([source.name for source in sources], taken)
-    sizes: list[int] = []
-    columns: list[tuple[str, ...]] = []
+    """Read and merge every source's obs, into a temporary file in the folder `scratch`."""
+    taken = set(existing.source_names if existing else ())
+    names = unique_source_names([source.name for source in sources], taken)
+    sizes, columns = [0] * len(sources), [dict[Any, None]() for _ in sources]
 
-    def read(source: Source) -> pd.DataFrame:
-        frame = pd.DataFrame(index=pd.Index([], dtype=str))
-        with problems.tolerated():
-            frame = aliases.apply(source.obs(), source.name)
-        sizes.append(len(frame))
-        columns.append((*map(str, frame.columns), "_source", "_row"))
-        return frame
+    def frames() -> Iterator[pd.DataFrame]:
+        for number, source in enumerate(sources):
+            with problems.tolerated():
+                for frame in aliases.apply(source.obs_blocks(), source.name):
+                    columns[number] |= dict.fromkeys(frame.columns)
+                    if not (isinstance(source, StoredInput) and "_row" in frame):
+                        frame = frame.copy(deep=False)
+                        frame["_row"] = np.arange(sizes[number], sizes[number] + len(frame))
+                    sizes[number] += len(frame)
+                    yield frame
 
-    obs = merge_frames(map(read, sources))
+    obs = spill_frames(frames(), scratch)
+    release_freed_memory(len(obs))
     with problems.tolerated():
-        aliases.report(obs.columns, required=existing is None)
-    if replaced := [column for column in OWN_COLUMNS if column in obs.columns]:
+        aliases.report(dict.fromkeys(c for own in columns for c in own), required=existing is None)
+    new = [own for own, s in zip(columns, sources, strict=True) if not isinstance(s, StoredInput)]
+    if replaced := [column for column in OWN_COLUMNS if any(column in own for own in new)]:
         note(f"Columns of the inputs' obs are replaced by this conversion's: {listing(replaced)}.")
-    codes = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    obs["_source"] = pd.Categorical.from_codes(codes, categories=pd.Index(names))
-    obs["_row"] = np.arange(len(obs)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return InputSamples(obs, names, tuple(sizes), tuple(columns))
+    dtype = pd.CategoricalDtype(pd.Index(names))
+
+    def source_column(rows: slice) -> pd.Series:
+        codes = _source_of(np.arange(rows.start, rows.stop), sizes)
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
+
+    row_column = obs.readers.get("_row", sliced(np.empty(0, np.int64)))
+    obs = obs.without(["_row"]).with_columns({"_source": source_column, "_row": row_column})
+    own_columns = tuple((*map(str, own), "_source", "_row") for own in columns)
+    return InputSamples(obs, names, tuple(sizes), own_columns)
 
 
-def _unique_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
+def unique_source_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
     """Rename a source to `name (2)` if its name is `taken`, or an earlier source has it."""
     distinct, renamed = [], []
     for name in names:
@@ -188,18 +224,19 @@ def _unique_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def kept_obs(
-    samples: InputSamples, assignment: Assignment, measures: Measures | None
-) -> pd.DataFrame:
-    """Return the kept rows, with our own columns last. Only cells have `measures`."""
-    rows = assignment.rows
-    whole = len(rows) == len(samples.obs)
-    obs = (samples.obs if whole else samples.obs.take(rows)).copy(deep=False)
-    own = {name: obs.pop(name).array for name in OWN_COLUMNS if name in obs.columns}
-    obs["_source"], obs["_row"] = own["_source"], own["_row"]
-    obs["_split"] = pd.Categorical.from_codes(assignment.splits, categories=pd.Index(SPLITS))
-    obs["_label"] = assignment.labels
+def with_own_columns(
+    obs: BlockTable, assignment: Assignment, measures: Measures | None
+) -> BlockTable:
+    """Return obs as it is stored, with our own columns last. Only cells have `measures`."""
+
+    def splits(rows: slice) -> pd.Series:
+        return pd.Series(pd.Categorical.from_codes(assignment.splits[rows], pd.Index(SPLITS)))
+
+    own = {name: obs.readers[name] for name in ("_source", "_row")}
+    own |= {"_split": splits, "_label": sliced(assignment.labels)}
+    if assignment.seen is not None:
+        own["_seen"] = sliced(assignment.seen)
     if measures is not None:
-        obs["_total_counts"] = measures.total if whole else measures.total[rows]
-        obs["_n_genes"] = measures.genes if whole else measures.genes[rows]
-    return obs
+        own["_total_counts"] = lambda rows: pd.Series(measures.read(rows)["total"].copy())
+        own["_n_genes"] = lambda rows: pd.Series(measures.read(rows)["genes"].copy())
+    return obs.without(OWN_COLUMNS).with_columns(own)

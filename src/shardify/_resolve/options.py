@@ -170,6 +170,12 @@ class SplitOptions(OptionGroup):
     test_where: str | None = declare_option(
         None, parsers.text, "EXPR", "Hold these samples out for test."
     )
+    train_where: str | None = declare_option(
+        None, parsers.text, "EXPR", "Keep these samples, such as a screen's controls, in train."
+    )
+    combination_separator: str | None = declare_option(
+        None, parsers.text, "TEXT", "Hold out the members of --split-by values such as A+B."
+    )
     split_column: str | None = declare_option(
         None, parsers.text, "COL", "Take the splits from this column."
     )

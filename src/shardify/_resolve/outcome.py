@@ -3,8 +3,10 @@
 The writer supplies `Existing` and `Measures`, and receives the others.
 """
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,10 @@ import pandas as pd
 from shardify._core.lazy import cached_property
 from shardify._schema.classes import ClassName
 from shardify._schema.schema import Schema
+from shardify._tables.block_table import BlockTable
+
+DROPPED = -1
+"""In place of a split, for a row that a filter has dropped."""
 
 GENE, MITOCHONDRIAL = 1, 2
 """Bits of `ColumnMap.flags`."""
@@ -45,42 +51,53 @@ class ColumnMap:
 
 @dataclass(frozen=True)
 class Measures:
-    """What the encode pass measured for each input row. Zeros for rows that were not read.
+    """What the encode pass measured. It is on disk, and is read one block of input rows at a time.
 
     Attributes:
-        total: float64 sum over the genes, before any gene is dropped.
-        genes: int32 number of genes that are not zero, also before any is dropped.
-        mito: float64 mitochondrial part of `total`, if `--max-mito` is given.
-        digest: uint64 hash of the stored sample, or 0 where it is empty.
+        read: Gives an array with these fields, which are zero for rows that were not read.
+            `total`: float64 sum over the genes, before any gene is dropped.
+            `genes`: int32 number of genes that are not zero, also before any is dropped.
+            `mito`: float64 mitochondrial part of `total`, if `--max-mito` is given.
+            `content`: uint64 hash of the stored sample, or 0 where it is empty.
         values: For each source, `counts` or `other`, now that every value has been seen.
+        scratch: A folder for temporary files.
     """
 
-    total: np.ndarray
-    genes: np.ndarray
-    mito: np.ndarray
-    digest: np.ndarray
+    read: Callable[[slice], np.ndarray]
     values: tuple[str, ...]
+    scratch: Path
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """The samples that are kept, and the class and split of each.
+    """The class and the split of every input row, counted through all sources in order.
 
     Attributes:
-        rows: int64 input rows, ascending, counted through all sources in order.
-        labels: int32 index into `classes` for each of `rows`, or -1.
-        splits: int8 index into `SPLITS` for each of `rows`.
-        keys: A random uint64 for each of `rows`. A class is stored in the order of its keys.
+        labels: int32 index into `classes`, or -1.
+        splits: int8 index into `SPLITS`, or `DROPPED`.
         classes: All classes of the shard set, starting with those that it already had.
         dropped: How many samples each filter dropped, by the option's name.
+        seen: With `--combination-separator`, the column `_seen`.
     """
 
-    rows: np.ndarray
     labels: np.ndarray
     splits: np.ndarray
-    keys: np.ndarray
     classes: tuple[ClassName, ...]
     dropped: dict[str, int]
+    seen: np.ndarray | None = None
+
+    def kept(self, rows: slice = slice(None)) -> np.ndarray:
+        return self.splits[rows] != DROPPED
+
+    @cached_property
+    def size(self) -> int:
+        """The number of kept rows."""
+        return int(np.count_nonzero(self.kept()))
+
+    def kept_by_source(self, sizes: Sequence[int]) -> list[int]:
+        """Count the kept rows of each source, given all sources' `sizes`."""
+        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [int(np.count_nonzero(self.kept(slice(*span)))) for span in spans]
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class Outcome:
     """Everything that a part records besides its samples.
 
     Attributes:
-        obs: A row for each of `assignment.rows`, with the columns that shardify adds.
+        obs: Every input row, kept or not, with the columns that shardify adds.
         schema: The schema of the whole shard set, once this part is in it.
         panels: bool, with a row for each distinct panel and a column for each gene.
         source_panels: For each source, its row of `panels`.
@@ -96,7 +113,7 @@ class Outcome:
     """
 
     assignment: Assignment
-    obs: pd.DataFrame
+    obs: BlockTable
     schema: Schema
     panels: np.ndarray
     source_panels: tuple[int, ...]
@@ -108,19 +125,29 @@ class Existing:
     """The shard set that a conversion appends to.
 
     Attributes:
-        obs: Its `_source`, `_split` and `_label`, and the columns that group the splits.
+        source_names: The values of its `_source`.
+        counts: Its samples, with a row for each class code from -1 on and a column for each split.
+        groups: The distinct rows of `_split` and of the columns that group the splits, as text.
         rolled_up: The class that `--roll-up` gave each label that it moved.
         renames: The new name of each label that its last `--rename-labels` table was applied to,
             including the labels that kept their name.
         file_digests: By path, a hash of each file that its last part's options name.
         obs_tables: By column and path, a function that reads what it holds of an `--obs-table`.
         gene_map: The old and the new ids of its last `--gene-map`.
+        control_values: The values that its `--train-where` made no members of combinations.
+        where: Its last part's `--where`.
+        texts_of: Reads an obs column's distinct values as sorted text. None if it lacks the column.
     """
 
     schema: Schema
-    obs: pd.DataFrame
+    source_names: frozenset[str]
+    counts: np.ndarray
+    groups: pd.DataFrame
     rolled_up: dict[str, str]
     renames: dict[str, str] = field(default_factory=dict)
     file_digests: dict[str, str] = field(default_factory=dict)
     obs_tables: Mapping[tuple[str, str], Callable[[], pd.DataFrame]] = field(default_factory=dict)
     gene_map: list[list[str]] = field(default_factory=list)
+    control_values: list[str] = field(default_factory=list)
+    where: str | None = None
+    texts_of: Callable[[str], tuple[str, ...] | None] = lambda column: None

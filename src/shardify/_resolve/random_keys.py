@@ -5,10 +5,14 @@ command must always write the same bytes.
 """
 
 import hashlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from shardify._core.blocks import block_count, count_codes, rows_where
+
 _MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+_MAX_BATCHES = 250
 
 
 def random_keys(numbers: np.ndarray, seed: int, purpose: str, *, bits: int = 64) -> np.ndarray:
@@ -36,19 +40,45 @@ def shuffled(count: int, seed: int, purpose: str) -> np.ndarray:
     return np.argsort(random_keys(np.arange(count), seed, purpose))
 
 
-def choose_rows(
-    rows: np.ndarray, strata: np.ndarray, counts: np.ndarray, seed: int, purpose: str
-) -> np.ndarray:
-    """Return a mask of `counts[s]` random rows from each stratum `s`, or all of a smaller one.
+def in_random_order(
+    mask: np.ndarray,
+    strata_of: Callable[[np.ndarray], np.ndarray],
+    sizes: np.ndarray,
+    keys_of: Callable[[np.ndarray], np.ndarray],
+) -> Iterator[np.ndarray]:
+    """Yield the rows of `mask` in batches, sorted by stratum and then by random uint64 key.
 
-    The rows with the lowest keys are chosen. A key's high bits hold the row's stratum, so that
-    one sort finds the cut-off of every stratum.
+    `sizes` counts each stratum's rows. The keys are uniform, so a key tells roughly where its row
+    falls within the stratum. That gives each row its batch, and only a batch is sorted at once.
     """
-    bits = 64 - len(counts).bit_length()
-    keys = random_keys(rows, seed, purpose, bits=bits)
-    keys |= strata.astype(np.uint64) << np.uint64(bits)
-    sizes = np.bincount(strata, minlength=len(counts))
-    cutoffs = np.arange(1, len(counts) + 1, dtype=np.uint64) << np.uint64(bits)
-    partial = counts < sizes
-    cutoffs[partial] = np.sort(keys)[(np.cumsum(sizes) - sizes + counts)[partial]]
-    return keys < cutoffs[strata]
+    starts, total = sizes.cumsum() - sizes, int(sizes.sum())
+    count = min(block_count(total), _MAX_BATCHES)
+    batches = np.full(len(mask), count, np.uint8)
+    for rows in rows_where(mask) if total else ():
+        strata = strata_of(rows)
+        places = starts[strata] + sizes[strata] * (keys_of(rows) / 2.0**64)
+        batches[rows] = np.minimum(places * (count / total), count - 1)
+    for batch in range(count):
+        rows = np.flatnonzero(batches == batch)
+        rows = rows[keys_of(rows).argsort()]
+        yield rows[strata_of(rows).argsort(kind="stable")]
+
+
+def choose_rows(
+    mask: np.ndarray, labels: np.ndarray, counts: np.ndarray, seed: int, purpose: str
+) -> np.ndarray:
+    """Return a mask of `counts[label + 1]` random rows of `mask` for each label, or all if fewer.
+
+    The rows with the lowest keys are chosen.
+    """
+    unused_bits = len(counts).bit_length()  # The width of the keys is part of what a seed means.
+
+    def keys_of(rows: np.ndarray) -> np.ndarray:
+        return random_keys(rows, seed, purpose, bits=64 - unused_bits) << np.uint64(unused_bits)
+
+    sizes = count_codes(labels, len(counts) - 1, mask)
+    cutoffs, chosen, done = sizes.cumsum() - sizes + counts, np.zeros(len(mask), bool), 0
+    for rows in in_random_order(mask, lambda rows: labels[rows] + 1, sizes, keys_of):
+        chosen[rows] = np.arange(done, done + len(rows)) < cutoffs[labels[rows] + 1]
+        done += len(rows)
+    return chosen

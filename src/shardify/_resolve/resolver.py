@@ -7,11 +7,15 @@ The writer uses it three times:
 3. `finish(measures)` takes what the encode pass measured, and gives the final `Outcome`.
 
 A dry run calls `preview()` in place of `finish`.
+
+obs stays on disk. For each input row the resolver holds only a few narrow arrays, such as its class
+code and its split, and it works on those a block at a time (see `_core/blocks.py`).
 """
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -24,16 +28,17 @@ from shardify._resolve.filters import KeptRows, check_matrix_filters
 from shardify._resolve.genes.vocabulary import Vocabulary, resolve_genes
 from shardify._resolve.graphs import with_graph_fields
 from shardify._resolve.inherited import Inherited
+from shardify._resolve.kept import Kept, composed
 from shardify._resolve.labels.choice import choose_label
 from shardify._resolve.labels.classes import Labels, label_samples, load_renames, report_classes
 from shardify._resolve.labels.roll_up import plan_roll_up
-from shardify._resolve.obs import Aliases, gather_obs, kept_obs
+from shardify._resolve.obs import Aliases, gather_obs, with_own_columns
 from shardify._resolve.ontology.encoders import without_unused_values
 from shardify._resolve.ontology.hierarchies import add_encoders_and_hierarchies
 from shardify._resolve.options import ResolveOptions
-from shardify._resolve.outcome import Assignment, Existing, Measures, Outcome
-from shardify._resolve.random_keys import random_keys
+from shardify._resolve.outcome import DROPPED, Assignment, Existing, Measures, Outcome
 from shardify._resolve.splits.leaks import report_identical_samples, report_splits
+from shardify._resolve.splits.methods import TRAIN
 from shardify._resolve.splits.splitter import Splitter
 from shardify._schema.classes import ClassName
 from shardify._schema.schema import Schema
@@ -48,6 +53,7 @@ class Resolver:
         like: The schema whose genes, classes and encoders to take.
         problems: For a dry run. Each error is appended here instead of raised, and the option
             that caused it is ignored.
+        scratch: The folder for a temporary copy of obs. Without one, obs stays in memory.
 
     Attributes:
         names: Each source's name, as in `obs["_source"]`.
@@ -66,15 +72,16 @@ class Resolver:
         existing: Existing | None = None,
         like: Schema | None = None,
         problems: list[str] | None = None,
+        scratch: Path | None = None,
     ) -> None:
         self._options, self._seed = options, seed
         self._problems = errors = Problems(problems)
         self._diagnostics = diagnostics = Diagnostics()
-        self._inherited = inherited = Inherited(options, existing, like)
+        self._inherited = inherited = Inherited(options, existing, like, Kept(sources, options))
 
         # 1. Merge the sources' obs and fields.
         aliases = Aliases(pairs(options.labels.obs_alias), diagnostics)
-        samples = gather_obs(sources, aliases, existing, errors)
+        samples = gather_obs(sources, aliases, existing, errors, scratch)
         self.names, self.sizes = samples.names, samples.sizes
         self.fields = source_fields.merge(sources, self.names, inherited, errors, diagnostics)
         if options.read.obsp:
@@ -84,11 +91,13 @@ class Resolver:
             diagnostics.findings["file_digests"] = inherited.file_digests
 
         # 2. Choose the label's columns, and read each sample's label from them.
-        samples, label = choose_label(samples, sources, options, inherited, errors, diagnostics)
+        samples, label, labelled = choose_label(
+            samples, sources, options, inherited, errors, diagnostics
+        )
         self._samples, self.label = samples, label
-        renames = load_renames(options.labels, inherited, errors)
+        self._renames = renames = load_renames(options.labels, inherited, errors)
         self._labels = label_samples(
-            samples, label, renames, options.labels, inherited, errors, diagnostics
+            labelled, label, renames, options.labels, inherited, errors, diagnostics
         )
         diagnostics.emit()
 
@@ -105,7 +114,10 @@ class Resolver:
 
         # 5. Prepare the roll-up, `--where` and the splits, which `_assign` applies.
         self._roll_up = plan_roll_up(options.labels, schema, existing, errors, diagnostics)
-        self._where = samples.evaluate(options.filters.where, "--where", schema, errors)
+        self._where = None
+        with errors.tolerated():
+            inherited.require_where_columns(options.filters.where, samples)
+            self._where = samples.evaluate(options.filters.where, "--where", schema, errors)
         self._splitter = Splitter(
             samples, sources, options.splits, seed, schema, existing, errors, diagnostics
         )
@@ -118,7 +130,8 @@ class Resolver:
         # Class sizes are not known yet, so skip the class filters, and report nothing.
         kept = KeptRows(len(self._samples.obs), self._where)
         with warnings.catch_warnings(action="ignore", category=ShardifyWarning):
-            labels = self._classify(kept.rows, Diagnostics())
+            labels = self._classify(kept.mask, Diagnostics())
+        labels = self._with_final_codes(labels, Diagnostics())
         return self._split(kept, labels)
 
     def preview(self) -> Outcome:
@@ -133,11 +146,11 @@ class Resolver:
             assignment, diagnostics = self._assign(measures)
         else:
             assignment, diagnostics = self._assigned_from_obs
-        kept_sources = np.flatnonzero(np.bincount(self._samples.source_of(assignment.rows)))
+        kept_sources = np.flatnonzero(assignment.kept_by_source(self.sizes))
         values = source_fields.final_value_kind(
             self._value_kinds, measures.values, kept_sources.tolist(), self._inherited, diagnostics
         )
-        report_identical_samples(self._samples, assignment, measures.digest, diagnostics)
+        report_identical_samples(self._samples, assignment, measures, diagnostics)
         diagnostics.emit()
         return self._outcome(assignment, diagnostics, measures, values)
 
@@ -201,11 +214,12 @@ class Resolver:
         kept = KeptRows(len(self._samples.obs), self._where)
         if measures is not None:
             kept.filter_by_matrix(measures, filters)
-        labels = self._classify(kept.rows, diagnostics)
-        labels = kept.filter_by_class(labels, self._stored_sizes, filters, self._seed, diagnostics)
+        labels = self._classify(kept.mask, diagnostics)
+        kept.filter_by_class(labels, self._stored_sizes, filters, self._seed, diagnostics)
+        labels = self._with_final_codes(labels, diagnostics)
         assignment = self._split(kept, labels)
         report_classes(assignment, diagnostics)
-        if len(assignment.rows):
+        if assignment.size:
             report_splits(self._splitter, assignment, diagnostics)
         return assignment, diagnostics
 
@@ -215,24 +229,34 @@ class Resolver:
         sizes = self._splitter.stored_counts(len(self._schema.classes))[1:].sum(axis=1)
         return dict(zip(self._schema.classes, sizes.tolist(), strict=True))
 
-    def _classify(self, rows: np.ndarray, diagnostics: Diagnostics) -> Labels:
-        """Return the labels of `rows`, rolled up, and limited to the classes of `--like`."""
-        labels, frozen = self._labels.take(rows), self._inherited.frozen and bool(self.label)
-        if self._roll_up is not None and len(rows):
+    def _classify(self, kept: np.ndarray, diagnostics: Diagnostics) -> Labels:
+        """Return the `kept` rows' labels, rolled up, and limited to the classes of `--like`."""
+        labels, frozen = self._labels.only(kept), self._inherited.frozen and bool(self.label)
+        if self._roll_up is not None and kept.any():
             with self._problems.tolerated():
                 labels = self._roll_up.apply(labels, self._stored_sizes, diagnostics, frozen=frozen)
         return labels.limited_to(self._schema.classes, diagnostics) if frozen else labels
 
+    def _moves(self, diagnostics: Diagnostics) -> dict[str, str]:
+        """Return where `--rename-labels` and `--roll-up` put each label."""
+        return composed(self._renames, diagnostics.findings.get("rolled_up", {}))
+
+    def _with_final_codes(self, labels: Labels, diagnostics: Diagnostics) -> Labels:
+        first: Sequence[ClassName] = self._schema.classes
+        if not self._inherited.schema:
+            first = self._inherited.kept.classes(self.label, self._moves(diagnostics))
+        return labels.coded_after(first, self.label)
+
     def _split(self, kept: KeptRows, labels: Labels) -> Assignment:
-        """Give each kept row its class code, its split and its place in the stored order."""
-        rows, labels = kept.rows, labels.coded_after(self._schema.classes, self.label)
-        splits = np.zeros(len(rows), np.int8)
+        splits = None
         with self._problems.tolerated():
             kept.require_some()
-            splits = self._splitter.assign(rows, labels)
+            splits = self._splitter.assign(kept.mask, labels)
             self._splitter.require_filled(splits)
-        keys = random_keys(rows, self._seed, "order")
-        return Assignment(rows, labels.codes, splits, keys, tuple(labels.names), kept.dropped)
+        if splits is None:  # A dry run goes on with every sample in train.
+            splits = np.where(kept.mask, np.int8(TRAIN), np.int8(DROPPED))
+        seen = self._splitter.seen(splits)
+        return Assignment(labels.codes, splits, tuple(labels.names), kept.dropped, seen)
 
     def _outcome(
         self,
@@ -242,16 +266,18 @@ class Resolver:
         values: str | None,
     ) -> Outcome:
         genes = self.vocabulary
-        obs = kept_obs(self._samples, assignment, measures if genes else None)
-        some_dropped = len(obs) < len(self._samples.obs)
-        schema = without_unused_values(
-            self._schema, obs if some_dropped else None, self._inherited.schema
-        )
+        obs = with_own_columns(self._samples.obs, assignment, measures if genes else None)
+        kept = assignment.kept()
+        schema = without_unused_values(self._schema, obs, kept, self._inherited)
+        schema = replace(schema, classes=assignment.classes, values=values)
+        self._inherited.kept.report(schema, self._moves(diagnostics), self.label, diagnostics)
+        obs = self._inherited.kept.without_leftovers(obs, kept, diagnostics)
+        diagnostics.emit()
         gene_findings = genes.findings if genes else {}
         return Outcome(
             assignment=assignment,
             obs=obs,
-            schema=replace(schema, classes=assignment.classes, values=values),
+            schema=schema,
             panels=genes.panels if genes else np.zeros((0, 0), bool),
             source_panels=tuple(genes.source_panels) if genes else (0,) * len(self.names),
             findings=gene_findings | self._diagnostics.findings | diagnostics.findings,

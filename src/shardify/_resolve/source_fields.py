@@ -12,7 +12,7 @@ from shardify._resolve.genes.vocabulary import Vocabulary
 from shardify._resolve.inherited import Inherited
 from shardify._schema.fields import Field, check_field, merge_fields
 from shardify._sources.base import Source
-from shardify._sources.cells.containers import NO_MATRIX
+from shardify._sources.cells.containers import NO_MATRIX, X
 from shardify._sources.cells.source import CellSource
 
 _KIND_NAMES = {"counts": "counts", "other": "values that are not counts"}
@@ -38,6 +38,8 @@ def merge(
     obsm = sorted({key for source in cells for key in source.unstored_obsm})
     if layers or obsm:
         diagnostics.findings["not_stored"] = {"layers": layers, "obsm": obsm}
+    if (matrices := {source.matrix for source in cells}) - {X, NO_MATRIX}:
+        diagnostics.findings["matrices"] = sorted(matrices)  # For the registry of scvi-tools.
     if any(source.matrix == NO_MATRIX for source in cells):
         diagnostics.findings["only_obsm"] = True  # They have no genes, but `export` takes them.
     new: Declared = [(name, source.fields()) for name, source in zip(names, sources, strict=True)]

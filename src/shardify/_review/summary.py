@@ -1,5 +1,6 @@
 """What a shard set holds, as data and as text: for `shardify inspect`, and after a conversion."""
 
+import shlex
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ import numpy as np
 from shardify._core.errors import listing
 from shardify._core.options import flag_of
 from shardify._core.units import counted, in_bytes
+from shardify._core.urls import is_url
 from shardify._schema.classes import SPLITS, display
 from shardify._store.manifest import VERSION, Manifest
+from shardify._store.obs.versions import annotated_columns
+from shardify._write.private_paths import shown
 
 _RECOMMEND_PACKED_FROM = 1_000_000
+_RECOMMEND_JOINING_FROM = 10
 _MAX_CLASSES = 40
 _MAX_UNSTORED = 30
 _NEXT_LINE = "\n" + " " * 12
@@ -66,6 +71,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         **_metadata(manifest),
         "encodings": list(dict.fromkeys(part.encoding for part in parts)),
         "parts": len(parts),
+        **({"annotated": annotated} if (annotated := annotated_columns(manifest)) else {}),
         "shards": len(manifest.shardlist),
         "bytes": sum(stored.filesize for stored in manifest.files()),
     }
@@ -93,6 +99,7 @@ def _metadata_lines(summary: dict[str, Any], noun: str) -> dict[str, str]:
             line += f"; no row for {counted(count, 'key')}, such as {examples}"
         tables.append(line)
     lines = {"aliases": _NEXT_LINE.join(aliases), "tables": _NEXT_LINE.join(tables)}
+    lines["annotated"] = ", ".join(summary.get("annotated", ()))
     if found := summary.get("gene_map"):
         genes = counted(found["genes"], "gene")
         lines["gene map"] = f"{Path(found['file']).name} maps {found['mapped']:,} of {genes}"
@@ -132,7 +139,7 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
             f"{n:,} by {flag_of(k)}" for k, n in summary["dropped"].items()
         )
     if summary["skipped"]:
-        lines["skipped"] = _NEXT_LINE.join(summary["skipped"])
+        lines["skipped"] = shown(_NEXT_LINE.join(summary["skipped"]))
     encodings = " and ".join(summary["encodings"])
     if "estimate" in summary:
         needs = {name: in_bytes(size) for name, size in summary["estimate"].items()}
@@ -147,6 +154,21 @@ def as_text(summary: dict[str, Any], *, table: bool = False) -> str:
         lines["tip"] = "at this size, --encoding packed takes a third of the disk and reads faster"
     text = [f"  {title:<9} {value}" for title, value in lines.items()]
     return "\n".join(text + (["", *_class_table(summary)] if table and classes else []))
+
+
+def joining_advice(manifest: Manifest, path: str) -> str | None:
+    """Say how to join the parts, if many of them divide the same classes into short runs."""
+    parts = manifest.parts
+    runs = sum(len(part.runs["label"]) for part in parts)
+    joined = int(np.count_nonzero(class_sizes(manifest)))
+    if len(parts) < _RECOMMEND_JOINING_FROM or runs < 2 * joined:
+        return None
+    words = [path, "joined/"] if is_url(path) else [path, path, "--overwrite"]
+    return (
+        f"Its {len(parts):,} parts hold a class in {runs / joined:,.0f} pieces on average. Joining "
+        "them gives longer reads and fewer files, but saved loader states would no longer resume:\n"
+        f"  {shlex.join(['shardify', *words])}"
+    )
 
 
 def _printable_name(item: dict[str, Any]) -> str:

@@ -10,14 +10,14 @@ from tqdm import tqdm
 from shardify._core.cores import usable_cores
 from shardify._core.errors import DamageError
 from shardify._native.crc import crc32
-from shardify._store import entries
 from shardify._store import manifest as manifests
 from shardify._store.catalog import Catalog
 from shardify._store.codec import tar
 from shardify._store.manifest import StoredFile
+from shardify._store.obs.table import StoredObs
 from shardify._store.reader import block_samples, read_block
 from shardify._store.storage import MANIFEST, LostManifestError, Storage
-from shardify._store.tables import read_obs, read_schema
+from shardify._store.tables import read_schema
 
 
 def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str]]:
@@ -46,7 +46,7 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
         for size in pool.map(lambda file: run_check(file, partial(catalog.check, file)), tables):
             bar.update(size)
         if not damaged:  # The checksums match, so check that the tables can also be parsed.
-            run_check(tables[0], lambda: (read_schema(catalog), read_obs(catalog, ["_label"])))
+            run_check(tables[0], partial(_parse_tables, catalog))
         # If the index is damaged, a tar can still be checked against its own checksum.
         indexed = not any(path.endswith(manifests.INDEX) for path in damaged)
         checks = [
@@ -59,6 +59,12 @@ def verify(storage: Storage, *, quiet: bool = False) -> tuple[int, dict[str, str
         pool.shutdown(cancel_futures=True)
         bar.close()
     return len(files) + 1, dict(sorted(damaged.items()))  # The 1 counts the manifest.
+
+
+def _parse_tables(catalog: Catalog) -> None:
+    read_schema(catalog)
+    for _ in StoredObs(catalog).blocks(["_label"]):
+        pass
 
 
 def _check_samples(catalog: Catalog, number: int) -> None:
@@ -74,8 +80,7 @@ def _check_samples(catalog: Catalog, number: int) -> None:
                     samples.sparse(field, picks, catalog.width)
                 else:
                     (samples.blobs if field.kind == "bytes" else samples.arrays)(field, picks)
-        last_position = np.array([stop - 1])
-        ((_, (last,)),) = catalog.entries_at(storage, manifests.INDEX, entries.INDEX, last_position)
+        (last,) = catalog.index_at(storage, np.array([stop - 1]))
         tail = storage.read_range(shard.file, max(shard.filesize - len(tar.END), 0), len(tar.END))
     # The last index entry has the tar's checksum up to there, so the tail must complete it.
     if last["end"] + len(tail) != shard.filesize or crc32(tail, int(last["crc"])) != shard.crc32:

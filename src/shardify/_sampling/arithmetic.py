@@ -68,6 +68,27 @@ def round_shares(total: int, weights: np.ndarray, offsets: np.ndarray) -> np.nda
     return np.diff(floors * len(offsets) + rounded_up)
 
 
+def rounding_cases(
+    weights: np.ndarray, full: int, remainder: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return all that `round_shares` can make of `full`, and at the mirrored offset of `remainder`.
+
+    A class's shares change only at the offsets where the cumulative share before or after it flips
+    from being rounded down to up, or back. The results have a column for each class: 0 and those
+    four offsets, sorted, and the two rounded shares from each offset up to the next.
+    """
+    edges, total = edges_of(weights), int(weights.sum())
+    full_floors, full_left = scale(edges, full, total)
+    last_floors, last_left = scale(edges, remainder, total)
+    flips = [(total - full_left) % total, last_left]
+    ends = [flip[which] for flip in flips for which in (slice(None, -1), slice(1, None))]
+    offsets = np.sort([np.zeros_like(weights), *ends], axis=0)
+    in_full = np.diff(full_floors) + (offsets >= total - full_left[1:])
+    in_full -= offsets >= total - full_left[:-1]
+    in_remainder = np.diff(last_floors) + (offsets < last_left[1:]) - (offsets < last_left[:-1])
+    return offsets, in_full, in_remainder
+
+
 def floor_sums(count: int, step: int, starts: np.ndarray, divisor: int) -> np.ndarray:
     """Return `sum((start + i * step) // divisor for i in range(count))` for each start.
 

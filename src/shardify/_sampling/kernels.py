@@ -39,7 +39,7 @@ def hashes(key: np.uint64, counters: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
-def uniform(key: np.uint64, counters: np.ndarray, bound: int | np.ndarray) -> np.ndarray:
+def uniform(key: Any, counters: np.ndarray, bound: int | np.ndarray) -> np.ndarray:
     """Return a random whole number from 0 to `bound - 1` for each counter."""
     return ((hashes(key, counters) >> np.uint64(11)) * 2.0**-53 * bound).astype(np.int64)
 
@@ -123,6 +123,29 @@ def _interleave(runs: np.ndarray, stack: np.ndarray, out: np.ndarray, at: Any) -
         depth += 1
         stack[depth, 0], stack[depth, 1] = low, middle
         stack[depth, 2], stack[depth, 3] = left_first, left_stop
+
+
+@kernel
+def find_entries(
+    runs: np.ndarray,
+    first_runs: np.ndarray,
+    classes: np.ndarray,
+    samples: np.ndarray,
+    entries: np.ndarray,
+    found_in: np.ndarray,
+) -> None:
+    """Write the entry and the run of single samples, which are numbered as in `_interleave`."""
+    for i in range(len(samples)):
+        low, high, sample = first_runs[classes[i]], first_runs[classes[i] + 1], samples[i]
+        while high - low > 1:
+            middle = (low + high) >> 1
+            part, whole = runs[middle, 1] - runs[low, 1], runs[high, 1] - runs[low, 1]
+            on_left = _scaled(sample, part, whole)
+            if _scaled(sample + 1, part, whole) > on_left:
+                high, sample = middle, on_left
+            else:
+                low, sample = middle, sample - on_left
+        entries[i], found_in[i] = runs[low, 0] + sample, low
 
 
 @inner_kernel
@@ -247,6 +270,12 @@ def distribute(
                 out[ends[batch]] = entries[at]
                 ends[batch] += 1
                 at += 1
-    width, key = len(out) // n, _hash(key, -n)
-    for batch in range(n):
-        shuffle(out, batch * width, (batch + 1) * width, key)
+    shuffle_batches(out, n, _hash(key, -n))
+
+
+@kernel
+def shuffle_batches(entries: np.ndarray, batches: int, key: np.uint64) -> None:
+    """Shuffle each of some equally large batches, which lie end to end."""
+    width = len(entries) // batches
+    for batch in range(batches):
+        shuffle(entries, batch * width, (batch + 1) * width, key)

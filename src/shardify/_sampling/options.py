@@ -26,6 +26,9 @@ class SamplingOptions:
     """Not a user's option: round the epoch to a whole number of steps, so that batches are full."""
     fixed_rounding: bool = False
     """Not a user's option: round `MaxRepeats` as it was for states with no "rounding" entry."""
+    unit: str = "sample"
+    """Not a user's option: what `batch_size` and `epoch_size` count, for messages."""
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         self._set("ratios", checked_ratios(self.ratios))
@@ -46,6 +49,8 @@ class SamplingOptions:
                     f"batch_size={self.batch_size} must be a multiple of "
                     f"classes_per_batch={self.classes_per_batch}: each class gets an equal part."
                 )
+        if self.block_size is not None:
+            self._check_count("block_size", MAX_WINDOW)
         if not self.shuffle:
             self._check_unshuffled()
 
@@ -79,7 +84,7 @@ class SamplingOptions:
         self._set("epoch_fraction", float(self.epoch_fraction))
 
     def _check_unshuffled(self) -> None:
-        for name in ("ratios", "epoch_size", "epoch_fraction", "classes_per_batch"):
+        for name in ("ratios", "epoch_size", "epoch_fraction", "classes_per_batch", "block_size"):
             if getattr(self, name) not in (None, "natural"):
                 raise InputError(
                     f"shuffle=False gives each sample once, in order, so it takes no {name}. "

@@ -18,9 +18,11 @@ from shardify._sampling.options import SamplingOptions
 from shardify._sampling.orders.allocation import Allocation
 from shardify._sampling.orders.base import Draws, Order, Window
 from shardify._sampling.orders.distinct_classes import DistinctClassesOrder
+from shardify._sampling.orders.sets import SetsOrder
 from shardify._sampling.orders.shuffled import ShuffledOrder
 from shardify._sampling.orders.stored import StoredOrder
 from shardify._sampling.population import Population
+from shardify._sampling.set_population import SetPopulation
 from shardify._sampling.steps import Progress, Steps, steps_of
 
 if TYPE_CHECKING:
@@ -32,8 +34,23 @@ MANY_REPEATS = 100
 
 def choose_order(population: Population, sampling: SamplingOptions) -> Order:
     """Return the order that the options ask for. No other code tells the orders apart."""
+    if not isinstance(population, SetPopulation):
+        return _order_of_draws(population, sampling)
+    # These two options count samples, and the inner order counts sets.
+    buffer = max(sampling.shuffle_buffer // population.samples_per_draw, 1)
+    block = sampling.block_size and -(-sampling.block_size // population.set_size)
+    inner = _order_of_draws(population, replace(sampling, shuffle_buffer=buffer, block_size=block))
+    return SetsOrder(population, sampling, inner)
+
+
+def _order_of_draws(population: Population, sampling: SamplingOptions) -> Order:
     if not sampling.shuffle:
         return StoredOrder(population, sampling)
+    if sampling.classes_per_batch and population.sets:
+        raise InputError(
+            "classes_per_batch fills a batch equally from a few classes, so it cannot give each "
+            "shard set a share of it. Mix the sets as a list, or leave classes_per_batch out."
+        )
     if sampling.classes_per_batch:
         return DistinctClassesOrder(population, sampling)
     return ShuffledOrder(population, sampling)
@@ -44,7 +61,10 @@ class Plan:
 
     Attributes:
         leaves_out_unlabelled: Whether there are unlabelled samples that some epoch never draws.
+        obs_columns: The obs columns that chose or grouped the population.
     """
+
+    obs_columns: tuple[str, ...] = ()
 
     def __init__(self, population: Population, sampling: SamplingOptions) -> None:
         if not len(population):
@@ -116,7 +136,10 @@ class Plan:
         A mismatch is reported by its first key, so an option comes before the digests it changes.
         """
         ratios = self._order.allocation(epoch).digest
-        return {**self._order.identity(), "samples": self.population.digest, "ratios": ratios}
+        sets = self.population.sets
+        shares = {"shares": (sets.weights / sets.weights.sum()).tolist()} if sets else {}
+        samples = self.population.digest
+        return {**self._order.identity(), **shares, "samples": samples, "ratios": ratios}
 
     def history(self, progress: Progress) -> str:
         """Return a digest of where the earlier epochs left each class's stream."""
@@ -142,7 +165,10 @@ class Plan:
         return self._order.allocation(epoch).shares
 
     def summary(self, epoch: int = 0) -> "pd.DataFrame":
-        """Return each class's size, share, draws in that epoch, and draws for each sample."""
+        """Return each class's size, share, draws in that epoch, and draws for each sample.
+
+        Where shard sets have shares, there is a row for each class that each set has.
+        """
         import pandas as pd
 
         population, names = self.population, list(self.population.classes)
@@ -155,6 +181,11 @@ class Plan:
             "draws": draws,
             "repeats": draws / population.sizes,
         }
+        if population.sets:
+            classes = pd.Index([names[code] for code in population.codes], tupleize_cols=False)
+            levels = [population.sets.of_class, classes]
+            index = pd.MultiIndex.from_arrays(levels, names=["shard_set", "class"])
+            return pd.DataFrame(columns, index=index)
         frame = pd.DataFrame(columns, index=population.codes % len(names))  # Code -1 comes last.
         frame = frame.reindex(range(len(names)), fill_value=0)
         return frame.set_axis(pd.Index(names, name="class", tupleize_cols=False))
@@ -165,10 +196,11 @@ class Plan:
         They undo the imbalance that the ratios leave, and average 1 over the labelled samples
         drawn. A class that is never drawn gets 0.
         """
-        population, shares = self.population, self.shares(epoch)
-        drawn = population.labelled & (shares > 0)
-        weights = np.zeros(len(population.classes), np.float32)
-        weights[population.codes[drawn]] = shares[drawn].sum() / (shares[drawn] * drawn.sum())
+        population = self.population
+        shares = np.bincount(population.codes + 1, self.shares(epoch), len(population.classes) + 1)
+        shares = shares[1:]
+        weights, drawn = np.zeros(len(shares), np.float32), shares > 0
+        weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
         return weights
 
     def warnings(self) -> dict[str, str]:
@@ -176,8 +208,13 @@ class Plan:
         return dict(self._warnings)
 
     def _steps(self, progress: Progress, world_size: int) -> Steps:
-        size = self._order.allocation(progress.epoch).size(progress.first_world_size(world_size))
-        return steps_of(size, self._order.sampling, progress, world_size)
+        allocation = self._order.allocation(progress.epoch)
+        size = allocation.size(progress.first_world_size(world_size))
+        return steps_of(size, allocation.sampling, progress, world_size)
+
+    def _note_left_out(self, unlabelled: int) -> None:
+        have = by_number(unlabelled, "has", "have")
+        note(f"These ratios leave out the {counted(unlabelled, 'sample')} that {have} no label.")
 
     def _review(self, allocation: Allocation) -> dict[str, str]:
         """Log the notes about one allocation, and return its warnings, by topic."""
@@ -192,16 +229,15 @@ class Plan:
             )
         elif unlabelled:
             self.leaves_out_unlabelled = True
-            note(
-                f"These ratios leave out the {counted(unlabelled, 'sample')} that {have} no label."
-            )
+            self._note_left_out(unlabelled)
         warnings |= self._order.review(allocation)
         repeats = np.where(labelled, allocation.asked * allocation.shares / population.sizes, 0)
         many = np.flatnonzero(repeats > MANY_REPEATS * (1 + 1e-9))
         if len(many):
             codes = population.codes[many[np.argsort(-repeats[many], kind="stable")]]
+            names = dict.fromkeys(population.classes[code] for code in codes.tolist())
             warnings["repeats"] = (
-                f"Samples of {listing((population.classes[c] for c in codes.tolist()), 3)} will "
+                f"Samples of {listing(names, 3)} will "
                 f"repeat more than {MANY_REPEATS} times an epoch (up to {repeats.max():,.0f}), so "
                 "a model may memorise them. MaxRepeats(n) or Temperature(0.5) repeats less."
             )

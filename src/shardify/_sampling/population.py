@@ -1,18 +1,20 @@
 """The population: the samples that a plan draws from, as runs of each class."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Protocol
 
 import numpy as np
 
+from shardify._core.blocks import row_blocks
 from shardify._core.errors import InputError, note
 from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sampling.arithmetic import edges_of, scale
-from shardify._sampling.kernels import key_of, shuffle, uniform
+from shardify._sampling.grouping import group_by_code
+from shardify._sampling.kernels import key_of, uniform
 from shardify._schema.classes import UNKNOWN
 
 
@@ -24,6 +26,24 @@ class Naming(Protocol):
 
     def subtree(self, term: str) -> tuple[int, ...]:
         """Return the codes of the classes at or under a term of the hierarchy."""
+
+
+@dataclass(frozen=True, eq=False)
+class SetShares:
+    """The shard sets of a mix that gives each an exact share of every batch.
+
+    Attributes:
+        names: Each set's folder or URL, for messages.
+        weights: Integers, by set, in the proportions of the shares.
+        of_class: The set of each of the population's classes, ascending.
+    """
+
+    names: tuple[str, ...]
+    weights: np.ndarray
+    of_class: np.ndarray
+
+    def classes_of(self, number: int) -> slice:
+        return slice(*self.of_class.searchsorted([number, number + 1]).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +62,10 @@ class Population:
         run_starts: Each run's first entry. The runs are sorted by class.
         run_counts: Each run's number of entries.
         naming: Called only if the ratios use other names for classes, as it may read a file.
+        sets: With shares, each shard set has classes of its own. `codes` then lists those of one
+            set after those of another, so a code may repeat.
+        strata: Groups of classes whose quotas are exact too, outermost first. Each array has the
+            group of each class, and the classes of a group must follow each other.
     """
 
     classes: Sequence[Hashable]
@@ -51,6 +75,8 @@ class Population:
     run_counts: np.ndarray
     table: np.ndarray | None = None
     naming: Callable[[], Naming] | None = None
+    sets: SetShares | None = None
+    strata: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def from_runs(
@@ -77,37 +103,30 @@ class Population:
         cls,
         classes: Sequence[Hashable],
         labels: np.ndarray,
-        positions: np.ndarray | None = None,
         *,
+        chosen: np.ndarray | None = None,
         run_starts: np.ndarray | None = None,
         naming: Callable[[], Naming] | None = None,
     ) -> "Population":
-        """Build a population from a class code for each of `positions` (by default 0, 1, 2...).
+        """Build a population from a class code for each position, of which some are `chosen`.
 
         `run_starts` gives the positions at which the stored, shuffled runs begin. With it, the
         stored order is kept, so that reads stay long. Without it, each class is shuffled here.
         """
-        # NumPy's stable sort is a radix sort for the narrowest integers.
-        labels = np.asarray(labels).astype(np.min_scalar_type(-len(classes) - 1), copy=False)
-        if run_starts is None or positions is None:
-            order = np.arange(len(labels))
-        else:
-            order = np.argsort(positions, kind="stable")
-        if run_starts is None:
-            shuffle(order, np.int64(0), len(order), key_of("labels"))
-        order = order[np.argsort(labels[order], kind="stable")]
-        labels = labels[order]
-        table = order if positions is None else np.asarray(positions, np.int64)[order]
-        begins_run = np.ones(len(labels), bool)
-        begins_run[1:] = labels[1:] != labels[:-1]
+        key = key_of("labels") if run_starts is None else None
+        table, class_edges = group_by_code(labels, chosen, key)
+        begins = [class_edges]
         if run_starts is not None:
-            stored_runs = np.searchsorted(np.sort(run_starts), table, side="right")
-            begins_run[1:] |= np.diff(stored_runs) != 0
-        starts = np.flatnonzero(begins_run)
-        counts = np.diff(starts, append=len(labels))
-        return replace(
-            cls.from_runs(classes, labels[starts], starts, counts, naming=naming), table=table
-        )
+            stored_starts = np.sort(run_starts)
+            for block in row_blocks(len(table)):
+                stored_runs = stored_starts.searchsorted(
+                    table[block.start : block.stop + 1], "right"
+                )
+                begins.append(block.start + 1 + np.flatnonzero(np.diff(stored_runs)))
+        edges = np.unique(np.concatenate(begins))
+        codes = np.flatnonzero(np.diff(class_edges)) + UNKNOWN
+        first_runs = edges.searchsorted(np.unique(class_edges))
+        return cls(classes, codes, first_runs, edges[:-1], np.diff(edges), table, naming)
 
     def __len__(self) -> int:
         return int(self.runs[-1, 1])
@@ -126,15 +145,21 @@ class Population:
         return self.codes != UNKNOWN
 
     @cached_property
+    def counters(self) -> np.ndarray:
+        """A number for each class, from which its random choices are hashed."""
+        return self.codes + 1 + (self.sets.of_class << 32 if self.sets else 0)
+
+    @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256()
         for values in (self.codes, self.first_runs, self.runs, self.table):
             if values is not None:
-                digest.update(np.ascontiguousarray(values, "<i8").data)
+                for block in row_blocks(len(values)):
+                    digest.update(np.ascontiguousarray(values[block], "<i8").data)
         return digest.hexdigest()[:16]
 
     def positions(self, entries: np.ndarray) -> np.ndarray:
-        return entries if self.table is None else self.table[entries]
+        return entries if self.table is None else self.table[entries].astype(np.int64)
 
     def runs_of(self, entries: np.ndarray) -> np.ndarray:
         """Return the number of the run that holds each entry. Those numbers ascend by class."""
@@ -143,7 +168,28 @@ class Population:
 
     def ascending(self, places: np.ndarray) -> np.ndarray:
         """Return `sorted(all positions)[places]`."""
-        return self._ascending_entries(places) if self.table is None else self._sorted_table[places]
+        if self.table is None:
+            return self._ascending_entries(places)
+        return self._sorted_table[places].astype(np.int64)
+
+    def position_blocks(self) -> Iterator[np.ndarray]:
+        """Yield every position once, a block at a time."""
+        for block in row_blocks(len(self)):
+            yield self.positions(self._ascending_entries(np.arange(block.start, block.stop)))
+
+    def all_positions(self) -> np.ndarray:
+        """Return every position that a plan may ask for, in ascending order."""
+        return self.ascending(np.arange(len(self)))
+
+    @property
+    def sample_count(self) -> int:
+        """At most how many positions that is."""
+        return len(self)
+
+    @property
+    def samples_per_draw(self) -> int:
+        """How many samples one draw puts into a batch."""
+        return 1
 
     def subset(self, amount: float, seed: int = 0) -> "Population":
         """Return a random fraction (below 1) or count of each class, with at least one sample."""
@@ -195,7 +241,12 @@ class Population:
 
     @cached_property
     def _sorted_table(self) -> np.ndarray:
-        return np.sort(self.positions(self._ascending_entries(np.arange(len(self)))))
+        assert self.table is not None
+        table = np.empty(len(self), self.table.dtype)
+        for block, positions in zip(row_blocks(len(self)), self.position_blocks(), strict=True):
+            table[block] = positions
+        table.sort()
+        return table
 
     def _ascending_entries(self, places: np.ndarray) -> np.ndarray:
         _, starts, edges = self._sorted_runs

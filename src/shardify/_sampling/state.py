@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardify._core.errors import InputError, warn
-from shardify._core.units import counted
+from shardify._core.errors import InputError, listing, warn
+from shardify._core.units import by_number, counted
 from shardify._sampling.plan import Plan
 from shardify._sampling.policies import MaxRepeats, Schedule, is_whole
 from shardify._sampling.steps import Progress
@@ -49,14 +49,21 @@ class Cursor:
                 yield batch
     """
 
+    _obs_versions: Callable[[int], dict[str, str]] | None = None  # Older pickles lack it.
+
     def __init__(
-        self, parts: Sequence[str], plan_for: Callable[[int], Plan], genes: str | None = None
+        self,
+        parts: Sequence[str],
+        plan_for: Callable[[int], Plan],
+        genes: str | None = None,
+        obs_versions: Callable[[int], dict[str, str]] | None = None,
     ) -> None:
         """`parts` are the parts' ids, and `plan_for(n)` builds the plan for the first `n`.
 
         `genes` is a digest of the genes, if they were chosen from the data and so may change.
+        `obs_versions(n)` gives a digest of each column that `annotate` changed in `n` parts.
         """
-        self._genes = genes
+        self._genes, self._obs_versions = genes, obs_versions
         self._parts = list(parts)
         self._plan_for = plan_for
         self._plans: dict[tuple[int, bool], Plan] = {}
@@ -111,15 +118,16 @@ class Cursor:
     def warn_of_loss(self, world_size: int) -> None:
         """Warn if a loaded state's epoch cannot be finished on this many ranks."""
         if self._next and (lost := self.plan(self._next).lost(self._next.progress, world_size)):
+            last = counted(lost, self.plan(self._next).sampling.unit)
             warn(
                 f"Epoch {self._next.progress.epoch} began on another number of ranks, and its last "
-                f"{counted(lost, 'sample')} cannot be shared out among {world_size}, so the epoch "
-                "ends early."
+                f"{last} cannot be shared out among {world_size}, so the epoch ends early."
             )
 
     def reach(self, start: Checkpoint, world_size: int, steps: int) -> None:
         """Record that the iteration which began at `start` has delivered `steps` steps in all."""
-        self._current = replace(start, progress=start.progress.advance(world_size, steps))
+        progress = start.progress.advance(world_size, steps)
+        self._current = Checkpoint(start.parts, progress, start.fixed_rounding)
         self._loaded = None
         if self._next is start:
             self._next = None
@@ -137,6 +145,10 @@ class Cursor:
             self._current, self._stay_in_epoch = self._start_of(epoch), False
         self._next = self._current
 
+    def forget_loaded_state(self) -> None:
+        """Make the next `set_epoch` go to an epoch's start, even that of a loaded state."""
+        self._loaded = None
+
     def state_dict(self) -> dict[str, Any]:
         progress, plan = self._current.progress, self.plan(self._current)
         state = {
@@ -144,11 +156,9 @@ class Cursor:
             "epoch": progress.epoch,
             # `Progress.segments`. Earlier releases saved them as "stints", so the key must stay.
             "stints": [list(segment) for segment in progress.segments],
-            "parts": self._parts[: self._current.parts],
+            **self.shards_state(self._current.parts),
             "plan": plan.identity(progress.epoch),
         }
-        if self._genes:
-            state["genes"] = self._genes
         if _may_limit_repeats(plan) and not self._current.fixed_rounding:
             state["rounding"] = "unbiased"
         if isinstance(plan.sampling.ratios, Schedule) and progress.segments:
@@ -157,19 +167,17 @@ class Cursor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a state, or refuse it and change nothing if it fits another plan."""
-        progress, parts, identity = _parse(state)
-        if parts != self._parts[: len(parts)]:
-            raise InputError(
-                "This state was saved from other shards, or from before they were converted again "
-                f"(its parts are {parts}, and these are {self._parts}). {_START_AFRESH}"
-            )
-        if self._genes and state.get("genes", self._genes) != self._genes:
-            raise InputError(
-                "HighlyVariable now gives other genes than when this state was saved, as it may "
-                "after an append. Pass the genes that the model knows as genes=[...]."
-            )
-        checkpoint = Checkpoint(len(parts), progress)
+        progress, identity = _parse(state)
+        parts = self.check_shards(state)
+        checkpoint = Checkpoint(parts, progress)
         unbiased = self.plan(checkpoint)
+        changed = self._changed_columns(state, parts)
+        if changed := [name for name in changed if name in unbiased.obs_columns]:
+            raise InputError(
+                f"The obs {by_number(len(changed), 'column', 'columns')} {listing(changed)} had "
+                "other values when this state was saved, before `shardify annotate`, and the order "
+                f"of batches depends on them. Annotate the old values again. {_START_AFRESH}"
+            )
         # A state without "rounding" predates unbiased `MaxRepeats`, so keep its old batch order.
         if _may_limit_repeats(unbiased) and "rounding" not in state:
             checkpoint = replace(checkpoint, fixed_rounding=True)
@@ -188,6 +196,50 @@ class Cursor:
             )
         self._current = self._next = self._loaded = checkpoint
         self._stay_in_epoch = False
+
+    def shards_state(self, parts: int | None = None) -> dict[str, Any]:
+        """Return the entries of a state that say which shards it is of: by default, all parts."""
+        ids = self._parts[:parts]
+        state: dict[str, Any] = {"parts": ids}
+        if self._genes:
+            state["genes"] = self._genes
+        if self._obs_versions and (versions := self._obs_versions(len(ids))):
+            state["obs"] = versions
+        return state
+
+    def check_shards(self, state: Mapping[str, Any]) -> int:
+        """Refuse a state whose rows or genes are not ours. Return how many parts it has."""
+        _check_entries(
+            state,
+            parts=lambda v: isinstance(v, list | tuple) and {type(part) for part in v} == {str},
+            obs=lambda v: isinstance(v, Mapping) or "obs" not in state,
+        )
+        parts = list(state["parts"])
+        if parts != self._parts[: len(parts)]:
+            if set(parts) < set(self._parts):
+                raise InputError(
+                    "This state was saved before an append to one of the mixed shard sets, which "
+                    "has shifted the rows of the sets after it. Only an append to the last set "
+                    f"keeps a state. {_START_AFRESH} Pass the model's schema as like=, since the "
+                    "mix's genes and codes may have shifted too."
+                )
+            raise InputError(
+                "This state was saved from other shards, or from before they were converted again "
+                f"(its parts are {parts}, and these are {self._parts}). {_START_AFRESH}"
+            )
+        if self._genes and state.get("genes", self._genes) != self._genes:
+            changed = self._changed_columns(state, len(parts))
+            event = f"`shardify annotate` changed {listing(changed)}" if changed else "an append"
+            raise InputError(
+                "HighlyVariable now gives other genes than when this state was saved, as it may "
+                f"after {event}. Pass the genes that the model knows as genes=[...]."
+            )
+        return len(parts)
+
+    def _changed_columns(self, state: Mapping[str, Any], parts: int) -> list[str]:
+        """Return the obs columns that have other values than when the state was saved."""
+        saved, ours = state.get("obs", {}), self._obs_versions(parts) if self._obs_versions else {}
+        return [name for name in {**saved, **ours} if saved.get(name) != ours.get(name)]
 
     def _start_of(self, epoch: int) -> Checkpoint:
         return Checkpoint(len(self._parts), Progress(epoch), self._current.fixed_rounding)
@@ -215,8 +267,15 @@ def _is_segment(value: object) -> bool:
     return isinstance(value, list | tuple) and [_is_count(v, 1) for v in value] == [True, True]
 
 
-def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, Any]]:
-    """Return a state's progress, its parts' ids and its plan's identity, after checking them."""
+def _check_entries(state: Mapping[str, Any], **checks: Callable[[Any], bool]) -> None:
+    for key, is_valid in checks.items():
+        if not is_valid(state.get(key)):
+            found = f"{state[key]!r:.200}" if key in state else "missing"
+            raise InputError(f"This state is damaged: its {key!r} is {found}. {_START_AFRESH}")
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[Progress, Mapping[str, Any]]:
+    """Return a state's progress and its plan's identity, after checking them."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise InputError(f"This is not a state that state_dict() returned: {state!r:.200}")
     if state["version"] != STATE_VERSION:
@@ -224,24 +283,22 @@ def _parse(state: Mapping[str, Any]) -> tuple[Progress, list[str], Mapping[str, 
             f"This state has version {state['version']!r}, and this release of shardify resumes "
             f"only version {STATE_VERSION}. {_START_AFRESH}"
         )
-    checks: dict[str, Callable[[Any], bool]] = {
-        "epoch": lambda v: _is_count(v) and v <= MAX_EPOCH,
-        "stints": lambda v: isinstance(v, list | tuple) and all(map(_is_segment, v)),
-        "parts": lambda v: isinstance(v, list | tuple) and {type(part) for part in v} == {str},
-        "plan": lambda v: isinstance(v, Mapping),
-    }
-    for key, is_valid in checks.items():
-        if not is_valid(state.get(key)):
-            found = f"{state[key]!r:.200}" if key in state else "missing"
-            raise InputError(f"This state is damaged: its {key!r} is {found}. {_START_AFRESH}")
+    _check_entries(
+        state,
+        epoch=lambda v: _is_count(v) and v <= MAX_EPOCH,
+        stints=lambda v: isinstance(v, list | tuple) and all(map(_is_segment, v)),
+        plan=lambda v: isinstance(v, Mapping),
+    )
     progress = Progress(int(state["epoch"]))
     for world_size, steps in state["stints"]:
         progress = progress.advance(int(world_size), int(steps))
-    return progress, list(state["parts"]), state["plan"]
+    return progress, state["plan"]
 
 
 def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     """Refuse a saved identity that differs from ours, naming the first difference."""
+    # An identity has a `block_size` only if one was given.
+    saved, ours = {"block_size": None, **saved}, {"block_size": None, **ours}
     for key, value in ours.items():
         if key in saved and saved[key] == value:
             continue

@@ -148,9 +148,8 @@ def _damaged() -> InputError:
 
 def _unshareable(size: int, sampling: SamplingOptions, ranks: int) -> Unshareable:
     """Return the error for an epoch that cannot be divided, with the remedy that fits its cause."""
-    step = (
-        f"one step of {counted(sampling.batch_size * ranks, 'sample')} on {counted(ranks, 'rank')}"
-    )
+    unit = sampling.unit
+    step = f"one step of {counted(sampling.batch_size * ranks, unit)} on {counted(ranks, 'rank')}"
     if sampling.whole_steps and sampling.epoch_size == "undersample":
         return Unshareable(
             f"epoch_size='undersample' draws no sample twice, and that leaves too few for {step}. "
@@ -168,11 +167,11 @@ def _unshareable(size: int, sampling: SamplingOptions, ranks: int) -> Unshareabl
         )
     if size < ranks:
         return Unshareable(
-            f"An epoch of {counted(size, 'sample')} cannot give each of {ranks:,} ranks a batch. "
+            f"An epoch of {counted(size, unit)} cannot give each of {ranks:,} ranks a batch. "
             "Use fewer ranks (rank=0, world_size=1 gives every process all of it) or, if you "
             "shuffle, a larger epoch_size."
         )
     return Unshareable(
-        f"With batch_size=1, {size:,} samples cannot give {ranks:,} ranks equal numbers of steps. "
+        f"With batch_size=1, {size:,} {unit}s cannot give {ranks:,} ranks equal numbers of steps. "
         "Pass drop_last=True, or a larger batch_size."
     )

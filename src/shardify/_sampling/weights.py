@@ -11,14 +11,19 @@ from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sampling.policies import Nested, Ratios, Subtree
 from shardify._sampling.population import Naming, Population
+from shardify._sampling.set_population import SetPopulation
 from shardify._schema.classes import display
 
 
-def weigh(ratios: Ratios, population: Population) -> np.ndarray:
+def weigh(ratios: Ratios, population: Population, *, allow_absent: bool = False) -> np.ndarray:
     """Return a weight for each class. Only "natural" gives the unlabelled samples any.
 
-    The caller has already unwrapped a `Schedule` or a `MaxRepeats`.
+    The caller has already unwrapped a `Schedule` or a `MaxRepeats`. With `allow_absent`, a mapping
+    may give weight to classes that have no samples here.
     """
+    if isinstance(population, SetPopulation):
+        rated = weigh(ratios, population.rated(), allow_absent=allow_absent)
+        return population.group_weights(rated)
     if ratios == "natural":
         return population.sizes.astype(float)
     labelled = population.labelled
@@ -29,7 +34,7 @@ def weigh(ratios: Ratios, population: Population) -> np.ndarray:
     if isinstance(ratios, Mapping):
         counts = np.zeros(len(population.classes))
         counts[codes] = sizes
-        weights[labelled] = _KeyMatcher(population, counts).weigh(ratios)[codes]
+        weights[labelled] = _KeyMatcher(population, counts).weigh(ratios, allow_absent)[codes]
     elif isinstance(ratios, Nested):
         weights[labelled] = _nested([population.classes[code] for code in codes.tolist()])
     else:  # A function of the sizes, or "balanced".
@@ -78,7 +83,7 @@ class _KeyMatcher:
         self._population, self._classes, self._counts = population, population.classes, counts
         self._codes = {name: code for code, name in enumerate(self._classes)}
 
-    def weigh(self, ratios: Mapping[Any, float]) -> np.ndarray:
+    def weigh(self, ratios: Mapping[Any, float], allow_absent: bool) -> np.ndarray:
         """Return the weights. Plain names come first, then subtrees, and "*" takes the rest."""
         weights = np.full(len(self._counts), np.nan)  # NaN until a key takes the class.
         keys: dict[int, Hashable] = {}
@@ -88,7 +93,7 @@ class _KeyMatcher:
             code = self._find(key)
             if code in keys:
                 raise InputError(f"ratios names one class twice: {keys[code]!r} and {key!r}.")
-            if weight and not self._counts[code]:
+            if weight and not self._counts[code] and not allow_absent:
                 raise InputError(
                     f"ratios asks for the class {key!r}, which has no samples here (in this split, "
                     "after any filter). Give it 0, or leave it out."
@@ -96,7 +101,7 @@ class _KeyMatcher:
             keys[code], weights[code] = key, weight
         subtrees = [key for key in ratios if isinstance(key, Subtree)]
         for key, codes in self._assign_to_subtrees(subtrees, np.isnan(weights)).items():
-            if ratios[key] and not codes:
+            if ratios[key] and not codes and not allow_absent:
                 raise InputError(
                     f"ratios asks for {key!r}, but no samples here are under it, apart from any "
                     "that a more specific name takes. Give it 0, or leave it out."

@@ -14,6 +14,14 @@ class SparseRows(NamedTuple):
     values: np.ndarray
     width: int
 
+    def cut(self, rows: slice) -> "SparseRows":
+        """Return some consecutive rows, whose indices and values are views of these."""
+        indptr = self.indptr[rows.start : rows.stop + 1]
+        stored = slice(indptr.item(0), indptr.item(-1))
+        return SparseRows(
+            indptr - stored.start, self.indices[stored], self.values[stored], self.width
+        )
+
 
 class Arrays(NamedTuple):
     """An array for each sample, all C-ordered and of one dtype, at any offsets in one buffer.

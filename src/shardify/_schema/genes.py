@@ -22,6 +22,9 @@ WITHOUT_GENES = "inputs_without_genes"
 Earlier releases did not write it, and recorded totals of 0 for the cells of such inputs.
 """
 
+MAX_FEATURES = 10_000_000
+"""The most distinct features that all inputs of a conversion may have together."""
+
 MISSING_TEXTS = ("nan", "NaN", "NA", "<NA>", "None")
 """What a missing value becomes when a column is converted to text, as after an outer join."""
 

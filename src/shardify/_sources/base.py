@@ -108,6 +108,13 @@ class Source(ABC):
         bytes field is a list, and a sparse field is a SciPy or NumPy matrix of cells by genes.
         """
 
+    def obs_blocks(self) -> Iterator[pd.DataFrame]:
+        """`obs()` as one or more frames of consecutive rows. A conversion reads it this way.
+
+        Override it if the whole table would take too much memory.
+        """
+        yield self.obs()
+
     def default_label(self) -> tuple[str, ...]:
         """The obs columns that give the class when the user names none."""
         return ()

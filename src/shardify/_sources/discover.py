@@ -34,6 +34,9 @@ from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand, short_names
 from shardify._sources.registry import CellFormat, ModuleFormat
 from shardify._sources.search import FoundInput, find_inputs
+from shardify._sources.stored import exported
+from shardify._sources.stored.base import StoredInput, review
+from shardify._store.shard_set import ShardSet
 
 _Opened = list[tuple[Any, FoundInput]]
 """Each source, with the input that it came from."""
@@ -87,12 +90,15 @@ def discover(
     inputs: Sequence[Any],
     options: ReadOptions,
     *,
+    given: ReadOptions | None = None,
     problems: list[str] | None = None,
     tmp: str | None = None,
     warn_of_droplets: bool = False,
 ) -> Discovery:
     """Find and open the sources of paths, patterns, AnnData objects, sources and iterables.
 
+    An option that no input takes is refused. `given` limits that check to the user's own options,
+    where an append has inherited others.
     If `problems` is given, every error is appended to it instead of the first being raised.
     An iterable is copied into a file under `tmp`, or else the system's temporary folder.
     With `warn_of_droplets`, an input that is mostly empty droplets gets a warning.
@@ -103,17 +109,20 @@ def discover(
     errors = _ErrorHandler(problems, options.skip_bad)
     found = [one for item in inputs for one in _identify(item, options, errors, tmp)]
     found = _distinct(found, errors)
-    _check_options(options, found, errors)
+    _check_options(given or options, found, errors)
+    if options.counts and found and not _is_taken("counts", found):
+        options = replace(options, counts=None)  # It is inherited, and these have one matrix.
 
     opened: _Opened = []
     surveys: list[survey.Survey] = []
+    exports: dict[str, ReadOptions] = {}
     shared, read_obs = probed_file.SharedReads(), options.skip_bad or problems is not None
     with closing(_probe_results(found, options)) as results:
         for one, name, probed in zip(found, _names(found), results, strict=True):
             with errors.catching(one.value if isinstance(one.value, Path) else None):
                 for source in _open(one, name, options, errors, tmp, probed, shared):
                     if isinstance(source, CellSource) and source is not one.value:
-                        surveys.append(_survey(source, options, read_obs))
+                        surveys.append(_survey(source, options, read_obs, exports))
                         source = surveys[-1].source
                     opened.append((source, one))
 
@@ -123,12 +132,14 @@ def discover(
     survey.announce(surveys)
     if warn_of_droplets:
         _check_droplets([result.source for result in surveys], errors)
+    opened = list(_with_exports_opened(opened, exports, errors))
     _check_module_inputs(opened, errors)
     sources = _with_distinct_names(opened, errors)
     for entry in registry.MODULE_FORMATS:
         if any(one.format is entry for _, one in opened) and hasattr(entry.reader, "review"):
             with errors.catching():
                 entry.reader.review(sources)
+    review(sources)
     if errors.skipped:
         cause = next(iter(errors.skipped.values()))
         if sources:
@@ -164,7 +175,7 @@ def revive(description: Mapping[str, Any]) -> Source:
 
 def _saved_classes(module: str) -> Sequence[type[Source]]:
     """The classes that a job may name. A job's file never chooses what is imported."""
-    for entry in registry.MODULE_FORMATS:
+    for entry in (*registry.MODULE_FORMATS, registry.SHARDS, registry.EXPORT):
         if entry.location.rpartition(".")[2] == module:
             return entry.reader.SOURCES
     return [soma.SomaSource] if module == "soma" else [CellFile]
@@ -177,6 +188,8 @@ def _identify(
         with errors.catching():
             has_cells = any(field.kind == "sparse" for field in item.fields())
             yield FoundInput(item, registry.CELL_SOURCE if has_cells else registry.SOURCE)
+    elif isinstance(item, ShardSet):
+        yield FoundInput(item, registry.SHARDS)
     elif is_anndata(item):
         yield FoundInput(item, registry.ANNDATA)
     elif soma.is_query(item):
@@ -200,7 +213,10 @@ def _distinct(found: list[FoundInput], errors: _ErrorHandler) -> list[FoundInput
     first: dict[object, FoundInput] = {}
     for one in found:
         is_path = isinstance(one.value, Path)
-        earlier = first.setdefault(one.value.resolve() if is_path else id(one.value), one)
+        key = one.value.resolve() if is_path else id(one.value)
+        if isinstance(one.value, ShardSet):
+            key = one.value.path if "://" in one.value.path else Path(one.value.path).resolve()
+        earlier = first.setdefault(key, one)
         if earlier is not one:
             what = str(one.value) if is_path else f"The same {one.format.name} object"
             if is_path and earlier.value != one.value:
@@ -214,11 +230,15 @@ def _check_options(options: ReadOptions, found: list[FoundInput], errors: _Error
     present = {one.format.name for one in found}
     for option in fields(options):
         takers = [entry.name for entry in registry.formats_taking(option.name)]
-        if getattr(options, option.name) and present and takers and present.isdisjoint(takers):
+        if getattr(options, option.name) and found and takers and not _is_taken(option.name, found):
             errors.refuse(
                 f"{flag_of(option.name)} applies to {', '.join(takers)} inputs, not to "
                 f"{', '.join(sorted(present))}. Leave it out."
             )
+
+
+def _is_taken(option: str, found: list[FoundInput]) -> bool:
+    return any(option in one.format.options for one in found)
 
 
 def _names(found: list[FoundInput]) -> Iterator[str]:
@@ -254,8 +274,13 @@ def _entries_to_probe(options: ReadOptions) -> Sequence[str]:
     return (*options.obsm, *options.obsp)
 
 
-def _survey(source: CellSource, options: ReadOptions, read_obs: bool) -> survey.Survey:
+def _survey(
+    source: CellSource, options: ReadOptions, read_obs: bool, exports: dict[str, ReadOptions]
+) -> survey.Survey:
+    """A file that `export` wrote has options of its own, which go to `exports` under its name."""
     with probed_file.held_open(source):
+        if own := exported.read_options(source, options):
+            options = exports[source.name] = own
         result = survey.survey(source, options, read_obs=read_obs)
         probed_file.read_early(result.source, barcodes_and_sketch)
         probed_file.remember(result.source, droplets.advised_min_genes, size_if_barcoded)
@@ -288,11 +313,25 @@ def _open(
         if entry.takes_any_file and not options.from_ and not value.is_dir():
             on_bad_file = unread_files.with_count_table_hint(on_bad_file, value)
         return entry.reader.open_sources(value, options, on_bad_file)
+    if entry is registry.SHARDS:
+        return entry.reader.open_sources(value)
     if entry is registry.ANNDATA:
         return [CellObject(title=name, live=LiveAnnData(value))]
     if entry is registry.ITERABLE:
         return [entry.reader.from_iterable(value, name, tmp)]
     return [user_source.adapt(value, options.gene_ids) if entry is registry.CELL_SOURCE else value]
+
+
+def _with_exports_opened(
+    opened: _Opened, exports: Mapping[str, ReadOptions], errors: _ErrorHandler
+) -> Iterator[tuple[Any, FoundInput]]:
+    """Put the original inputs of each exported file in its place."""
+    for source, one in opened:
+        if isinstance(source, CellFile) and source.name in exports:
+            with errors.catching(one.value):
+                yield from ((s, one) for s in exported.open_sources(source, exports[source.name]))
+        else:
+            yield source, one
 
 
 def _redundant_ids(opened: _Opened, errors: _ErrorHandler) -> set[int]:
@@ -342,7 +381,9 @@ def _with_distinct_names(opened: _Opened, errors: _ErrorHandler) -> list[Source]
     for i, name in zip(parts, short_names(list(parts.values())), strict=True):
         if name != sources[i].name:
             sources[i] = replace(sources[i], title=name)
-    for name, count in Counter(source.name for source in sources).items():
+    # The resolver renames an input of a shard set whose name is taken.
+    names = [source.name for source in sources if not isinstance(source, StoredInput)]
+    for name, count in Counter(names).items():
         if count > 1:
             errors.refuse(f"{count} sources are named {name!r}. Rename them.")
     return sources

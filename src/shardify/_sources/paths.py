@@ -11,6 +11,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from shardify._core.errors import InputError, suggest
+from shardify._core.home import expand_home
 from shardify._core.urls import UrlPath, as_path, is_url, without_credentials
 from shardify._sources import folders
 
@@ -106,7 +107,8 @@ def _matches_of_url(path: Path) -> list[Path]:
     )
     if fixed != path and (matches := sorted(fixed.glob(path.relative_to(fixed).as_posix()))):
         return matches
-    if path.exists():
+    # A shard set needs neither an index page nor the right to list a bucket.
+    if path.is_file() or (path / "manifest.json").is_file() or path.exists():
         return [path]
     problem = f"{path} does not exist." if fixed == path else f"No file matches {path}."
     if isinstance(path, UrlPath) and path.host.startswith("http"):
@@ -116,7 +118,7 @@ def _matches_of_url(path: Path) -> list[Path]:
 
 def _check_searched_folders(pattern: str, folder: Path | None) -> None:
     """Report the unreadable folders and broken links that `glob` skips in silence."""
-    parts = Path(os.path.expanduser(pattern)).parts  # noqa: PTH111
+    parts = expand_home(pattern).parts
     links = set()
     for depth, part in enumerate(parts):
         above = str(Path(*parts[: depth + (part == "**")]))
@@ -159,7 +161,7 @@ def _absolute(text: str, folder: Path | None = None) -> Path:
     """
     path = (folder or Path.cwd()) / text
     if text.startswith("~") and not os.path.lexists(path):
-        path = (folder or Path.cwd()) / os.path.expanduser(text)  # noqa: PTH111
+        path = (folder or Path.cwd()) / expand_home(text)
     if ".." not in path.parts or "\0" in text:
         return path
     last = len(path.parts) - path.parts[::-1].index("..")

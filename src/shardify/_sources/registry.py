@@ -81,6 +81,9 @@ _MATRIX = ("counts", "gene_ids")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 _ANNDATA = (*_MATRIX, "obsm", "layer", "obsp")
 
+SHARDS = Format("shards", (), "stored.shards")
+"""A shard set, which is recognised before any other format and never searched for in a folder."""
+
 _ENTRIES = (
     CellFormat(
         "h5ad", _ANNDATA, "cells.formats.h5ad:H5adFile", suffixes=(".h5ad", ".h5ad.gz"), hdf5=True
@@ -145,6 +148,7 @@ _ENTRIES = (
         "parquet", (*_MATRIX, "indices", "var"), "cells.formats.parquet", only_if_alone=True
     ),
     ModuleFormat("files", ("root",), "records.files", stores_bytes=True, takes_any_file=True),
+    SHARDS,
 )
 FORMATS: dict[str, Format] = {entry.name: entry for entry in _ENTRIES}
 CELL_FORMATS = {entry.name: entry for entry in _ENTRIES if isinstance(entry, CellFormat)}
@@ -154,6 +158,8 @@ MODULE_FORMATS = [entry for entry in _ENTRIES if isinstance(entry, ModuleFormat)
 ANNDATA = Format("AnnData", _ANNDATA)
 SOURCE = Format("Source")
 CELL_SOURCE = Format("sparse Source", ("gene_ids",))
+EXPORT = Format("export", (), "stored.exported")
+"""An h5ad file that `export` wrote. It is found and surveyed as an h5ad first."""
 ITERABLE = Format("iterable", (), "records.iterables")
 
 

@@ -20,6 +20,7 @@ from shardify._sources.registry import (
     CELL_FORMATS,
     FORMATS,
     MODULE_FORMATS,
+    SHARDS,
     CellFormat,
     Format,
     ModuleFormat,
@@ -42,6 +43,8 @@ def find_inputs(path: Path, forced: str | None, tmp: str | None = None) -> list[
 
     `forced` is the value of `--from`, and `tmp` that of `--tmp`, where archives are unpacked.
     """
+    if forced != "webdataset" and SHARDS.reader.recognises(path):
+        return [FoundInput(path, SHARDS)]
     if forced and forced not in CELL_FORMATS:
         return [FoundInput(path, FORMATS[forced])]
     if path.is_dir() and not _by_name(path):

@@ -58,9 +58,12 @@ def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
         file for file in files if file.is_dir() or any(p.search(file.name) for p in _LIKELY_DATA)
     }
     if likely:
+        remedy = "To include one, give it as an input of its own."
+        if not folder.is_dir():
+            remedy = "To add them, give the archive again with --from FORMAT --append."
         warn(
             f"Passing over {counted(len(likely), 'file')} in {folder} that may hold samples: "
-            f"{relative(folder, sorted(likely))}. To include one, give it as an input of its own."
+            f"{relative(folder, sorted(likely))}. {remedy}"
         )
     if others := [file for file in files if file not in likely]:
         note(f"Passing over files in {folder} that are not inputs: {relative(folder, others)}.")
@@ -97,7 +100,7 @@ def with_count_table_hint(on_bad_file: OnBadFile, table: Path) -> OnBadFile:
 
     def report(path: Path, error: InputError) -> None:
         # An error of several lines lists missing files. Others were found, so it is a list.
-        is_list = path != table or "\n" in str(error)
+        is_list = path != table or "\n" in str(error) or _PARQUET.search(table.name)
         on_bad_file(path, error if is_list else InputError(f"{error} {hint}"))
 
     return report

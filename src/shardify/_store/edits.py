@@ -25,7 +25,7 @@ FIXED_VAR = ("is_gene", "organism")
 
 OBS_REMEDY = (
     "To choose samples by your own values, pass a boolean mask as where=. To get them in a batch, "
-    "look them up by batch['index']. To store them, convert again with --labels FILE."
+    "look them up by batch['index']. To store them, use shardify.annotate."
 )
 
 

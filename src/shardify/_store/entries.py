@@ -5,6 +5,7 @@ a checksum of its own. The checksum is seeded with the file's path and the entry
 entry that was moved, or that comes from another file, fails just as an altered one does.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -34,16 +35,58 @@ def _write_checksums(raw: np.ndarray, size: int, seed: int) -> None:
 
 
 @kernel
+def _plan_ranges(
+    which: np.ndarray,
+    numbers: np.ndarray,
+    file_sizes: np.ndarray,
+    size: int,
+    gap: int,
+    at_once: int,
+    ranges: np.ndarray,
+) -> int:
+    """Cover entries of `size` bytes with ranges, and return how many. Nearby entries share one.
+
+    Each column of `ranges` gets a range's file, offset and size, and the index of its first number.
+    No range crosses a multiple of `at_once` entries. If `numbers[i]` is not in its file, return ~i.
+    """
+    count, end, limit = 0, 0, 0
+    for i in range(len(numbers)):
+        if not 0 <= numbers[i] < 2**53 or (numbers[i] + 1) * size > file_sizes[which[i]]:
+            return ~i
+        offset = numbers[i] * size
+        if i == 0 or which[i] != which[i - 1] or offset - end > gap or numbers[i] >= limit:
+            ranges[0, count], ranges[1, count], ranges[3, count] = which[i], offset, i
+            count, limit = count + 1, (numbers[i] // at_once + 1) * at_once
+        end = offset + size
+        ranges[2, count - 1] = end - ranges[1, count - 1]
+    ranges[3, count] = len(numbers)
+    return count
+
+
+@kernel
 def _copy_checked(
-    raw: np.ndarray, places: np.ndarray, numbers: np.ndarray, size: int, seed: int, out: np.ndarray
-) -> bool:
-    """Copy the entries at `places` of `raw` to `out`. Return False if one fails its checksum."""
-    for i in range(len(places)):
-        at = address_of(raw) + places[i] * size
-        if load_u32(at + size - 4) != crc_at(0, seed + numbers[i] & 0xFFFFFFFF, at, size - 4):
-            return False
-        copy(address_of(out) + i * size, at, size)
-    return True
+    raw: np.ndarray,
+    ranges: np.ndarray,
+    start: int,
+    stop: int,
+    numbers: np.ndarray,
+    seeds: np.ndarray,
+    size: int,
+    out: np.ndarray,
+) -> int:
+    """Copy the wanted entries of the ranges `start:stop`, which are in `raw`, to `out`.
+
+    Return the first range that has a bad one, or -1. `seeds` has the seed of each file.
+    """
+    base = address_of(raw)
+    for r in range(start, stop):
+        for i in range(ranges[3, r], ranges[3, r + 1]):
+            at, seed = base + numbers[i] * size - ranges[1, r], seeds[ranges[0, r]] + numbers[i]
+            if load_u32(at + size - 4) != crc_at(0, seed & 0xFFFFFFFF, at, size - 4):
+                return r
+            copy(address_of(out) + i * size, at, size)
+        base += ranges[2, r]
+    return -1
 
 
 def with_checksums(entries: np.ndarray, path: str, first: int) -> np.ndarray:
@@ -53,40 +96,39 @@ def with_checksums(entries: np.ndarray, path: str, first: int) -> np.ndarray:
     return raw
 
 
-def read_entries(storage: Storage, file: File, dtype: np.dtype, numbers: np.ndarray) -> np.ndarray:
-    """Read and check the entries with these ascending numbers."""
+def read_entries(
+    storage: Storage, files: Sequence[File], dtype: np.dtype, which: np.ndarray, numbers: np.ndarray
+) -> np.ndarray:
+    """Read and check entry `numbers[i]` of `files[which[i]]`, for each `i`.
+
+    They are sorted by file and then by number. All files are read by one `fetch`, so many parts
+    take no more round trips than one.
+    """
     size, out = dtype.itemsize, np.empty(len(numbers), dtype)
     if not len(numbers):
         return out
-    if numbers[0] < 0 or (numbers[-1] + 1) * size > file.size:
-        raise storage.damaged(file.path, "does not hold the entries that other files point to")
 
-    # Nearby entries share a range. Range r has `counts[r]` entries from number `firsts[r]` on,
-    # of which `numbers[edges[r] : edges[r + 1]]` are wanted.
-    at_once = _BYTES_AT_ONCE // size
-    blocks = numbers // at_once
-    breaks = (np.diff(numbers) > storage.gap // size + 1) | (blocks[1:] != blocks[:-1])
-    edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(numbers)]])
-    firsts = numbers[edges[:-1]]
-    counts = numbers[edges[1:] - 1] + 1 - firsts
-    collect = storage.fetch(Ranges([file], np.zeros_like(firsts), firsts * size, counts * size))
+    ranges = np.empty((4, len(numbers) + 1), np.int64)
+    file_sizes = np.array([file.size for file in files], np.int64)
+    limits = storage.gap, _BYTES_AT_ONCE // size
+    count = _plan_ranges(which, numbers, file_sizes, size, *limits, ranges)
+    if count < 0:
+        path = files[which[~count]].path
+        raise storage.damaged(path, "does not hold the entries that other files point to")
+    collect = storage.fetch(Ranges(files, *ranges[:3, :count]))
+    seeds = np.array([crc32(file.own_path.encode()) for file in files], np.int64)
 
-    # With the ranges laid end to end, each starts at `before`, and the wanted entries at `places`.
-    before = np.concatenate([[0], counts.cumsum()])
-    places = numbers + np.repeat(before[:-1] - firsts, np.diff(edges))
-    seed = crc32(file.path.encode())
-
-    def read(start: int, stop: int) -> None:
-        raw = np.empty((before[stop] - before[start]) * size, np.uint8)
+    def read(start: int, stop: int, nbytes: int) -> None:
+        raw = np.empty(nbytes, np.uint8)
         collect(start, stop, raw)
-        wanted = slice(edges[start], edges[stop])
-        in_raw, target = places[wanted] - before[start], out[wanted].view(np.uint8)
-        if not _copy_checked(raw, in_raw, numbers[wanted], size, seed, target):
-            raise storage.damaged(file.path, "is altered: an entry fails its checksum")
+        bad = _copy_checked(raw, ranges, start, stop, numbers, seeds, size, out.view(np.uint8))
+        if bad >= 0:
+            path = files[ranges[0, bad]].path
+            raise storage.damaged(path, "is altered: an entry fails its checksum")
 
-    start = 0
-    while start < len(counts):
-        stop = int(before.searchsorted(before[start] + at_once, "right")) - 1
-        storage.retry_on_damage(partial(read, start, stop))
-        start = stop
+    ends, start, done = ranges[2, :count].cumsum(), 0, 0
+    while start < count:
+        stop = int(ends.searchsorted(done + _BYTES_AT_ONCE, "right"))
+        storage.retry_on_damage(partial(read, start, stop, ends.item(stop - 1) - done))
+        start, done = stop, ends.item(stop - 1)
     return out

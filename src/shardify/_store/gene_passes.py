@@ -12,15 +12,16 @@ import pandas as pd
 
 from shardify._core.errors import InputError, note, warn
 from shardify._core.units import by_number, counted
-from shardify._schema.encoders import Encoder
 from shardify._schema.schema import Schema
 from shardify._stats.statistics import CellBlock, gene_statistics
 from shardify._stats.variable_genes import has_ranks
 from shardify._store.catalog import Catalog
+from shardify._store.obs import codes as obs_codes
+from shardify._store.obs.positions import by_position
+from shardify._store.obs.table import StoredObs
 from shardify._store.reader import block_samples, read_block, read_totals, stored_blocks
-from shardify._store.tables import read_obs
 
-_ROWS_AT_ONCE = 1 << 20
+_POSITIONS_AT_ONCE = 1 << 16
 
 
 def statistics_suffice(statistics: pd.DataFrame | None, batch: str | None) -> bool:
@@ -43,23 +44,15 @@ def compute_statistics(
         raise InputError(f"{catalog.storage.url()} does not hold cells, so it has no genes.")
     codes, n_batches = None, 0
     if batch is not None:
-        obs = read_obs(catalog, list(dict.fromkeys([batch, "_split"])))
-        encoder = schema.encoders.get(batch) or Encoder.of(obs[batch])
-        codes, n_batches = encoder.encode(obs[batch]), len(encoder)
-        used = codes[(obs["_split"] == "train").to_numpy() if mask is None else mask]
-        if unknown := int(np.count_nonzero(used < 0)):
-            warn(
-                f"{unknown:,} of {counted(len(used), 'cell')} {by_number(unknown, 'has', 'have')} "
-                f"no known {batch!r}. Such cells are in no batch, so they are left out when "
-                "variable genes are ranked within batches."
-            )
-    chosen = None if mask is None else _positions(catalog, mask)
+        codes, n_batches = _batch_codes(catalog, schema, batch, mask)
+    if mask is not None and not mask.any():
+        raise InputError("No cell satisfies the where= of the gene statistics. Loosen it.")
+    chosen = None if mask is None else by_position(catalog, mask)
 
     def blocks() -> Iterator[np.ndarray]:
         if chosen is None:
             return stored_blocks(catalog, catalog.runs_of("train"))
-        step = block_samples(catalog)
-        return (chosen[first : first + step] for first in range(0, len(chosen), step))
+        return _chosen_blocks(chosen, block_samples(catalog))
 
     def scan() -> Iterator[CellBlock]:
         with catalog.storage.fresh() as storage:
@@ -70,26 +63,46 @@ def compute_statistics(
                     matrix._replace(indptr=matrix.indptr.astype(np.int64)),
                     read_totals(catalog, storage, positions),
                     catalog.panels_of(rows),
-                    None if codes is None else codes[rows],
+                    None if codes is None else codes[rows].astype(np.int64),
                 )
 
     if chosen is None:
         note("Computing gene statistics from the training split. `shardify stats` stores them.")
     else:
-        cells = counted(len(chosen), "cell")
+        cells = counted(int(np.count_nonzero(chosen)), "cell")
         note(f"Computing gene statistics from the {cells} that where= chooses.")
     return gene_statistics(scan, schema.var, catalog.panels, batch=batch, n_batches=n_batches)
 
 
-def _positions(catalog: Catalog, mask: np.ndarray) -> np.ndarray:
-    """Return the positions of the rows in `mask`, ascending."""
-    if not mask.any():
-        raise InputError("No cell satisfies the where= of the gene statistics. Loosen it.")
-    with catalog.storage.fresh() as storage:
-        found = [
-            catalog.positions_in_order(
-                storage, "all", first + np.flatnonzero(mask[first : first + _ROWS_AT_ONCE])
-            )
-            for first in range(0, len(mask), _ROWS_AT_ONCE)
-        ]
-    return np.sort(np.concatenate(found))
+def _batch_codes(
+    catalog: Catalog, schema: Schema, batch: str, mask: np.ndarray | None
+) -> tuple[np.ndarray, int]:
+    """Return each row's code in the column `batch`, and the number of codes."""
+    obs = StoredObs(catalog)
+    if batch in schema.encoders:
+        codes = obs_codes.batch_values(obs, batch, schema.encoders)
+        count = len(schema.encoders[batch])
+    else:
+        names, codes = obs_codes.codes(obs, batch)
+        count = len(names)
+    used = obs.mask("_split == 'train'") if mask is None else mask
+    if unknown := int(np.count_nonzero(used & (codes < 0))):
+        cells = counted(int(np.count_nonzero(used)), "cell")
+        warn(
+            f"{unknown:,} of {cells} {by_number(unknown, 'has', 'have')} no known {batch!r}. Such "
+            "cells are in no batch, so they are left out when variable genes are ranked within "
+            "batches."
+        )
+    return codes, count
+
+
+def _chosen_blocks(chosen: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Yield the positions at which `chosen` is true, `size` at a time."""
+    waiting, step = np.empty(0, np.int64), max(size, _POSITIONS_AT_ONCE)
+    for start in range(0, len(chosen), step):
+        waiting = np.append(waiting, start + np.flatnonzero(chosen[start : start + step]))
+        while len(waiting) >= size:
+            yield waiting[:size]
+            waiting = waiting[size:]
+    if len(waiting):
+        yield waiting

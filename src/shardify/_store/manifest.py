@@ -5,11 +5,12 @@ readers rely on later, so that no manifest can lead them outside the folder, a f
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -130,9 +131,12 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         """Return JSON whose first line holds the SHA-256 of all the other lines."""
-        content = {"format": "shardify", "version": VERSION, **_WIDS, **asdict(self)}
+        content = {"format": "shardify", "version": VERSION, **_WIDS, **vars(self)}
         content["fields"] = [field.to_json() for field in self.fields]
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
+        lines = [
+            f"{json.dumps(key)}: {json.dumps(value, default=vars)}"
+            for key, value in content.items()
+        ]
         body = (",\n".join(lines) + "\n}\n").encode()
         return _checksum_line(body) + body
 
@@ -182,7 +186,12 @@ def is_inside(path: str) -> bool:
 
 def _known_keys(kind: Any, item: dict[str, Any]) -> dict[str, Any]:
     """Keep the keys that the dataclass `kind` has. A later release may have added others."""
-    return {key.name: item[key.name] for key in dataclasses.fields(kind)}
+    return {name: item[name] for name in _field_names(kind)}
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(key.name for key in dataclasses.fields(kind))
 
 
 def _build(kind: type[T], item: dict[str, Any], **parsed: Any) -> T:
@@ -230,7 +239,11 @@ def _are_ints(values: list[Any], least: int, below: int = 2**48) -> bool:
 
 def _check(manifest: Manifest) -> None:
     files = list(manifest.files())
-    for file in files:
+    # The numbers are checked all at once, and one by one only to name the faulty file.
+    are_numbers = _are_ints([f.filesize for f in files], 1) and _are_ints(
+        [f.crc32 for f in files], 0
+    )
+    for file in (file for file in files if not (are_numbers and is_inside(file.url))):
         _require(is_inside(file.url), f"{file.url!r} is not a path inside the shard set")
         _require(_are_ints([file.filesize], 1), f"the size of {file.url}")
         _require(_are_ints([file.crc32], 0), f"the checksum of {file.url}")

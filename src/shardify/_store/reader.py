@@ -24,10 +24,10 @@ from shardify._store.catalog import Catalog, Runs
 from shardify._store.codec import scan
 from shardify._store.codec.decode import SLACK, Allocator, SampleBuffer
 from shardify._store.codec.members import MemberSlots
-from shardify._store.codec.tar import BLOCK
 from shardify._store.local import PREAD, read_ranges
-from shardify._store.manifest import INDEX, TOTALS
-from shardify._store.storage import Ranges, Storage
+from shardify._store.locations import distinct_positions, locate
+from shardify._store.manifest import TOTALS
+from shardify._store.storage import Storage
 
 CHUNK_BYTES = 8 << 20
 SLICE_BYTES = 256 << 10
@@ -45,49 +45,14 @@ class SampleRead:
     """
 
     def __init__(self, catalog: Catalog, storage: Storage, positions: np.ndarray) -> None:
-        shards = catalog.shards_at(positions)
-        starts_shard = positions == catalog.shard_edges[shards]
-        starts_run = starts_shard.copy()
-        starts_run[0] = True
-        starts_run[1:] |= np.diff(positions) != 1
-
-        # The index says only where samples end. So for the first of several adjacent samples, the
-        # entry before it is read too. `own` is the place of each sample's own entry in `index`.
-        needs_previous = starts_run & ~starts_shard
-        own = np.arange(len(positions)) + needs_previous.cumsum()
-        numbers = np.empty(own[-1] + 1, np.int64)
-        numbers[own[needs_previous] - 1] = positions[needs_previous] - 1
-        numbers[own] = positions
-        index = _read_index(catalog, storage, numbers)
-        ends, crcs = index["end"][own], index["crc"]
-        offsets = np.where(starts_shard, 0, index["end"][own - 1])
-        sizes = ends - offsets
         self._raise_damaged = partial(_raise_damaged, catalog, positions)
-        bad = (offsets < 0) | (ends > catalog.shard_sizes[shards]) | (ends < 0) | (sizes < BLOCK)
-        # Refuse samples that overlap, since each of them could ask for a whole tar of memory.
-        bad[1:] |= (offsets[1:] < ends[:-1]) & (shards[1:] == shards[:-1])
-        if bad.any():
-            self._raise_damaged(int(bad.argmax()))
-
-        self.rows = index["row"][own]
-        self._expected = expected = np.empty((len(positions), 4), np.int64)
-        expected[:, scan.ROW] = self.rows
-        expected[:, scan.CRC_BEFORE] = np.where(starts_shard, 0, crcs[own - 1])
-        expected[:, scan.CRC_AFTER] = crcs[own]
-        expected[:, scan.IS_PACKED] = catalog.shard_is_packed[shards]
-
-        # Adjacent samples of one chunk are fetched as one range.
-        starts = sizes.cumsum() - sizes
-        starts_chunk = np.diff(starts // CHUNK_BYTES, prepend=-1) > 0
-        firsts = np.flatnonzero(starts_run | starts_chunk)
-        self.nbytes, self.requests = int(starts[-1] + sizes[-1]), len(firsts)
-        lengths = np.diff(starts[firsts], append=self.nbytes)
-        ranges = Ranges(catalog.shard_files, shards[firsts], offsets[firsts], lengths)
-        self._storage, self._collect = storage, storage.fetch(ranges)
-        self._samples = Ranges(catalog.shard_files, shards, offsets, sizes)
-        # The first sample of each chunk, and its first range.
-        self._sample_edges = [*np.flatnonzero(starts_chunk).tolist(), len(positions)]
-        self._range_edges = [*np.flatnonzero(starts_chunk[firsts]).tolist(), len(firsts)]
+        self._at = at = locate(catalog, storage, positions, CHUNK_BYTES, self._raise_damaged)
+        offsets = catalog.row_offsets(positions)
+        self.rows = at.expected[:, scan.ROW] + offsets
+        self._row_offsets = dict.fromkeys(catalog.row_fields, np.asarray(offsets))
+        self.nbytes, self.requests = at.nbytes, at.range_edges[-1]
+        self._column_maps = catalog.column_maps(positions)
+        self._storage, self._collect = storage, storage.fetch(at.ranges)
 
     def start(
         self, slots: MemberSlots, empty: Allocator = np.empty
@@ -95,46 +60,54 @@ class SampleRead:
         """Return an unfilled `SampleBuffer`, and for each chunk a call that reads it in.
 
         The buffer could hold everything that is read. It is filled from its start, and the pages
-        that are left over are never touched, so they take no memory.
+        that are left over are never touched, so they take no memory. If the fields are small
+        arrays, their size is known, and the buffer has room for just them.
         """
-        room = self.nbytes + LINE * max(len(slots), 1) * len(self.rows)
+        count, most_kept = len(self.rows), slots.fixed_bytes or 0
+        if 2 * most_kept * count > self.nbytes:
+            most_kept = 0
+        room = most_kept * count or self.nbytes + LINE * max(len(slots), 1) * count
         buffer = empty((LINE + room + SLACK,), np.uint8)
-        samples = SampleBuffer(buffer, len(self.rows), slots, self._raise_damaged)
+        samples = SampleBuffer(
+            buffer, len(self.rows), slots, self._raise_damaged, self._column_maps, self._row_offsets
+        )
         # Samples that are larger than a slice come first, each in whole cache lines.
-        sizes = self._samples.sizes
-        large_sizes = (sizes + (LINE - 1) & -LINE) * (sizes > SLICE_BYTES)
+        sizes = self._at.samples.sizes
+        large_sizes = (sizes + (LINE - 1) & -LINE) * (sizes > SLICE_BYTES) * (not most_kept)
         ends = large_sizes.cumsum() + -buffer.ctypes.data % LINE
-        read = partial(self._read_chunk, samples, ends - large_sizes, ends[-1:].copy())
-        return samples, [partial(read, chunk) for chunk in range(len(self._sample_edges) - 1)]
+        read = partial(self._read_chunk, samples, ends - large_sizes, ends[-1:].copy(), most_kept)
+        return samples, [partial(read, chunk) for chunk in range(len(self._at.sample_edges) - 1)]
 
     def _read_chunk(
-        self, into: SampleBuffer, places: np.ndarray, used: np.ndarray, chunk: int
+        self, into: SampleBuffer, places: np.ndarray, used: np.ndarray, most_kept: int, chunk: int
     ) -> None:
-        first, last = self._sample_edges[chunk : chunk + 2]
-        _, _, offsets, sizes = self._samples
-        done = first
+        at = self._at
+        first, last = at.sample_edges[chunk : chunk + 2]
+        sizes, done = at.samples.sizes, first
 
-        def read_up_to(stop: int, fds: np.ndarray, raw: np.ndarray) -> None:
+        def read_up_to(stop: int, fds: np.ndarray, offsets: np.ndarray, raw: np.ndarray) -> None:
             nonlocal done
             todo, slots = slice(done, stop), into.slots
-            source = fds, offsets[todo], sizes[todo], places[todo], raw
-            wanted = self._expected[todo], slots.text, slots.edges, into.found[todo]
-            kept, bad = _read_slices((PREAD, ISAL_CRC), *source, *wanted, into.buffer, used)
+            source = fds, offsets, sizes[todo], places[todo], raw
+            wanted = at.expected[todo], slots.text, slots.edges, into.found[todo]
+            target = into.buffer, used, most_kept
+            kept, bad = _read_slices((PREAD, ISAL_CRC), *source, *wanted, *target)
             done += kept
             if bad >= 0:
                 self._raise_damaged(todo.start + bad)
 
-        def read_from_descriptors(group: slice, fds: np.ndarray) -> None:
+        def read_from_descriptors(group: slice, fds: np.ndarray, offsets: np.ndarray) -> None:
             if group.start == done:  # Otherwise an earlier read has failed.
-                read_up_to(group.stop, fds, np.empty(SLICE_BYTES + LINE, np.uint8))
+                size = max(SLICE_BYTES, sizes[group].max() if most_kept else 0)
+                read_up_to(group.stop, fds, offsets, np.empty(size + LINE, np.uint8))
 
         def read_from_storage() -> None:
             raw = np.empty(sizes[first:last].sum() + LINE, np.uint8)
-            self._collect(self._range_edges[chunk], self._range_edges[chunk + 1], raw)
-            read_up_to(last, _NO_DESCRIPTORS, raw[sizes[first:done].sum() :])
+            self._collect(at.range_edges[chunk], at.range_edges[chunk + 1], raw)
+            read_up_to(last, _NO_DESCRIPTORS, _NO_DESCRIPTORS, raw[sizes[first:done].sum() :])
 
         if PREAD:
-            self._storage.visit_descriptors(self._samples, first, last, read_from_descriptors)
+            self._storage.visit_descriptors(at.samples, first, last, read_from_descriptors)
         # Samples are left if the storage has no descriptors, or if a read has failed. In that case
         # the storage tries again, and can report the cause.
         if done < last:
@@ -162,6 +135,7 @@ def _read_slices(
     found: np.ndarray,
     buffer: np.ndarray,
     used: np.ndarray,
+    most_kept: int,
 ) -> tuple[int, int]:
     """Read and check samples, copy their wanted members to `buffer`, and note where in `found`.
 
@@ -179,13 +153,16 @@ def _read_slices(
         text, edges: The names of the wanted members, end to end, and the offsets between them.
         found: Receives each wanted member's `(start, size)` in `buffer`, by sample and slot.
         used: One number, shared by all threads: where the free part of `buffer` starts.
+        most_kept: Unless 0, a sample's wanted members take at most this much of `buffer`. Large
+            samples then go through `raw` too, which must hold the largest.
     """
     first, passed = 0, 0
     while first < len(sizes):
         last, size = first + 1, sizes[first]
         while last < len(sizes) and size + sizes[last] <= SLICE_BYTES:
             last, size = last + 1, size + sizes[last]
-        own, members, large = slice(first, last), found[first:last], size > SLICE_BYTES
+        own, members = slice(first, last), found[first:last]
+        large = size > SLICE_BYTES and not most_kept
         data = buffer[places[first] :] if large else raw[0 if len(fds) else passed :]
         if len(fds):
             if read_ranges(functions[0], fds[own], offsets[own], sizes[own], data) < last - first:
@@ -196,6 +173,9 @@ def _read_slices(
         bad = scan.scan_samples(functions[1], base, sizes[own], expected[own], text, edges, members)
         if bad >= 0:
             return first, first + bad
+        for i in range(first, last if most_kept else first):
+            if _copied_bytes(found, i) > most_kept:
+                return first, i
         if large:
             for slot in range(found.shape[1]):
                 found[first, slot, 0] += places[first] * (found[first, slot, 0] >= 0)
@@ -206,12 +186,19 @@ def _read_slices(
 
 
 @inner_kernel
+def _copied_bytes(found: np.ndarray, i: int) -> int:
+    size = 0
+    for slot in range(found.shape[1]):
+        size += found[i, slot, 1] + LINE - 1 & -LINE
+    return size
+
+
+@inner_kernel
 def _copy_members(origin: int, found: np.ndarray, target: int, used: int) -> None:
     """Reserve whole cache lines at `target` for each member, copy it, and update its start."""
     size = 0
     for i in range(len(found)):
-        for slot in range(found.shape[1]):
-            size += found[i, slot, 1] + LINE - 1 & -LINE
+        size += _copied_bytes(found, i)
     at = atomic_add(used, size)
     for i in range(len(found)):
         for slot in range(found.shape[1]):
@@ -225,17 +212,6 @@ def _copy_members(origin: int, found: np.ndarray, target: int, used: int) -> Non
     fence()
 
 
-def _read_index(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
-    parts = []
-    for part, found in catalog.entries_at(storage, INDEX, entries.INDEX, positions):
-        first, last = catalog.part_edges[part : part + 2]
-        if found["row"].min() < first or found["row"].max() >= last:
-            path = catalog.manifest.parts[part].files[INDEX].url
-            raise storage.damaged(path, "names a row outside its part")
-        parts.append(found)
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-
 def _raise_damaged(catalog: Catalog, positions: np.ndarray, sample: int) -> NoReturn:
     shard = int(catalog.shards_at(positions[sample : sample + 1])[0])
     number = positions[sample] - catalog.shard_edges[shard]
@@ -247,8 +223,11 @@ def _raise_damaged(catalog: Catalog, positions: np.ndarray, sample: int) -> NoRe
 
 def read_totals(catalog: Catalog, storage: Storage, positions: np.ndarray) -> np.ndarray:
     """Return each cell's stored sum of counts. The positions must be ascending."""
-    parts = catalog.entries_at(storage, TOTALS, entries.TOTALS, positions)
-    return np.concatenate([found["total"] for _, found in parts])
+
+    def read(positions: np.ndarray) -> np.ndarray:
+        return catalog.entries_at(storage, TOTALS, entries.TOTALS, positions)["total"].copy()
+
+    return catalog.kept_or_read(TOTALS, positions, read)
 
 
 def read_block(
@@ -259,7 +238,7 @@ def read_block(
     Returns `(buffer, picks, rows)`. The sample at `positions[i]` is number `picks[i]` in the
     buffer, and its row is `rows[i]`.
     """
-    distinct, picks = np.unique(positions, return_inverse=True)
+    distinct, picks = distinct_positions(positions)
     read = SampleRead(catalog, storage, distinct)
     return read.read(MemberSlots(catalog.manifest.fields)), picks, read.rows[picks]
 

@@ -1,6 +1,6 @@
-"""`ShardSet` and `open_shards`: a shard set as users see it.
+"""`ShardSet`: a shard set as users see it.
 
-The functions after them are for the other layers, which need more of a shard set than its public
+The functions after it are for the other layers, which need more of a shard set than its public
 methods. Whatever needs pandas is imported on first use, since most loaders start without it.
 """
 
@@ -8,14 +8,17 @@ import contextlib
 import hashlib
 import operator
 import os
+import pkgutil
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardify._core.errors import InputError, listing, suggest, warn
+from shardify._core.home import expand_home
 from shardify._core.lazy import cached_property
 from shardify._core.public import public
 from shardify._core.units import by_number, counted
@@ -27,19 +30,24 @@ from shardify._store.local import LocalStorage, has_index_files
 from shardify._store.manifest import ORDER
 from shardify._store.reader import read_block
 from shardify._store.storage import MANIFEST, Storage
-from shardify._tables.where import check_mask
+from shardify._store.tar_order import widest_first
+from shardify._tables.where import check_mask, row_numbers
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from shardify._schema.schema import Schema
+    from shardify._store.obs.table import StoredObs
 
-_NOT_PICKLED = ("obs", "labels", "_obs_columns", "_stored_var", "_chosen_statistics")
+_find_take = cache(partial(pkgutil.resolve_name, "shardify._take:take"))
+"""This layer's one call upwards. It is looked up when first called, since it needs torch."""
+
+_NOT_PICKLED = ("obs", "labels", "_stored_obs", "_stored_var", "_chosen_statistics")
 
 
 @public
 class ShardSet:
-    """A shard set as it was when `open_shards` opened it. It holds no open file.
+    """A shard set as it was when `open_shards` opened it. Only `take` keeps files open.
 
     `shards[row]` reads one sample, so a shard set serves as a map-style torch `Dataset`.
     """
@@ -96,6 +104,11 @@ class ShardSet:
     def urls(self, split: str = "train", cls: ClassName | int | None = None) -> list[str]:
         """List a split's tars for stock webdataset. `cls` chooses one class, by name or code."""
         catalog = self._catalog
+        if not is_as_stored(self):
+            raise InputError(
+                f"The tars of {self.path} keep their own columns and codes, which only wds_loader "
+                "translates. Convert them into one shard set, and take its urls()."
+            )
         runs = catalog.runs_of(split)
         code = None if cls is None else self._code(cls)
         chosen = slice(None) if code is None else runs.labels == code
@@ -104,7 +117,7 @@ class ShardSet:
         numbers = {
             n for first, last in zip(firsts, lasts, strict=True) for n in range(first, last + 1)
         }
-        shards = [catalog.manifest.shardlist[number] for number in sorted(numbers)]
+        shards = widest_first(catalog.manifest, sorted(numbers))
         for shard in shards:
             if code is not None and shard.label != code:
                 raise InputError(
@@ -120,21 +133,37 @@ class ShardSet:
         Edits change only this table in memory. Loaders read the stored one, and raise or warn if
         they would ignore an edit.
         """
+        return self.read_obs()
+
+    def read_obs(
+        self, columns: str | Sequence[str] | None = None, rows: Any = None
+    ) -> "pd.DataFrame":
+        """Read part of the stored `obs` as a new table, without reading the rest.
+
+        Args:
+            columns: A name or several, or None for all.
+            rows: Row numbers such as `batch["index"]`, a slice, a boolean for each row, or an
+                expression as for `where=`. None stands for all rows.
+        """
         from shardify._tables.frames import with_default_text
 
-        obs = with_default_text(self._read_obs())
-        self._obs_columns = tuple(obs.columns)
-        return obs
+        obs = self._stored_obs
+        if isinstance(rows, str):
+            rows = obs.mask(rows, self.schema.encoders)
+        names = [columns] if isinstance(columns, str) else None if columns is None else [*columns]
+        numbers = None if rows is None else row_numbers(rows, len(self))
+        return with_default_text(obs.read(names, numbers, index=True))
 
     @cached_property
-    def _obs_columns(self) -> tuple[str, ...]:
-        """The names of the stored columns. The user may have added others to `obs`."""
-        return tuple(self._read_obs().columns)
+    def _stored_obs(self) -> "StoredObs":
+        from shardify._store.obs.table import StoredObs
+
+        return StoredObs(self._catalog)
 
     @cached_property
     def labels(self) -> np.ndarray:
         """The class code of each row, as int64. -1 means that it has no class."""
-        return self._read_obs(["_label"])["_label"].to_numpy(np.int64)
+        return self._stored_obs.read(["_label"])["_label"].to_numpy(np.int64)
 
     @property
     def var(self) -> "pd.DataFrame":
@@ -181,7 +210,7 @@ class ShardSet:
             )
         check_gene_tables(self)
         if batch is not None and "obs" in vars(self):
-            stored_obs(self, [batch])  # This raises if the user has edited the column.
+            obs_of(self, [batch])  # This raises if the user has edited the column.
         if where is None:
             self.schema = gene_passes.with_statistics(self._catalog, self.schema, batch)
             assert self.schema.statistics is not None
@@ -194,6 +223,27 @@ class ShardSet:
             last = digest, gene_passes.compute_statistics(self._catalog, self.schema, batch, mask)
             self._chosen_statistics = last
         return last[1].copy()
+
+    def take(
+        self,
+        rows: Any,
+        *,
+        collate: Any = "dense",
+        genes: Any = None,
+        obs: Any = None,
+        fields: Any = None,
+        decode: Any = None,
+        output: str = "torch",
+    ) -> dict[str, Any]:
+        """Return one batch of these rows of `obs`, in this order. Rows may repeat.
+
+        The options are those of `wds_loader`. The first call with them prepares what later calls
+        reuse, including open files, which are closed when the shard set is dropped.
+
+        >>> batch = shards.take([7, 0, 7], genes=["CD4", "CD8A"])  # doctest: +SKIP
+        """
+        options = {"genes": genes, "obs": obs, "fields": fields, "decode": decode, "output": output}
+        return _find_take()(self, rows, collate=collate, **options)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         return self.__getitems__([row])[0]
@@ -212,18 +262,13 @@ class ShardSet:
             positions = catalog.positions_in_order(storage, "all", wanted)
             samples, picks, found = read_block(catalog, storage, positions)
         if (found != wanted).any():
-            part = catalog.part_edges.searchsorted(wanted[found != wanted][0], "right") - 1
+            part = catalog.parts_at(wanted[found != wanted])[0]
             path = catalog.manifest.parts[part].files[ORDER].url
             raise storage.damaged(path, "disagrees with the index")
         columns = {field.name: self._values(samples, field, picks) for field in self.fields}
         columns["label"] = catalog.labels_at(positions).tolist()
         columns["index"] = found.tolist()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-    def _read_obs(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
-        from shardify._store.tables import read_obs
-
-        return read_obs(self._catalog, columns)
 
     def _values(self, samples: SampleBuffer, field: Field, picks: np.ndarray) -> list[Any]:
         if field.kind != "sparse":
@@ -248,20 +293,15 @@ def _row_number(row: Any) -> int:
     except TypeError:
         raise TypeError(
             f"A shard set is indexed by one row's number, not by a {type(row).__name__}. To read "
-            "many rows, use wds_loader, or a DataLoader over the shard set."
+            "many rows, use shards.take(rows)."
         ) from None
 
 
 Shards = str | os.PathLike[str] | ShardSet
 
 
-@public
-def open_shards(path: Shards, *, storage_options: Mapping[str, Any] | None = None) -> ShardSet:
-    """Open the shard set in a folder or at a URL. Only its manifest is read.
-
-    Args:
-        storage_options: For the URL's fsspec file system.
-    """
+def open_shard_set(path: Shards, *, storage_options: Mapping[str, Any] | None = None) -> ShardSet:
+    """Open one shard set, reading only its manifest. The public `open_shards` also mixes."""
     if storage_options and (isinstance(path, ShardSet) or not is_url(path)):
         warn("storage_options has no effect: it applies to a URL, not a folder or open shards.")
     if isinstance(path, ShardSet):
@@ -283,7 +323,7 @@ def open_storage(place: str | os.PathLike[str], options: Mapping[str, Any] | Non
         from shardify._store.remote.storage import RemoteStorage
 
         return RemoteStorage(str(place), options or {})
-    return LocalStorage(Path(place).expanduser().absolute())
+    return LocalStorage(expand_home(place).absolute())
 
 
 def is_shard_set(path: str) -> bool:
@@ -303,25 +343,34 @@ def catalog_of(shards: ShardSet) -> Catalog:
     return shards._catalog
 
 
-def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
-    """Read some obs columns as stored. Raise if the user has edited them in `shards.obs`."""
+def is_as_stored(shards: ShardSet) -> bool:
+    """Whether opening `shards.path` gives the same again. It does not for a mix or with `like=`."""
+    return shards._catalog.like is None and len(shards._catalog.sets()) == 1
+
+
+def obs_of(shards: ShardSet, columns: Sequence[str] = ()) -> "StoredObs":
+    """Return the stored obs. Raise if the user has edited these columns in `shards.obs`."""
     from shardify._store.edits import OBS_REMEDY, edited_columns, were_edited
 
-    shown = vars(shards).get("obs")
+    obs, shown = shards._stored_obs, vars(shards).get("obs")
     if shown is None:
-        return shards._read_obs(columns)[list(columns)]
-    if added := [name for name in columns if name in shown and name not in shards._obs_columns]:
+        return obs
+    if added := [name for name in columns if name in shown and name not in obs.columns]:
         raise InputError(
             f"{listing(added)} {by_number(len(added), 'was', 'were')} added to shards.obs only in "
             f"memory, and not to {shards.path}. {OBS_REMEDY}"
         )
-    stored = shards._read_obs(columns)[list(columns)]
-    if edited := edited_columns(shown, stored):
+    if edited := [name for name in columns if edited_columns(shown, obs.read([name]))]:
         raise InputError(
             f"{were_edited(edited, 'obs')} in memory, and {shards.path} still stores the old "
             f"values, which would be used. {OBS_REMEDY}"
         )
-    return stored
+    return obs
+
+
+def stored_obs(shards: ShardSet, columns: Sequence[str]) -> "pd.DataFrame":
+    """Read whole obs columns as stored, with the check of `obs_of`."""
+    return obs_of(shards, columns).read(columns)[list(columns)]
 
 
 def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
@@ -332,11 +381,12 @@ def mask_of(shards: ShardSet, where: Any) -> np.ndarray:
         return mask
     from shardify._tables.expressions import Expression
 
-    expression = Expression(where)
-    return expression.evaluate(stored_obs(shards, list(expression.columns)), shards.schema.encoders)
+    return obs_of(shards, Expression(where).columns).mask(where, shards.schema.encoders)
 
 
-def warn_if_mask_is_reordered(shards: ShardSet, where: Any) -> None:
+def warn_if_mask_is_reordered(
+    samples: "ShardSet | pd.DataFrame", where: Any, argument: str = "where"
+) -> None:
     """Warn if `where` is a Series whose index lists the samples in another order than obs."""
     if isinstance(where, str | np.ndarray | None):
         return
@@ -347,13 +397,15 @@ def warn_if_mask_is_reordered(shards: ShardSet, where: Any) -> None:
     if not isinstance(where, pd.Series):
         return
     if where.index.dtype.kind in "iu":
-        names = pd.RangeIndex(len(shards))
+        names = pd.RangeIndex(len(samples))
+    elif isinstance(samples, pd.DataFrame):
+        names = samples.index
     else:
-        names = (shards.obs if "obs" in vars(shards) else shards._read_obs()).index
+        names = (samples.obs if "obs" in vars(samples) else samples.read_obs([])).index
     if is_reordered(where.index, names):
         warn(
-            "The Series in where= has the samples in another order than shards.obs, and a mask "
-            "goes by position, not by its index. Put it in that order first, with reindex()."
+            f"The Series in {argument}= has the samples in another order than obs, and a "
+            "mask goes by position, not by its index. Put it in that order first, with reindex()."
         )
 
 
@@ -380,8 +432,8 @@ def check_edits(shards: ShardSet) -> None:
     label, columns = shards._catalog.manifest.label, ["_label"]
     if shown is not None:
         names = dict.fromkeys([*label, *FIXED_OBS, *ROW_IDENTITY])
-        columns = [name for name in names if name in shards._obs_columns]
-    stored = shards._read_obs(columns)
+        columns = [name for name in names if name in shards._stored_obs.columns]
+    stored = shards._stored_obs.read(columns)
     if shown is not None:
         warn_of_obs_edits(shown, stored, label)
     if labels is not None and not np.array_equal(labels, stored["_label"]):

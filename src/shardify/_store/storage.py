@@ -1,7 +1,7 @@
 """The interface through which every byte of a shard set is read.
 
-`local.py` implements it for a folder, and `remote/` for a URL. No other code asks which of them it
-has, so a storage can wrap another one. A wrapper needs only the five abstract methods.
+`local.py` implements it for a folder, and `remote/` for a URL. A storage can wrap another one, as
+`cache/` does. A wrapper needs only the five abstract methods.
 
 Reading takes two steps, so that the bytes can travel while the caller does other work:
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 MANIFEST = "manifest.json"
 REMEDY = "Restore it from a copy, or convert again."
+SET_SEPARATOR = ":"
+"""In a mix of shard sets, a path starts with its set's number and this character."""
 
 
 class LostManifestError(InputError):
@@ -33,6 +35,11 @@ class File(NamedTuple):
 
     path: str
     size: int
+
+    @property
+    def own_path(self) -> str:
+        """The path as the file's own manifest has it, even in a mix."""
+        return self.path.rpartition(SET_SEPARATOR)[2]
 
 
 class Ranges(NamedTuple):
@@ -51,8 +58,8 @@ class Ranges(NamedTuple):
 Collect = Callable[[int, int, np.ndarray], None]
 """`collect(start, stop, out)` puts the ranges `start:stop` end to end into a uint8 array."""
 
-Visit = Callable[[slice, np.ndarray], None]
-"""`visit(group, fds)` gets a slice of the ranges, and an open file descriptor for each of them."""
+Visit = Callable[[slice, np.ndarray, np.ndarray], None]
+"""`visit(group, handles, offsets)` gets a slice of the ranges, and where `read_ranges` finds it."""
 
 
 class Storage(ABC):
@@ -60,6 +67,9 @@ class Storage(ABC):
 
     gap = 4096
     """Ranges at most this many bytes apart are cheaper to read as one."""
+
+    is_cache = False
+    """Whether what is read is kept on local disk."""
 
     @abstractmethod
     def url(self, path: str = "") -> str:
@@ -89,7 +99,8 @@ class Storage(ABC):
     def visit_descriptors(self, ranges: Ranges, start: int, stop: int, visit: Visit) -> None:
         """If the files are local, call `visit` on consecutive groups of the ranges `start:stop`.
 
-        A kernel can then read them itself, which saves a copy.
+        A kernel can then read them itself, which saves a copy. `visit` checks what it reads, and a
+        cache catches its `DamageError`. The caller collects whatever it has not got this way.
         """
         return
 

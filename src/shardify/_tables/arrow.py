@@ -36,6 +36,20 @@ _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArr
 _CHECK_ROWS = 1 << 18
 
 
+def with_plain_types(table: pa.Table) -> pa.Table:
+    """Turn the columns that pandas would hold as Decimal, time or UUID objects into plain ones."""
+    for number, field in enumerate(table.schema):
+        column = table.column(number)
+        if pa.types.is_decimal(field.type):
+            column = column.cast(pa.string()).cast(pa.float64() if field.type.scale else pa.int64())
+        elif pa.types.is_time(field.type) or str(field.type) == "extension<arrow.uuid>":
+            column = pa.array([v if v is None else str(v) for v in column.to_pylist()], pa.string())
+        else:
+            continue
+        table = table.set_column(number, field.name, column)
+    return table
+
+
 def layout_of(column: pd.Series) -> Layout:
     """Choose how to store a column that is not categorical."""
     dtype = column.dtype
@@ -73,7 +87,8 @@ def _is_utf8(text: pd.Series) -> bool:
 def to_arrow(column: pd.Series, layout: Layout) -> pa.Array:
     if layout["kind"] == "json":
         try:
-            texts = [json.dumps(_to_json(value)) for value in column]
+            # A column without any value, such as the symbols of an atlas that has none, is common.
+            texts = ["null" if value is None else json.dumps(_to_json(value)) for value in column]
         except TypeError as error:
             raise InputError(
                 f"Column {column.name!r} holds {error} objects, which cannot be stored. "
@@ -91,7 +106,7 @@ def to_arrow(column: pd.Series, layout: Layout) -> pa.Array:
 
 def from_arrow(array: pa.ChunkedArray, layout: Layout) -> pd.Series:
     if layout["kind"] == "json":
-        values = (_from_json(json.loads(text)) for text in array.to_pylist())
+        values = (None if t == "null" else _from_json(json.loads(t)) for t in array.to_pylist())
         column = pd.Series(np.fromiter(values, object, len(array)), dtype=object)
         return column.astype(layout["dtype"])
     if layout["kind"] == "objects":

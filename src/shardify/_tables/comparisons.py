@@ -4,6 +4,7 @@ Values are never converted to make a comparison work: a mismatch of types is an 
 value equals nothing and has no order.
 """
 
+import copy
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -63,6 +64,17 @@ class ComparedColumn:
             self.values = np.array(values, None if len(set(map(type, values))) == 1 else object)
         else:
             self.values = np.array([text(value) for value in values], object)
+
+    def for_block(self, series: pd.Series) -> "ComparedColumn":
+        """Return the column for other rows. With the same categories, `values` is reused."""
+        dtypes = series.dtype, self.series.dtype
+        if not all(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes) or (
+            dtypes[0].categories is not dtypes[1].categories
+        ):
+            return ComparedColumn(series, self.synonyms)
+        column = copy.copy(self)
+        column.series, column.codes, column.typos = series, series.array.codes, {}
+        return column
 
     def is_true(self) -> np.ndarray:
         if self.kind not in ("booleans", "nothing"):

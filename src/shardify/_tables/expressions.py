@@ -12,7 +12,7 @@ have any case, names may be in backticks, and `&` binds less tightly than `==`. 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import NamedTuple, NoReturn
 
@@ -61,7 +61,7 @@ class Expression:
         if len(text) > _MAX_LENGTH:
             raise InputError(
                 f"An expression may have {_MAX_LENGTH:,} characters, and this has {len(text):,}. "
-                "Put the choice in a column, with --labels FILE."
+                "Put the choice in a column, with --labels FILE or `shardify annotate`."
             )
         parser = _ExpressionParser(text)
         self._condition = parser.any_of(depth=0)
@@ -75,20 +75,35 @@ class Expression:
         self, frame: pd.DataFrame, encoders: Mapping[str, Synonyms] | None = None
     ) -> np.ndarray:
         """Return a boolean for each row. A column's encoder lets ontology ids stand for names."""
-        columns = {}
-        for name in self.columns:
-            if name not in frame.columns:
-                raise InputError(
-                    f"The expression names {name!r}, which is no obs column. "
-                    f"{suggest(name, frame.columns)} If it is a value, put it in quotes."
+        (mask,) = self.evaluate_blocks([frame], encoders)
+        return mask
+
+    def evaluate_blocks(
+        self, frames: Iterable[pd.DataFrame], encoders: Mapping[str, Synonyms] | None = None
+    ) -> Iterator[np.ndarray]:
+        """Yield the result for each block of a table. After the last one, warn of typos once."""
+        columns: dict[str, ComparedColumn] = {}
+        for frame in frames:
+            earlier = dict(columns)
+            for name in self.columns:
+                if name not in frame.columns:
+                    raise InputError(
+                        f"The expression names {name!r}, which is no obs column. "
+                        f"{suggest(name, frame.columns)} If it is a value, put it in quotes."
+                    )
+                columns[name] = (
+                    earlier[name].for_block(frame[name])
+                    if earlier
+                    else ComparedColumn(frame[name], (encoders or {}).get(name))
                 )
-            columns[name] = ComparedColumn(frame[name], (encoders or {}).get(name))
-        # A literal too large for a float32 column becomes infinite, and still compares correctly.
-        with np.errstate(over="ignore"):
-            mask = self._condition(columns)
+            # A literal too large for a float32 column becomes infinite, and still compares right.
+            with np.errstate(over="ignore"):
+                mask = self._condition(columns)
+            for name, before in earlier.items():  # A typo matches no value in any block.
+                columns[name].typos = {t: None for t in before.typos if t in columns[name].typos}
+            yield mask
         for column in columns.values():
             column.warn_of_typos()
-        return mask
 
 
 class _Token(NamedTuple):

@@ -20,7 +20,7 @@ Piece: TypeAlias = pd.Series | int
 def compact(column: pd.Series) -> pd.Series:
     """Copy a column without its index. Text moves to Arrow, where it takes a third the memory."""
     dtype = column.dtype
-    if isinstance(dtype, pd.StringDtype | np.dtype) and _family(column) == "text":
+    if isinstance(dtype, pd.StringDtype | np.dtype) and family(column) == "text":
         arrow = "string[pyarrow]" if getattr(dtype, "na_value", None) is pd.NA else TEXT
         with suppress(UnicodeError):
             return pd.Series(column.array.astype(arrow), copy=False)
@@ -31,12 +31,12 @@ def compact(column: pd.Series) -> pd.Series:
 def merge_column(pieces: Sequence[Piece]) -> pd.Series:
     """Concatenate. The result is categorical, where possible, if a piece is or if kinds differ."""
     columns = _columns(pieces)
-    if len({(str(column.dtype), _family(column)) for column in columns}) > 1:
+    if len({(str(column.dtype), family(column)) for column in columns}) > 1:
         # The dtype of a piece whose values are all missing is arbitrary, so it is ignored.
         with_values = [p if isinstance(p, int) or p.notna().any() else len(p) for p in pieces]
         pieces = with_values if _columns(with_values) else pieces
         columns = _columns(pieces)
-    families = {_family(column) for column in columns}
+    families = {family(column) for column in columns}
     # True equals 1, so the two cannot both be categories.
     can_be_categories = "other" not in families and not {"bool", "number"} <= families
     categorical = [isinstance(column.dtype, pd.CategoricalDtype) for column in columns]
@@ -69,7 +69,7 @@ def _columns(pieces: Sequence[Piece]) -> list[pd.Series]:
     return [piece for piece in pieces if not isinstance(piece, int)]
 
 
-def _family(column: pd.Series) -> str:
+def family(column: pd.Series) -> str:
     """Return the kind of the values or categories: bool, number, text, bytes or other."""
     values = column.dtype.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
     if values.dtype.kind in "biuf":
@@ -77,6 +77,8 @@ def _family(column: pd.Series) -> str:
     holds = pd.api.types.infer_dtype(values, skipna=True)
     if values is not column and holds in ("mixed-integer", "integer", "mixed-integer-float"):
         return "number"
+    if values is not column and holds == "mixed" and set(map(type, values)) <= {str, float}:
+        return "number"  # Like text and integers, these are categories that were merged before.
     return {"string": "text", "bytes": "bytes", "boolean": "bool"}.get(holds, "other")
 
 
@@ -91,7 +93,7 @@ def _common_dtype(columns: list[pd.Series], *, gaps: bool) -> object:
         return TEXT
     if len(dtypes) == 1 and dtypes[0].kind not in "biuf":
         return dtypes[0]
-    if all(_family(column) == "bool" for column in columns):
+    if all(family(column) == "bool" for column in columns):
         return pd.BooleanDtype()
     if all(dtype.kind in "iuf" for dtype in dtypes):
         return _common_number(columns, dtypes, gaps=gaps)
@@ -118,7 +120,7 @@ def _common_number(columns: list[pd.Series], dtypes: list, *, gaps: bool) -> obj
 
 def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
     """Concatenate as one categorical, with the categories in the order of first appearance."""
-    categoricals = [_categorical(column) for column in _columns(pieces)]
+    categoricals = [as_categorical(column) for column in _columns(pieces)]
     # Files of one atlas mostly repeat the same categories, so a run of equal lists is kept once.
     lists: list[pd.Index] = []
     list_numbers = []
@@ -128,6 +130,8 @@ def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
             lists.append(new)
         list_numbers.append(len(lists) - 1)
     filled = [pd.Series(values) for values in lists if len(values)] or [pd.Series(lists[0])]
+    if len({values.dtype for values in filled}) > 1:
+        filled = [pd.Series(widened(pd.Index(values))) for values in filled]
     new_codes, categories = pd.factorize(merge_values(filled))
     code_type = np.min_scalar_type(-len(categories) - 1)
     # Each list gets a lookup from its own codes to the merged ones. A last entry maps -1 to -1.
@@ -145,7 +149,17 @@ def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), dtype=dtype), copy=False)
 
 
-def _categorical(column: pd.Series) -> pd.Categorical:
+def widened(categories: pd.Index) -> pd.Index:
+    """Turn float32 categories into the float64 with the same text, by which encoders know them.
+
+    A cast would make 0.10000000149011612 of 0.1.
+    """
+    if categories.dtype not in (np.float32, pd.Float32Dtype()):
+        return categories
+    return pd.Index(categories.to_numpy(np.float32).astype(str).astype(np.float64))
+
+
+def as_categorical(column: pd.Series) -> pd.Categorical:
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.array
     codes, values = pd.factorize(column.astype("f4") if column.dtype == "f2" else column)

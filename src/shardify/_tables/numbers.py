@@ -11,16 +11,16 @@ from shardify._core.errors import listing, note, warn
 from shardify._tables.user_tables import SEMICOLONS
 
 
-def _pattern(decimal: str, thousands: str) -> str:
+def number_pattern(decimal: str, thousands: str) -> str:
     """Return a regex for a number. A space or an apostrophe may also separate thousands."""
     grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '][0-9]{{3}}){{1,4}}"
     whole = rf"(?:0|[1-9][0-9]{{0,14}}|{grouped})"
     return rf"-?{whole}(?:[{decimal}][0-9]+)?(?:[eE][-+]?[0-9]{{1,3}})?"
 
 
-_WITH_POINT, _WITH_COMMA = _pattern(".", ","), _pattern(",", ".")
+_WITH_POINT, _WITH_COMMA = number_pattern(".", ","), number_pattern(",", ".")
 _PLAIN = r"-?(?:[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|[iI]nf)"
-_MISSING = ("NA", "NaN", "nan", "n/a", "N/A", "#N/A")
+MISSING = ("NA", "NaN", "nan", "n/a", "N/A", "#N/A")
 # `1,2` could be a list of two numbers. `0,05` and `1,5E-03`, which match this, could not.
 _NOT_A_LIST = r",0[0-9]|[eE]"
 
@@ -31,6 +31,18 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
     `table` comes from `read_table`, and a copy is returned. Other columns stay text, plain numbers
     included. A column that can be read in two ways stays text too, with a warning.
     """
+    formats = number_formats(table, columns, path)
+    table = table.copy(deep=False)
+    table.attrs = {}
+    for column, (decimal, thousands) in formats.items():
+        table[column] = parse_numbers(table[column], decimal, thousands, path)
+    return table
+
+
+def number_formats(
+    table: pd.DataFrame, columns: Iterable[Hashable], path: object
+) -> dict[Hashable, tuple[str, str]]:
+    """Return the decimal mark and thousands separator of each column that `with_numbers` parses."""
     texts = {
         c: _distinct(table[c]) for c in columns if pd.api.types.infer_dtype(table[c]) == "string"
     }
@@ -39,8 +51,7 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
     comma = {c for c, values in texts.items() if values.str.fullmatch(_WITH_COMMA).all()}
     # If one column needs a decimal comma and `;` is the separator, the whole table uses commas.
     uses_comma = table.attrs.get(SEMICOLONS) and comma - point
-    table = table.copy(deep=False)
-    table.attrs = {}
+    formats = {}
     for column, values in texts.items():
         # In such a table 1.234 means 1234, though it looks like a plain number.
         has_thousands = (
@@ -56,9 +67,9 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
         with_comma = values[values.str.contains(",")]
         needs_comma = column not in point and with_comma.str.contains(_NOT_A_LIST).any()
         if column in comma and (uses_comma or needs_comma):
-            table[column] = _parse(table[column], values, ",", ".", path)
+            formats[column] = ",", "."
         elif column in point and (column not in comma or with_comma.empty):
-            table[column] = _parse(table[column], values, ".", ",", path)
+            formats[column] = ".", ","
         elif column in comma and len(with_comma):
             doubt = (
                 "a decimal comma or a thousands separator"
@@ -71,19 +82,20 @@ def with_numbers(table: pd.DataFrame, columns: Iterable[Hashable], path: object)
             )
         else:
             _report_odd_values(values, column, path)
-    return table
+    return formats
 
 
 def _distinct(column: pd.Series) -> pd.Index:
     """Return the distinct values, without those that mean "missing"."""
     values = pd.Index(column.dropna().unique(), dtype=object)
-    return values[~values.isin(_MISSING)]
+    return values[~values.isin(MISSING)]
 
 
-def _parse(
-    column: pd.Series, values: pd.Index, decimal: str, thousands: str, path: object
+def parse_numbers(
+    column: pd.Series, decimal: str, thousands: str, path: object
 ) -> pd.api.extensions.ExtensionArray:
-    """Parse the column's distinct `values`, and return each row's number."""
+    """Return each row's number. Each distinct value is parsed once."""
+    values = _distinct(column)
     plain = values.str.replace(f"[{thousands} ']", "", regex=True).str.replace(decimal, ".")
     whole = plain.str.fullmatch("-?[0-9]+").all()
     numbers = pd.array([*map(int if whole else float, plain)], "Int64" if whole else "Float64")

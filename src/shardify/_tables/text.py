@@ -39,6 +39,19 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return "".join(_decoded_chunks(path))
 
 
+def read_sections(path: str | os.PathLike[str], size: float) -> Iterator[str]:
+    """Yield the text in sections of at least `size` characters, cut at line ends outside quotes."""
+    chunks, length, quotes = list[str](), 0, 0
+    for text in _decoded_chunks(path):
+        lines, newline, rest = text.rpartition("\n")
+        if newline and length >= size and (quotes + lines.count('"')) % 2 == 0:
+            yield "".join([*chunks, lines, newline])
+            text, chunks, length, quotes = rest, [], 0, 0
+        chunks.append(text)
+        length, quotes = length + len(text), quotes + text.count('"')
+    yield "".join(chunks)
+
+
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """Yield each line without its line end, blank lines included. Memory stays bounded."""
     unfinished = ""

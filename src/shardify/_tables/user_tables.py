@@ -5,6 +5,7 @@ the header row, the number of columns), so that a table reads the same however i
 """
 
 import csv
+import math
 import os
 import re
 from collections import Counter
@@ -22,13 +23,15 @@ import pyarrow.parquet as pq
 
 from shardify._core.errors import InputError, listing, note, suggest
 from shardify._core.units import by_number, counted
-from shardify._tables.text import normalize, read_bytes, read_text
+from shardify._tables.arrow import with_plain_types
+from shardify._tables.text import normalize, read_bytes, read_sections
 
 _SPACES = " "
 """As a separator, this stands for any run of spaces and tabs."""
 
 _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 _SEP_LINE = re.compile(r'\s*"?sep=([^\n"])"?[,;\t ]*(?=\n)', re.IGNORECASE)  # As Excel writes it.
+_R_VECTOR = re.compile(r'"[^"\n]*"\n"[^"\n]*" "')  # How write.table starts one column of text.
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 50
 _MAX_COLUMNS = 100_000
@@ -68,7 +71,22 @@ def read_table(
     """
     if is_parquet(path):
         return _read_parquet(path)
-    text = normalize(read_text(path))
+    return next(read_text_table(path, expect, header, math.inf))
+
+
+def read_text_table(
+    path: str | os.PathLike[str],
+    expect: Collection[str],
+    header: bool | None,
+    size: float,
+    dtype: Any = None,
+) -> Iterator[pd.DataFrame]:
+    """Read CSV or TSV as `read_table` does, in blocks of rows of about `size` characters.
+
+    Under a header, `dtype` may name one of pandas' string dtypes for the columns.
+    """
+    sections = map(normalize, read_sections(path, size))
+    text = next(sections)
     if text.startswith("```"):  # Pasted from Markdown.
         text = re.sub(r"(?m)^```\w*$", "", text)
     expected = {fold(name) for name in expect} - {""} if header is not False else set()
@@ -95,11 +113,15 @@ def read_table(
 
     line = body[0].line if body else 0
     text = text.split("\n", line - 1)[-1] if body else ""
-    columns = _parse_quickly(text, separator, width) or _parse(text, separator, width, path, line)
-    frame = _to_frame(columns, names, path)
-    if separator == ";":
-        frame.attrs[SEMICOLONS] = True
-    return frame
+    for part in chain([text], filter(str.strip, sections)):
+        columns = _parse_quickly(part, separator, width) or _parse(
+            part, separator, width, path, line
+        )
+        frame = _to_frame(columns, names, path, dtype)
+        if separator == ";":
+            frame.attrs[SEMICOLONS] = True
+        yield frame
+        line += part.count("\n")
 
 
 def is_parquet(path: str | os.PathLike[str]) -> bool:
@@ -141,6 +163,8 @@ def _find_separator(text: str, expected: set[str], path: object) -> str:
     The best reveals the most expected names. Ties go to the one that splits the most rows, and
     then to the one that gives the most rows the same width.
     """
+    if _R_VECTOR.match(text):
+        return _SPACES
     scores: dict[str, tuple[int, float, float]] = {}
     for separator in _SEPARATORS:
         sample: list[_Row] = []
@@ -186,7 +210,9 @@ def _find_header(sample: list[_Row], expected: set[str]) -> int | None:
         return best if counts[best] else None
     # A row of data may hold one such name by chance, so only titles may be above this row.
     under_title = best == 1 and sample[0].filled == 1 and sample[1].line > sample[0].line + 1
-    return best if under_title or best <= _count_title_rows(sample, has_header=True) else None
+    under_groups = best == 1 and sample[0].filled + 1 < sample[1].filled  # As merged cells leave.
+    titles = 1 if under_title or under_groups else _count_title_rows(sample, has_header=True)
+    return best if best <= titles else None
 
 
 def _count_title_rows(sample: list[_Row], has_header: bool) -> int:
@@ -299,7 +325,7 @@ def _parse_quickly(text: str, separator: str, width: int) -> list[pa.ChunkedArra
 
 
 def _to_frame(
-    columns: list[pa.ChunkedArray], names: list[str] | None, path: object
+    columns: list[pa.ChunkedArray], names: list[str] | None, path: object, dtype: Any
 ) -> pd.DataFrame:
     """Build the frame, without blank rows, repeated headers and blank columns that have no name."""
     columns = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
@@ -310,7 +336,8 @@ def _to_frame(
     if names is None:
         return pd.DataFrame(dict(enumerate(c.to_pandas() for c in columns[used[0] : used[-1] + 1])))
     kept = sorted({*used, *(k for k, name in enumerate(names) if name)})
-    frame = pd.DataFrame({names[k] or f"column {k + 1}": columns[k].to_pandas() for k in kept})
+    table = pa.table({names[k] or f"column {k + 1}": columns[k] for k in kept})
+    frame = table.to_pandas(types_mapper=lambda _: dtype, use_threads=False)
     named = [name for name in names if name]
     headers = frame[frame[named[0]] == named[0]]  # Narrow by one column first, for speed.
     headers = headers[(headers[named] == named).all(axis=1)]
@@ -324,8 +351,9 @@ def _to_frame(
 def _read_parquet(path: str | os.PathLike[str]) -> pd.DataFrame:
     """Read parquet with its own types. An index that pandas saved becomes the first column."""
     try:
-        frame = pq.read_table(pa.BufferReader(b"".join(read_bytes(path)))).to_pandas()
-        if isinstance(frame.index, pd.RangeIndex):
+        table = pq.read_table(pa.BufferReader(b"".join(read_bytes(path))))
+        frame = with_plain_types(table).to_pandas()
+        if isinstance(frame.index, pd.RangeIndex) and frame.index.name in (None, *frame.columns):
             return frame.reset_index(drop=True)
         if frame.index.name is None or frame.index.name in frame.columns:
             frame.index.name = "column 1"

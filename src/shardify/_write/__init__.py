@@ -6,7 +6,7 @@
    tasks and saves them as a `job`. A dry run stops after `preflight`.
 2. Prepare. Sources that cannot be read by row, such as CSC matrices, write scratch files.
 3. Encode. `passes.encode` reads every sample once, and writes it to the spill.
-4. Lay out. `passes.layout` decides which sample goes where in which tar, and writes the tables.
+4. Lay out. `layout` decides which sample goes where in which tar, and writes the tables.
 5. Write. `passes.write` reads the samples back from the spill, and writes the tars.
 6. Publish. `output_folder` moves the new files into place, and replaces the manifest.
 

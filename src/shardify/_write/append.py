@@ -3,9 +3,9 @@
 `duplicates` keeps it from storing the same samples again.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,20 @@ from shardify._core.errors import InputError, note, warn
 from shardify._core.options import flag_of, pairs
 from shardify._resolve.inherited import named_files
 from shardify._resolve.outcome import Existing
+from shardify._schema.classes import SPLITS
 from shardify._schema.fields import Field
 from shardify._schema.schema import Schema
 from shardify._store.catalog import Catalog
+from shardify._store.local import LocalStorage
 from shardify._store.manifest import Manifest, Part
-from shardify._store.shard_set import catalog_of, open_shards
-from shardify._store.tables import read_obs
-from shardify._tables.values import text_of
+from shardify._store.obs.codes import codes, combinations
+from shardify._store.obs.table import StoredObs
+from shardify._store.tables import read_schema
+from shardify._tables.values import distinct, text, text_of
 from shardify._write.options import Options, with_defaults
+from shardify._write.private_paths import with_folders
 
-_NOT_INHERITED = {"from_", "root", "labels", "allow_pickle", "skip_bad"}
+_NOT_INHERITED = {"from_", "root", "var", "cells_in", "labels", "allow_pickle", "skip_bad"}
 """These options describe particular files, or give a permission that must be given each time."""
 
 
@@ -35,7 +39,8 @@ def inherit_options(
 ) -> Options:
     """Add the last part's options to the user's, unless the user's set or contradict them."""
     given = {name: value for name, value in options.flat().items() if name in given_names}
-    recorded, defaults = manifest.parts[-1].provenance["options"], Options().flat()
+    recorded = with_folders(manifest, out).parts[-1].provenance["options"]
+    defaults = Options().flat()
     _check_given_options(given, recorded, out)
     inherited = {
         name: value
@@ -49,6 +54,8 @@ def inherit_options(
     values = with_defaults(given, inherited)
     if kept := [flag_of(name) for name in values if name not in given]:
         note(f"Keeping the shard set's {', '.join(kept)}.")
+    if given.get("where") == "":
+        values["where"] = None  # It does without the shard set's.
     if given.get("hierarchy"):
         # A hierarchy for one column leaves those of the other columns in force.
         values["hierarchy"] = pairs(inherited.get("hierarchy", ())) | pairs(given["hierarchy"])
@@ -82,6 +89,11 @@ def _check_given_options(given: dict[str, Any], recorded: dict[str, Any], out: P
             f"The last conversion joined --labels {recorded['labels']}, and this one joins no "
             "table, so it takes the inputs' own obs. If they need a table too, give --labels."
         )
+    if (where := recorded.get("where")) and where not in given.get("where", where):
+        note(
+            f"The shard set's --where {where!r} is replaced, also for later appends. To keep it, "
+            "join it to yours with `and`."
+        )
     if (genes := given.get("genes")) and Path(genes).is_file():
         warn(
             f"An append keeps the genes of {out}, and adds none from --genes {genes}. To change "
@@ -89,21 +101,61 @@ def _check_given_options(given: dict[str, Any], recorded: dict[str, Any], out: P
         )
 
 
-def read_existing(out: Path, options: Options) -> Existing:
+def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
     """Read what the resolver needs to know about the shard set in `out`."""
-    shards = open_shards(out)
-    catalog = catalog_of(shards)
-    columns = ["_source", "_split", "_label", *options.splits.split_by, *options.splits.test_by]
-    obs = read_obs(catalog, list(dict.fromkeys(columns)))
+    catalog = Catalog(LocalStorage(out), with_folders(manifest, out))
+    schema = read_schema(catalog)
+    sources = (source for part in catalog.manifest.parts for source in part.sources)
+    counts = np.zeros((len(catalog.manifest.classes) + 1, len(SPLITS)), np.int64)
+    np.add.at(counts, (catalog.runs.labels + 1, catalog.runs.splits), catalog.runs.counts)
     findings = [part.provenance["findings"] for part in catalog.manifest.parts]
     rolled_up = {old: new for found in findings for old, new in found.get("rolled_up", {}).items()}
     inherits_renames = options.labels.rename_labels in options.inherited_files
-    renames = _stored_renames(catalog, shards.schema) if inherits_renames else {}
+    renames = _stored_renames(catalog, schema) if inherits_renames else {}
     digests = findings[-1].get("file_digests", {})
     tables = {table: partial(_stored_table, catalog, *table) for table in options.labels.obs_tables}
     gene_maps = [found["gene_map_ids"] for found in findings if "gene_map_ids" in found]
     gene_map = gene_maps[-1] if gene_maps else []
-    return Existing(shards.schema, obs, rolled_up, renames, digests, tables, gene_map)
+    controls = findings[-1].get("control_values", [])
+    return Existing(
+        schema=schema,
+        source_names=frozenset(source.name for source in sources if source.samples),
+        counts=counts,
+        groups=_stored_groups(catalog, [*options.splits.split_by, *options.splits.test_by]),
+        rolled_up=rolled_up,
+        renames=renames,
+        file_digests=digests,
+        obs_tables=tables,
+        gene_map=gene_map,
+        control_values=controls,
+        where=catalog.manifest.parts[-1].provenance["options"].get("where"),
+        texts_of=cache(partial(_stored_texts, StoredObs(catalog))),
+    )
+
+
+def _stored_texts(obs: StoredObs, column: str) -> tuple[str, ...] | None:
+    return codes(obs, column)[0] if column in obs.columns else None
+
+
+def _stored_groups(catalog: Catalog, columns: list[str]) -> pd.DataFrame:
+    """Return the distinct rows of `columns` and `_split`, as text."""
+    obs, wanted = StoredObs(catalog), list(dict.fromkeys([*columns, "_split"]))
+    rows, found = dict[tuple[Any, ...], None](), {"_split"}
+    for part in range(len(catalog.manifest.parts)) if columns else ():
+        for frame in obs.part_blocks(part, wanted):
+            found.update(frame.columns)
+            rows |= dict.fromkeys(_distinct_rows(frame, wanted))
+    if missing := [column for column in columns if column not in found]:
+        obs.read(missing)  # This raises the error that explains it.
+    return pd.DataFrame(list(rows), columns=wanted, dtype=object)
+
+
+def _distinct_rows(frame: pd.DataFrame, columns: list[str]) -> Iterator[tuple[str | None, ...]]:
+    """None stands for a missing value, also in a column that the frame lacks."""
+    absent = np.full(len(frame), -1), list[Any]()
+    coded = [distinct(frame[column]) if column in frame else absent for column in columns]
+    for row in sorted(combinations(own for own, _ in coded)[0].tolist()):
+        yield tuple(text(values[own[row]]) if own[row] >= 0 else None for own, values in coded)
 
 
 def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
@@ -118,9 +170,13 @@ def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
             if (table["on"], table["file"], digests[number]) == (column, path, digests[-1]):
                 joined += table["columns"]
                 used_it[number] = True
-    obs = read_obs(catalog, list(dict.fromkeys(joined)))
-    obs = obs[used_it.repeat([part.samples for part in parts])]
-    return obs.drop_duplicates(column, keep="last").reset_index(drop=True)
+    obs, columns = StoredObs(catalog), list(dict.fromkeys(joined))
+    table = obs.read(columns, slice(0))
+    for rows, frame in obs.blocks(columns):
+        if used_it[catalog.part_edges.searchsorted(rows.start, "right") - 1]:
+            table = pd.concat([table, frame] if len(table) else [frame])
+            table = table.drop_duplicates(column, keep="last")
+    return table.reset_index(drop=True)
 
 
 def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
@@ -139,8 +195,9 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
     same = ((path, digest), (path, None))  # Earlier releases recorded no digest.
     parts = list(takewhile(lambda part: table_of(part) in same, reversed(manifest.parts)))
     columns = [column for column in manifest.label if column in schema.encoders]
-    obs = read_obs(catalog, columns).tail(sum(part.samples for part in parts))
-    renames = {name.strip(): name.strip() for c in columns for name in text_of(obs[c]).categories}
+    blocks = StoredObs(catalog).blocks(columns, rows=slice(-sum(p.samples for p in parts), None))
+    names = (name for _, frame in blocks for c in columns for name in text_of(frame[c]).categories)
+    renames = {name.strip(): name.strip() for name in names}
     for part in reversed(parts):
         renames |= part.provenance["findings"].get("renamed_labels", {})
     return renames

@@ -5,6 +5,7 @@ folders. Once all have finished, the job file is saved again with the new manife
 on no task runs, and the remaining steps (publish, then tidy up) can be repeated from any point.
 """
 
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from shardify._core import urls
-from shardify._core.errors import DamageError, InputError
+from shardify._core.errors import DamageError, InputError, ShardifyError
+from shardify._core.heap import release_freed_memory
 from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
 from shardify._sources.discover import revive
@@ -24,12 +26,13 @@ from shardify._store.manifest import Manifest
 from shardify._store.storage import MANIFEST
 from shardify._write import fingerprints, resources
 from shardify._write.job import JOB_FILE, PASSES, Job, Task
+from shardify._write.layout.part import lay_out, stage_entries
 from shardify._write.output_folder import OutputFolder, file_lock, part_ids
 from shardify._write.passes.encode import is_encoded
 from shardify._write.passes.executors import run_tasks
-from shardify._write.passes.layout import lay_out, stage_entries
 from shardify._write.passes.write import TarLayout
 from shardify._write.preflight import make_resolver
+from shardify._write.private_paths import without_folders
 
 _KEEP_JOB_AFTER_SECONDS = 60
 
@@ -106,6 +109,7 @@ class Conversion:
             for number in range(len(task_sources))[subset]
             if not self._is_done(pass_name, number, layout)
         ]
+        release_freed_memory(sum(job.sizes))
         run_tasks(tasks, executor, threads, quiet)
         urls.refresh()
         try:
@@ -122,7 +126,7 @@ class Conversion:
         """Write the index, publish the part, and remove the job."""
         previous = None if self.job.is_published() else self._manifest_to_append_to()
         if (text := self.job.manifest) is None:
-            text = self._final_manifest(previous).to_bytes().decode()
+            text = without_folders(self._final_manifest(previous)).to_bytes().decode()
             self.job = replace(self.job, manifest=text)
             self.job.save()
         try:
@@ -148,7 +152,7 @@ class Conversion:
             return is_encoded(self.job, number)
         shards = layout.addition.shardlist[slice(*layout.tasks[number])] if layout else ()
         staged = all((self.job.staged / shard.url).exists() for shard in shards)
-        return staged and self.job.load_result(pass_name, number) is not None
+        return staged and self.job.has_result(pass_name, number)
 
     def _source(self, number: int) -> Source:
         if number not in self._sources:
@@ -186,12 +190,12 @@ class Conversion:
     def _make_layout(self) -> TarLayout:
         job, previous = self.job, self._manifest_to_append_to()
         sources = [self._source(number) for number in range(len(job.sizes))]
-        # The resolver holds all of obs. Let go of it, since the write pass needs the memory.
+        # The resolver has arrays with an item for every row. The write pass does without them.
         resolver, self._resolver = self._resolver, None
         if resolver is None:
             if fingerprints.of_job(sources, job.fingerprints, job.options) != job.key:
                 raise _changed_error("A file that an option names, or shardify's version,")
-            resolver = make_resolver(sources, job.options, self._output)
+            resolver = make_resolver(sources, job.options, self._output, job.scratch)
         return lay_out(job, resolver, sources, previous)
 
     def _final_manifest(self, previous: Manifest | None) -> Manifest:
@@ -214,6 +218,24 @@ class Conversion:
         shards = [replace(s, crc32=crc) for s, crc in zip(addition.shardlist, crcs, strict=True)]
         old_parts, old_shards = (previous.parts, previous.shardlist) if previous else ((), ())
         return replace(addition, parts=(*old_parts, part), shardlist=(*old_shards, *shards))
+
+
+def tidy_published_job(output: OutputFolder) -> None:
+    """Before another command writes, clear away a job that was stopped after it had published.
+
+    A job that replaced its own input is an error instead. Its user may think that it failed, and
+    without the job, running its command again would apply the options twice.
+    """
+    job = Job.load(output.root)
+    if job is None or not job.is_published():
+        return
+    if job.in_place_key:
+        raise ShardifyError(
+            f"A conversion of {job.out} in place was stopped after it had replaced the shard set, "
+            f"so its options are applied. Run `shardify finish {shlex.quote(job.out)}` to delete "
+            "the old files, and then this command if you still need it."
+        )
+    Conversion(output, job).discard()
 
 
 def _changed_error(what: str) -> InputError:

@@ -1,7 +1,7 @@
 """Keeping an append from storing what the shard set already holds. There are two checks.
 
 Before any sample is read, `leave_out_stored` recognises whole inputs by their files. After the
-encode pass, `check_samples_are_new` recognises samples by their content.
+encode pass, `layout/new_samples.py` recognises samples by their content.
 
 For both, the manifest records a digest of each input, of the form `SAMPLES-FILES`. The hash of
 its samples matches even if the input was saved again in another form. The hash of its files
@@ -19,29 +19,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from shardify._core.errors import InputError, listing, warn
-from shardify._core.units import by_number, counted
+from shardify._core.units import by_number
 from shardify._core.urls import UrlPath, as_path
 from shardify._resolve.diagnostics import Problems
-from shardify._schema.fields import MATRIX, Field
 from shardify._sources.base import Source
 from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import Discovery, describe
 from shardify._sources.records.files import FilesSource
+from shardify._sources.stored.base import StoredInput
 from shardify._store.catalog import Catalog
 from shardify._store.codec.decode import SampleBuffer
-from shardify._store.codec.members import MemberSlots
-from shardify._store.manifest import InputRecord, Part
+from shardify._store.local import LocalStorage
+from shardify._store.manifest import InputRecord, Manifest, Part
+from shardify._store.obs.table import StoredObs
 from shardify._store.reader import block_samples, read_block
-from shardify._store.shard_set import catalog_of, open_shards
-from shardify._store.tables import read_named_obs
-from shardify._write.job import Job, edges_of
-from shardify._write.passes.encode import read_spill, slices_by_size
+from shardify._write.job import edges_of
+from shardify._write.private_paths import hidden
 
 _HASHED_BLOCKS, _HASHED_BLOCK_BYTES = 16, 1 << 16
-_SPILL_READ_BYTES = 16 << 20
 
 
 class _StoredInput(NamedTuple):
@@ -53,38 +50,42 @@ class _StoredInput(NamedTuple):
     part_start: int
 
 
-def _stored_inputs(parts: Sequence[Part]) -> Iterator[_StoredInput]:
+def stored_inputs(parts: Sequence[Part]) -> Iterator[_StoredInput]:
     part_start = 0
     for part in parts:
         start = 0
         for record in part.sources:
             if record.samples:
+                record = replace(record, path=record.path and hidden(record.path))
                 yield _StoredInput(record, part, slice(start, start + record.samples), part_start)
             start += record.samples
         part_start += part.samples
 
 
 def location_and_size(source: Source) -> tuple[str | None, int]:
-    """Return a source's file, or the common folder of its files, and their size in bytes."""
+    """Return a source's file or its files' common folder, hidden, and their size in bytes."""
+    if isinstance(source, StoredInput):
+        return source.record.path and hidden(source.record.path), source.record.filesize
     files = [as_path(path).resolve() for path in source.files()]
     if not files:
         return None, 0
-    return str(type(files[0])(os.path.commonpath(files))), sum(
-        path.stat().st_size for path in files
-    )
+    location = type(files[0])(os.path.commonpath(files))
+    return hidden(str(location)), sum(path.stat().st_size for path in files)
 
 
 def input_digest(source: Source, samples_hash: str) -> str:
+    if isinstance(source, StoredInput):
+        return f"{samples_hash[:16]}-{source.record.digest.partition('-')[2]}"
     return f"{samples_hash[:16]}-{_files_hash(source)}"
 
 
 def _files_hash(source: Source) -> str:
     """Hash the sizes of a source's files, and evenly spaced blocks of their joined content.
 
-    The hash is empty for a file list, a folder of samples or a Python object, because their
-    `files()` do not determine their samples.
+    The hash is empty for a file list, a folder of samples, an input of a shard set or a Python
+    object, because their `files()` do not determine their samples.
     """
-    if isinstance(source, FilesSource) or not describe(source):
+    if isinstance(source, FilesSource | StoredInput) or not describe(source):
         return ""
     files = source.files()
     sizes = [file.stat().st_size for file in files]
@@ -109,7 +110,7 @@ def _files_hash(source: Source) -> str:
     return hashed.hexdigest()[:16]
 
 
-def _already_stored_error(name: str, old: InputRecord, out: object) -> InputError:
+def already_stored_error(name: str, old: InputRecord, out: object) -> InputError:
     return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
 
 
@@ -117,15 +118,16 @@ def leave_out_stored(
     discovery: Discovery,
     given_paths: Sequence[Path],
     out: Path,
+    manifest: Manifest,
     parts: Sequence[Part],
     problems: list[str] | None,
 ) -> Discovery:
-    """Remove the sources, and the labelled files, that `parts` already hold.
+    """Remove the sources, and the labelled files, that `parts` of `manifest` already hold.
 
     A folder that has grown can therefore be appended again. But it is an error if one of the
     `given_paths` has nothing new.
     """
-    catalog, stored = catalog_of(open_shards(out)), list(_stored_inputs(parts))
+    catalog, stored = Catalog(LocalStorage(out), manifest), list(stored_inputs(parts))
     by_files_hash = defaultdict(list)
     for old in stored:
         if files_hash := old.record.digest.partition("-")[2]:
@@ -153,7 +155,7 @@ def leave_out_stored(
         (source, record) for source, record, path in duplicates if path not in paths_with_new
     ]
     for source, record in refused:
-        Problems(problems).report(_already_stored_error(source.name, record, out))
+        Problems(problems).report(already_stored_error(source.name, record, out))
     if refused:
         return discovery  # Only a dry run gets here. It goes on to check these sources too.
     if duplicates:
@@ -183,9 +185,10 @@ def _without_stored_files(
     if field is None:
         return source
     for old in earlier:
-        old_names = read_named_obs(catalog, old.part, []).index[old.rows]
+        rows = slice(old.part_start + old.rows.start, old.part_start + old.rows.stop)
+        old_names = StoredObs(catalog).read([], rows, index=True).index
         shared = np.flatnonzero(old_names.isin(names))
-        blocks = _read_stored(catalog, old.part_start + old.rows.start + shared)
+        blocks = read_stored(catalog, rows.start + shared)
         contents = (data for samples, picks in blocks for data in samples.listed(field, picks))
         for name, data in zip(old_names[shared], contents, strict=True):
             if name not in stored_sizes and source.content(name) == data:
@@ -204,91 +207,11 @@ def _without_stored_files(
     return source.without(stored_sizes.keys(), sum(stored_sizes.values()))
 
 
-def check_samples_are_new(
-    job: Job,
-    inputs: Sequence[InputRecord],
-    obs: pd.DataFrame,
-    locations: np.ndarray,
-    spill_sizes: list[int],
-) -> None:
-    """Refuse an input whose samples are all stored already, and warn if some are.
-
-    `obs` and `locations` describe the new samples, in the order of the inputs. Only likely
-    duplicates are compared by content, so that the shard set need not be read whole.
-    """
-    catalog = catalog_of(open_shards(job.out))
-    stored = list(_stored_inputs(catalog.manifest.parts))
-    by_samples_hash = {old.record.digest.partition("-")[0]: old.record for old in stored}
-    for new in inputs:
-        if match := by_samples_hash.get(new.digest.partition("-")[0]):
-            raise _already_stored_error(new.name, match, job.out)
-
-    last_from = {old.record.path: old for old in stored if old.record.path}
-    edges = edges_of([new.samples for new in inputs])
-    input_rows = list(zip(inputs, map(slice, edges, edges[1:]), strict=True))
-    old_rows, has_stored_name = _match_names(catalog, obs)
-    to_compare = has_stored_name.copy()
-    for new, rows in input_rows:
-        # In a folder that was converted before, the same files may have new names.
-        if not job.width and (old := last_from.get(new.path or "")):
-            old_rows.append(old.part_start + np.arange(old.rows.start, old.rows.stop))
-            to_compare[rows] = True
-    if not to_compare.any():
-        return
-
-    # Each side is read with its own declaration of the stored fields. The append may have made
-    # one optional, or given it a varying shape.
-    old_fields = [f for f in catalog.manifest.fields if not job.width or f.name == MATRIX]
-    new_fields = [f for old_field in old_fields for f in job.fields if f.name == old_field.name]
-    old_blocks = _read_stored(catalog, np.unique(np.concatenate(old_rows)))
-    new_blocks = _read_spilled(job, locations[to_compare], spill_sizes)
-    old_hashes = _content_hashes(old_blocks, old_fields, job.width)
-    new_hashes = _content_hashes(new_blocks, new_fields, job.width)
-    is_duplicate = np.zeros(len(obs), bool)
-    is_duplicate[to_compare] = np.isin(new_hashes, old_hashes)
-    for new, rows in input_rows:
-        old = last_from.get(new.path or "")
-        if old and new.samples and (is_duplicate & has_stored_name)[rows].all():
-            raise _already_stored_error(new.name, old.record, job.out)
-    if count := int(is_duplicate.sum()):
-        warn(
-            f"{count:,} of the {counted(len(obs), 'new sample')} {by_number(count, 'has', 'have')} "
-            f"the same content as a sample that {job.out} already holds, and will be stored "
-            f"again: {listing(obs.index[is_duplicate], 3)}. To store no copies, convert everything "
-            "again without them, with --overwrite."
-        )
-
-
-def _match_names(catalog: Catalog, obs: pd.DataFrame) -> tuple[list[np.ndarray], np.ndarray]:
-    """Find the stored and the new samples that share a name.
-
-    Return the stored rows, part by part, and a mask of the new samples. Barcodes recur between
-    experiments, so two cells match only if their totals and their numbers of genes do too. Empty
-    cells never match.
-    """
-    columns = ["_total_counts", "_n_genes"] if catalog.width else []
-
-    def keys_of(frame: pd.DataFrame) -> np.ndarray:
-        table = frame[columns].astype(np.float64).assign(name=frame.index.astype(str))
-        return pd.util.hash_pandas_object(table, index=False).to_numpy()
-
-    new_keys, old_rows, matched = keys_of(obs), [], np.zeros(len(obs), bool)
-    for part, part_start in zip(catalog.manifest.parts, catalog.part_edges, strict=False):
-        frame = read_named_obs(catalog, part, columns)
-        shared = np.flatnonzero(frame.index.astype(str).isin(obs.index.astype(str)))
-        old_keys = keys_of(frame.iloc[shared])
-        old_rows.append(part_start + shared[np.isin(old_keys, new_keys)])
-        matched |= np.isin(new_keys, old_keys)
-    if columns:
-        matched &= obs["_n_genes"].to_numpy() > 0
-    return old_rows, matched
-
-
-_Blocks = Iterator[tuple[SampleBuffer, np.ndarray]]
+SampleBlocks = Iterator[tuple[SampleBuffer, np.ndarray]]
 """Buffers of samples, each with the places in it of the samples that were asked for."""
 
 
-def _read_stored(catalog: Catalog, rows: np.ndarray) -> _Blocks:
+def read_stored(catalog: Catalog, rows: np.ndarray) -> SampleBlocks:
     storage, step = catalog.storage.fresh(), block_samples(catalog)
     try:
         for first in range(0, len(rows), step):
@@ -296,30 +219,3 @@ def _read_stored(catalog: Catalog, rows: np.ndarray) -> _Blocks:
             yield read_block(catalog, storage, positions)[:2]
     finally:
         storage.close()
-
-
-def _read_spilled(job: Job, locations: np.ndarray, spill_sizes: list[int]) -> _Blocks:
-    for block in slices_by_size(locations["size"], _SPILL_READ_BYTES):
-        records = read_spill(job, spill_sizes, locations[block], np.empty(0, np.uint8))
-        samples = SampleBuffer.of_records(records, MemberSlots(job.fields))
-        yield samples, np.arange(len(records.sizes))
-
-
-def _content_hashes(blocks: _Blocks, fields: Sequence[Field], width: int) -> np.ndarray:
-    """Hash each sample's values, whatever their encoding. Other processes get other hashes."""
-    hashes: list[int] = []
-    for samples, picks in blocks:
-        columns = [_values_as_bytes(samples, field, picks, width) for field in fields]
-        hashes += map(hash, zip(*columns, strict=True))
-    return np.array(hashes, np.int64)
-
-
-def _values_as_bytes(
-    samples: SampleBuffer, field: Field, picks: np.ndarray, width: int
-) -> list[bytes | None]:
-    if field.kind != "sparse":
-        values = samples.listed(field, picks)
-        return [value.tobytes() if isinstance(value, np.ndarray) else value for value in values]
-    rows = samples.sparse(field, picks, width, np.float64)
-    spans = map(slice, rows.indptr, rows.indptr[1:])
-    return [rows.indices[span].tobytes() + rows.values[span].tobytes() for span in spans]

@@ -19,7 +19,8 @@ from shardify._sources.cells.source import CellFile
 from shardify._sources.discover import describe
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.sessions import SessionSource
-from shardify._store.shard_set import catalog_of, open_shards
+from shardify._sources.stored.shards import open_at
+from shardify._store.shard_set import catalog_of
 from shardify._store.storage import MANIFEST
 from shardify._write.options import Options
 
@@ -90,7 +91,7 @@ def _of_option_files(options: Options) -> Iterator[Any]:
     """Hash the files that options name. They are small, so their whole content is read."""
     like = options.genes.like
     if like and "://" in like and not options.run.append:
-        yield catalog_of(open_shards(like)).manifest.to_bytes().decode()
+        yield catalog_of(open_at(like)).manifest.to_bytes().decode()
     for option, name in options.named_paths():
         if option != "like" and isinstance(url := as_path(name), UrlPath):
             yield url.entry

@@ -15,6 +15,7 @@ from typing import Any
 
 from shardify._core import parsers
 from shardify._core.errors import InputError, suggest
+from shardify._core.home import expand_home
 from shardify._core.options import OptionGroup, declare_flag, declare_option
 from shardify._resolve.options import ResolveOptions
 
@@ -27,6 +28,8 @@ _LATER_OPTIONS = {
     "obs_table",
     "obs_alias",
     "gene_map",
+    "train_where",
+    "combination_separator",
 }
 """The options that release 0.1 lacks. They are recorded only if they are used, so that a command
 that works in that release writes the same manifest, and that release can append to the result."""
@@ -144,7 +147,7 @@ class Options(ResolveOptions):
 def _existing(name: str) -> str | None:
     """Return the absolute path of `name`, or None if there is no such file or folder."""
     # No shell expands a `~` that comes from Python, from a config file or from COL=FILE.
-    path = str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
+    path = str(expand_home(name).absolute())
     return path if os.path.exists(path) else None  # noqa: PTH110
 
 

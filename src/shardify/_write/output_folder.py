@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from shardify._core.atomic import whole_file
 from shardify._core.errors import DamageError, InputError, ShardifyError, listing, warn
+from shardify._core.home import expand_home
 from shardify._core.system_errors import permission_message, raise_if_temporary
 from shardify._store import manifest as manifests
 from shardify._store.manifest import Manifest
@@ -27,6 +28,8 @@ except ImportError:
 
 WORK_FOLDER = ".shardify"
 _IGNORED_NAMES = {WORK_FOLDER, ".DS_Store", "lost+found"}
+_OPEN_ON_NFS = ".nfs"
+"""NFS gives such a name to a temporary file that is still open, and removes it afterwards."""
 
 
 class OutputFolder:
@@ -37,11 +40,12 @@ class OutputFolder:
             raise InputError(f"The output must be the path of a folder, not {path!r}.")
         if "://" in os.fspath(path):
             raise InputError(f"{path} is a URL. Convert into a local folder, and then copy that.")
-        self.root = Path(path).expanduser().resolve()
+        self.root = expand_home(path).resolve()
         self.work = self.root / WORK_FOLDER
         self.lock_file = self.work / "lock"
         # While a manifest is being replaced, this lists the files of the old and the new one.
         self._journal = self.work / "litter.json"
+        self._parsed: tuple[bytes, Manifest] | None = None
 
     @contextlib.contextmanager
     def locked(self, *, shared: bool = False) -> Iterator[None]:
@@ -68,8 +72,14 @@ class OutputFolder:
         return self.root.exists() and path.exists() and self.root.samefile(path)
 
     def manifest(self) -> Manifest | None:
+        """Read the manifest as it is now. It is parsed again only if its bytes have changed."""
         path = self.root / MANIFEST
-        return manifests.parse(path.read_bytes(), str(path)) if path.exists() else None
+        if not path.exists():
+            return None
+        data = path.read_bytes()
+        if self._parsed is None or self._parsed[0] != data:
+            self._parsed = data, manifests.parse(data, str(path))
+        return self._parsed[1]
 
     def check_contents(self) -> Manifest | None:
         """Raise if the folder holds a file that shardify did not write. Return its manifest."""
@@ -82,7 +92,7 @@ class OutputFolder:
                 "tell which files may be replaced. Remove the folder yourself, or choose another."
             ) from error
         ours = self._read_journal() | _listed_files(manifest) | {MANIFEST}
-        ours |= {parent.as_posix() for path in ours for parent in Path(path).parents}
+        ours |= {folder.relative_to(self.root).as_posix() for folder in self._folders_above(ours)}
         if self.root.exists() and (foreign := list(self._foreign_files(self.root, ours))):
             raise InputError(
                 f"{self.root} holds files that are not part of a shard set: {listing(foreign, 3)}. "
@@ -98,11 +108,12 @@ class OutputFolder:
                 )
 
     def _foreign_files(self, folder: Path, ours: set[str]) -> Iterator[str]:
-        for path in sorted(folder.iterdir()):
-            name = path.relative_to(self.root).as_posix()
-            if name in ours and path.is_dir():
-                yield from self._foreign_files(path, ours)
-            elif name not in ours and path.name not in _IGNORED_NAMES:
+        prefix = "" if folder == self.root else f"{folder.relative_to(self.root).as_posix()}/"
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = prefix + entry.name
+            if name in ours and entry.is_dir():
+                yield from self._foreign_files(folder / entry.name, ours)
+            elif name not in ours and entry.name not in _IGNORED_NAMES:
                 yield name
 
     def publish(self, manifest: Manifest, staged: Path) -> None:
@@ -111,25 +122,25 @@ class OutputFolder:
         The old and the new files are first listed in the journal. If the process is killed
         midway, the next run therefore knows that the files left over are ours, and deletes them.
         """
+        old_files, new_files = _listed_files(self.manifest()), _listed_files(manifest)
+        waiting = new_files & {path.relative_to(staged).as_posix() for path in staged.rglob("*")}
         for stored in manifest.files():
-            waiting, final = staged / stored.url, self.root / stored.url
-            path = waiting if waiting.exists() else final
-            if not path.exists() or path.stat().st_size != stored.filesize:
+            if _size(staged if stored.url in waiting else self.root, stored.url) != stored.filesize:
                 raise DamageError(
-                    f"{final} is missing or has the wrong size, so nothing was published. If "
-                    "`shardify verify` finds no fault in the folder, run the same command again."
+                    f"{self.root / stored.url} is missing or has the wrong size, so nothing was "
+                    "published. If `shardify verify` finds no fault in the folder, run the same "
+                    "command again."
                 )
-        new_files = _listed_files(manifest)
-        journal = self._read_journal() | _listed_files(self.manifest()) | new_files
+        journal = self._read_journal() | old_files | new_files
         write_bytes(self._journal, json.dumps(sorted(journal)).encode())
         flush_folder(self.work)
-        for name in new_files:
-            if (staged / name).exists():
-                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-                (staged / name).replace(self.root / name)
-        for folder in self._folders_above(new_files):
+        for name in waiting:
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(self.root / name)
+        for folder in self._folders_above(waiting | (new_files - old_files)):
             flush_folder(folder)
-        write_bytes(self.work / MANIFEST, manifest.to_bytes())
+        self._parsed = manifest.to_bytes(), manifest
+        write_bytes(self.work / MANIFEST, self._parsed[0])
         (self.work / MANIFEST).replace(self.root / MANIFEST)
         flush_folder(self.root)
         self._delete_leftovers()
@@ -154,7 +165,7 @@ class OutputFolder:
         for path in sorted(self.work.iterdir(), key=lambda path: path.name == last):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path != self.lock_file:
+            elif path != self.lock_file and not path.name.startswith(_OPEN_ON_NFS):
                 path.unlink()
 
     def _read_journal(self) -> set[str]:
@@ -163,12 +174,20 @@ class OutputFolder:
 
     def _folders_above(self, names: Iterable[str]) -> list[Path]:
         """Return the folders that hold these files, the deepest first and the root last."""
-        folders = {self.root / parent for name in names for parent in Path(name).parents}
+        one_each = {name.rpartition("/")[0]: name for name in names}.values()
+        folders = {self.root / parent for name in one_each for parent in Path(name).parents}
         return sorted(folders, reverse=True)
 
 
 def part_ids(manifest: Manifest | None) -> list[str]:
     return [part.id for part in manifest.parts] if manifest else []
+
+
+def _size(folder: Path, name: str) -> int | None:
+    try:
+        return os.stat(f"{folder}/{name}").st_size  # noqa: PTH116 (pathlib costs more than the stat)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _listed_files(manifest: Manifest | None) -> set[str]:

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,13 @@ from shardify._core.errors import note
 from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
 from shardify._sources.discover import describe
+from shardify._sources.stored.shards import ShardsInput
 from shardify._write import fingerprints, resources
-from shardify._write.conversion import Conversion
+from shardify._write.conversion import Conversion, tidy_published_job
 from shardify._write.job import HINTS, JOB_FILE, Job, edges_of
+from shardify._write.layout.stored_order import positions_of
 from shardify._write.output_folder import OutputFolder, part_ids
-from shardify._write.passes.tar_cuts import stored_order
+from shardify._write.passes import stored_inputs
 from shardify._write.preflight import Preflight, Request, checked_width
 
 _TASKS_PER_THREAD = 4
@@ -35,6 +38,9 @@ def plan(request: Request, output: OutputFolder) -> Conversion:
     sources, options = preflight.discovery.sources, preflight.options
     source_fingerprints = [fingerprints.of_source(source) for source in sources]
     is_same_command = old and old.key == fingerprints.of_job(sources, source_fingerprints, options)
+    if old and published and old.in_place_key:
+        # The input is now the job's result, to which the options must not be applied again.
+        is_same_command = old.in_place_key == _in_place_key(output, preflight, source_fingerprints)
     if old and is_same_command and (published or _can_resume(old, output, preflight)):
         note("Carrying on from the tasks that an earlier run finished.")
         # A process that was killed leaves half-written files behind.
@@ -44,6 +50,7 @@ def plan(request: Request, output: OutputFolder) -> Conversion:
 
     if published:
         preflight.count_published_job()
+        tidy_published_job(output)
         sources = preflight.discovery.sources
         source_fingerprints = [fingerprints.of_source(source) for source in sources]
     resolver = preflight.resolve()
@@ -52,12 +59,25 @@ def plan(request: Request, output: OutputFolder) -> Conversion:
         if objects := [source.name for source in sources if describe(source) is None]:
             cause = f"{objects[0]} is a Python object, which may have changed"
         note(f"{cause} since the unfinished run, so this starts afresh.")
-    if old:
         Conversion(output, old).discard()
     output.clear_work(last=JOB_FILE)
     shutil.rmtree(resources.spill_root(output, options.run), ignore_errors=True)
     job = _new_job(output, preflight, resolver, source_fingerprints)
     return Conversion(output, job, sources, resolver)
+
+
+def _in_place_key(
+    output: OutputFolder, preflight: Preflight, source_fingerprints: Sequence[str]
+) -> str | None:
+    """Hash the command, but not the shard set that it replaces. None if that is not an input."""
+    sources, options = preflight.discovery.sources, preflight.options
+    others = [n for n, source in enumerate(sources) if not preflight.inputs.is_in_place(source)]
+    if len(others) == len(sources):
+        return None
+    if (like := options.genes.like) and output.is_at(Path(like)):
+        options = replace(options, genes=replace(options.genes, like=None))
+    files = [source_fingerprints[number] for number in others]
+    return fingerprints.of_job([sources[number] for number in others], files, options)
 
 
 def _can_resume(job: Job, output: OutputFolder, preflight: Preflight) -> bool:
@@ -80,10 +100,9 @@ def _new_job(
     threads, memory = resources.thread_count(options.run), resources.memory_per_task(options.run)
     resources.report_lowered_budget(options.run)
     width = checked_width(resolver)
-    preflight.check_disk(resources.estimate_disk(sources, resolver, options))
+    preflight.check_disk(resources.estimate_disk(sources, resolver, candidates, options))
 
-    hints = np.full(sum(resolver.sizes), -1, np.int64)
-    hints[candidates.rows[stored_order(candidates)]] = np.arange(len(candidates.rows))
+    hints = positions_of(candidates, options.output.seed)
     row_ranges = list(_encode_tasks(sources, resolver.sizes, hints, threads, memory))
     used = sorted({source for task in row_ranges for source, _, _ in task})
     # Sources with the same genes share one column map, which is saved only once.
@@ -109,6 +128,7 @@ def _new_job(
         jobs=threads,
         preparations=[(s, n) for s in used for n in range(sources[s].preparations(memory // 2))],
         row_ranges=row_ranges,
+        in_place_key=_in_place_key(output, preflight, source_fingerprints),
     )
     job.save_array(HINTS, hints)
     for number, column_map in enumerate(distinct.values()):
@@ -130,6 +150,9 @@ def _encode_tasks(
     task: list[tuple[int, int, int]] = []
     task_bytes = 0.0
     for number, (source, size) in enumerate(zip(sources, sizes, strict=True)):
+        if isinstance(source, ShardsInput):
+            yield from ([(number, *span)] for span in stored_inputs.position_ranges(source, goal))
+            continue
         pieces = max(min(round(nbytes[number] / goal), size), 1) if source.seekable() else 1
         for piece in range(pieces):
             start, stop = size * piece // pieces, size * (piece + 1) // pieces

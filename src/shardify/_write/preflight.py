@@ -5,26 +5,31 @@ run then goes on to `planning`, and a dry run reports what the result would be.
 """
 
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardify._core.errors import InputError
+from shardify._core.home import expand_home
 from shardify._core.urls import without_credentials
 from shardify._resolve.diagnostics import Problems
 from shardify._resolve.resolver import Resolver
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._sources.discover import Discovery
+from shardify._sources.stored.base import origins_of
+from shardify._sources.stored.shards import is_chained, open_at
 from shardify._store.codec.row_codec import MAX_WIDTH
 from shardify._store.manifest import InputRecord, Manifest, Part
-from shardify._store.shard_set import ShardSet, open_shards
+from shardify._store.shard_set import ShardSet, is_as_stored
 from shardify._write import append, duplicates, resources
-from shardify._write.job import rows_per_source
+from shardify._write.kept_options import with_kept_options
+from shardify._write.layout.part import provenance
+from shardify._write.layout.stored_order import runs_of
 from shardify._write.options import Options, read_config, with_defaults
-from shardify._write.output_folder import OutputFolder
-from shardify._write.passes import tar_cuts
-from shardify._write.passes.layout import provenance
+from shardify._write.output_folder import OutputFolder, explain_os_errors
 from shardify._write.protection import CheckedInputs, check_no_input_is_deleted
 
 
@@ -54,13 +59,18 @@ class Request:
                 "There is no option 'dry_run' in Python. Call shardify.preview instead."
             )
         values = {name: value for name, value in options.items() if value is not None}
-        if isinstance(values.get("like"), ShardSet):
-            values["like"] = values["like"].path
+        if isinstance(like := values.get("like"), ShardSet):
+            if not is_as_stored(like):
+                raise InputError(
+                    f"like is a mix, or was itself opened with like=, so {like.path} does not "
+                    "store its genes and codes. Call like.schema.save(path), and give that."
+                )
+            values["like"] = like.path
         if isinstance(values.get("like"), Schema):
             raise InputError(
                 "like takes a path or a shard set. Call schema.save(path), and give that."
             )
-        path = None if config is None else Path(config).expanduser()
+        path = None if config is None else expand_home(config)
         values = with_defaults(values, read_config(path) if path else {})
         # A list of dicts is one input, and any other list is several.
         several = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], dict))
@@ -79,6 +89,7 @@ class Preflight:
             job's own result is not held against it until `count_published_job` is called.
 
     Attributes:
+        inputs: The inputs as they were named.
         manifest: The manifest that is in the output folder now, if any.
         options: The options in force: paths are absolute, and an append has inherited the rest.
         discovery: The sources to convert, without those that an append finds already stored.
@@ -95,7 +106,7 @@ class Preflight:
         self._output, self._problems = output, problems
         self.options = request.options
         self.manifest: Manifest | None = None
-        self._inputs = CheckedInputs(request.inputs, request.options.read, output, problems)
+        self.inputs = CheckedInputs(request.inputs, request.options.read, output, problems)
         try:
             self.manifest = output.check_contents() if output else None
             if not published:
@@ -105,14 +116,16 @@ class Preflight:
                 raise  # Nothing more can be checked without the shard set.
             Problems(problems).report(error)
         self.options = self._options_in_force(request)
-        self.discovery = self._inputs.discover(self.options)
+        self.discovery = self.inputs.discover(self.options)
+        origins = origins_of(self.discovery.sources)
+        self.options = with_kept_options(self.options, request.given, origins)
         if output:
             with Problems(problems).tolerated():
                 check_no_input_is_deleted(
                     output,
                     self.manifest,
                     self.options,
-                    self._inputs,
+                    self.inputs,
                     self.discovery,
                     request.config,
                 )
@@ -125,7 +138,9 @@ class Preflight:
 
     def resolve(self) -> Resolver:
         """Read obs and var, and decide the genes, the classes and the splits."""
-        resolver = make_resolver(self.discovery.sources, self.options, self._output, self._problems)
+        sources, scratch = self.discovery.sources, self._scratch()
+        with explain_os_errors(scratch):
+            resolver = make_resolver(sources, self.options, self._output, scratch, self._problems)
         if self._output and self.manifest and self.options.run.append:
             append.check_fields(resolver.fields, self.manifest, self._output.root)
         return resolver
@@ -134,6 +149,13 @@ class Preflight:
         if self._output:
             spill, root = resources.spill_root(self._output, self.options.run), self._output.root
             resources.check_free_space([(spill, estimate.spill), (root, estimate.shards)])
+
+    def _scratch(self) -> Path:
+        """Return the folder for temporary files. A dry run leaves the output folder alone."""
+        if tmp := self.options.run.tmp:
+            return expand_home(tmp).resolve()
+        is_dry = self._problems is not None
+        return self._output.work if self._output and not is_dry else Path(tempfile.gettempdir())
 
     def _check_output_is_free(self) -> None:
         run = self.options.run
@@ -146,7 +168,7 @@ class Preflight:
     def _options_in_force(self, request: Request) -> Options:
         options, output = _without_credentials(request.options).with_absolute_paths(), self._output
         if options.run.tmp:
-            _check_tmp(Path(options.run.tmp).expanduser().resolve(), output)
+            _check_tmp(expand_home(options.run.tmp).resolve(), output)
         if not options.run.append:
             return options
         if output is None or self.manifest is None:
@@ -158,14 +180,21 @@ class Preflight:
         if self._output and self.manifest and self.options.run.append and self.discovery.sources:
             parts = self.manifest.parts[:-1] if ignore_last_part else self.manifest.parts
             self.discovery = duplicates.leave_out_stored(
-                self.discovery, self._inputs.paths, self._output.root, parts, self._problems
+                self.discovery,
+                self.inputs.paths,
+                self._output.root,
+                self.manifest,
+                parts,
+                self._problems,
             )
 
 
 def _without_credentials(options: Options) -> Options:
     """Take passwords and tokens out of the URLs of files that options name, which get saved."""
     values = options.flat()
-    for name in {"root", *dict(options.named_paths())} - {"like"}:
+    for name in {"root", *dict(options.named_paths())}:
+        if is_chained(values[name]) and name == "like":
+            continue  # Only the manifest goes without its secrets.
         if isinstance(value := values[name], str):
             values[name] = without_credentials(value)
         elif value:
@@ -184,23 +213,30 @@ def make_resolver(
     sources: Sequence[Source],
     options: Options,
     output: OutputFolder | None,
+    scratch: Path,
     problems: list[str] | None = None,
 ) -> Resolver:
     """Build the resolver, with the shard set of `--append` and the schema of `--like`."""
     existing = like = None
     place = options.genes.like
-    if output and options.run.append:
-        existing = append.read_existing(output.root, options)
+    if output and options.run.append and (manifest := output.manifest()):
+        existing = append.read_existing(output.root, manifest, options)
         # A shard set that was made with --like holds that schema, so the file may have moved.
         like = existing.schema if place else None
     elif place and Path(place).is_file():
         like = Schema.load(place)
     elif place and (Path(place).exists() or "://" in place):
-        like = open_shards(place).schema
+        like = open_at(place).schema
     elif place:
         raise InputError(f"--like {place} does not exist. Give a shard set or a saved schema.")
     return Resolver(
-        sources, options, seed=options.output.seed, existing=existing, like=like, problems=problems
+        sources,
+        options,
+        seed=options.output.seed,
+        existing=existing,
+        like=like,
+        problems=problems,
+        scratch=scratch,
     )
 
 
@@ -233,31 +269,32 @@ def dry_run(request: Request, output: OutputFolder | None) -> DryRun:
         preflight = Preflight(request, output, problems)
         if sources := preflight.discovery.sources:
             resolver = preflight.resolve()
-            manifest = _expected_manifest(resolver, preflight.options, preflight.discovery.skipped)
-            estimate = resources.estimate_disk(sources, resolver, preflight.options)
+            manifest = _expected_manifest(resolver, preflight.options, preflight.discovery)
+            estimate = resources.estimate_disk(
+                sources, resolver, resolver.candidates(), preflight.options
+            )
             preflight.check_disk(estimate)
     return DryRun(manifest, estimate, list(dict.fromkeys(problems)))
 
 
-def _expected_manifest(resolver: Resolver, options: Options, skipped: dict[str, str]) -> Manifest:
+def _expected_manifest(resolver: Resolver, options: Options, found: Discovery) -> Manifest:
     """Describe the new part as far as obs and var tell. What needs the samples is left empty."""
     outcome = resolver.preview()
     assignment, schema = outcome.assignment, outcome.schema
-    order = tar_cuts.stored_order(assignment)
-    kept = rows_per_source(assignment.rows, resolver.sizes)
+    kept = assignment.kept_by_source(resolver.sizes)
     part = Part(
         id="",
         encoding=options.output.encoding or "plain",
-        samples=len(order),
+        samples=assignment.size,
         genes=checked_width(resolver),
         sample_bytes=0,
         dtypes={},
-        runs=tar_cuts.runs_of(assignment.splits[order], assignment.labels[order]),
+        runs=runs_of(assignment),
         files={},
         sources=tuple(
             InputRecord(name, None, filesize=0, digest="", read=int(read), samples=samples, panel=0)
             for name, read, samples in zip(resolver.names, resolver.sizes, kept, strict=True)
         ),
-        provenance=provenance(options, skipped, outcome),
+        provenance=provenance(options, found.skipped, outcome, found.sources),
     )
     return Manifest(schema.fields, schema.label, schema.classes, schema.values, (part,), ())

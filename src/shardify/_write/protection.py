@@ -1,8 +1,9 @@
 """Two checks that keep a conversion from losing the user's data. `preflight` makes both.
 
-`CheckedInputs` refuses a shard set as an input: read as plain tars, it would lose its genes and
-classes. `check_no_input_is_deleted` refuses a run that would remove or replace a file that it
-reads. Files are compared by device and inode, so that a link or another spelling hides nothing.
+`CheckedInputs` refuses a part of a shard set as an input: read as plain tars, it would lose its
+genes and classes. `check_no_input_is_deleted` refuses a run that would remove or replace a file
+that it reads, except for a shard set that is converted in place and read as it is now. Files are
+compared by device and inode, so that a link or another spelling hides nothing.
 """
 
 import functools
@@ -10,9 +11,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from shardify._core.errors import InputError, listing, warn
+from shardify._core.home import expand_home
 from shardify._core.system_errors import raise_if_temporary
 from shardify._core.urls import UrlPath, as_path
 from shardify._resolve.diagnostics import Problems
@@ -25,6 +27,8 @@ from shardify._sources.options import ReadOptions
 from shardify._sources.paths import expand
 from shardify._sources.records.files import FilesSource
 from shardify._sources.records.tars import TarSource
+from shardify._sources.stored import shards
+from shardify._sources.stored.shards import ShardsInput
 from shardify._store.manifest import Manifest
 from shardify._store.shard_set import ShardSet, is_shard_set
 from shardify._store.storage import MANIFEST
@@ -38,10 +42,10 @@ _FileId = tuple[int, int]
 
 
 class CheckedInputs:
-    """The inputs of a conversion, checked to be neither shard sets nor parts of them.
+    """The inputs of a conversion, checked not to be parts of a shard set.
 
-    With `--from webdataset`, any shard set but the output is allowed. A dry run passes `problems`:
-    a refused input is then listed there, and left out.
+    With `--from webdataset`, the tars of any shard set but the output are allowed. A dry run passes
+    `problems`: a refused input is then listed there, and left out.
 
     Attributes:
         paths: The files and folders that the names, patterns and @lists stand for.
@@ -56,7 +60,7 @@ class CheckedInputs:
         problems: list[str] | None = None,
     ) -> None:
         self._given, self._output, self._problems = given, output, problems
-        self._as_tars = options.from_ == "webdataset"
+        self._as_tars, self._given_options = options.from_ == "webdataset", options
         self._is_shard_set = functools.cache(lambda path: path.is_dir() and is_shard_set(str(path)))
         self._accepted: list[Any] = []
         self.paths: list[Path] = []
@@ -69,9 +73,12 @@ class CheckedInputs:
         """Open the accepted inputs as sources."""
         if self._given and not self._accepted:
             return Discovery([], {})
+        # The options that an append inherits say how to read files, and do not fit a shard set.
+        only_sets = options.run.append and all(map(_is_whole_set, self._accepted))
         found = discover(
             self._accepted,
-            options.read,
+            self._given_options if only_sets else options.read,
+            given=self._given_options,
             problems=self._problems,
             tmp=options.run.tmp,
             warn_of_droplets=options.filters.keeps_empty_cells,
@@ -80,11 +87,16 @@ class CheckedInputs:
         for source in found.sources:
             if isinstance(source, TarSource):
                 self._check_path(as_path(source.path))
+            elif options.run.append and self.is_in_place(source):
+                raise InputError(f"{source.path} cannot be appended to itself. Leave it out.")
         return found
 
+    def is_in_place(self, source: Source) -> TypeGuard[ShardsInput]:
+        """Whether a source belongs to the shard set in the output folder."""
+        return isinstance(source, ShardsInput) and self._is_output(Path(source.path))
+
     def _add(self, item: Any) -> None:
-        if isinstance(item, ShardSet):
-            self._refuse_unless_tars(f"{item.path} is a shard set", Path(item.path))
+        if isinstance(item, ShardSet) and self._as_tars:
             item = item.path
         if not isinstance(item, str | os.PathLike):
             self._accepted.append(item)
@@ -98,15 +110,13 @@ class CheckedInputs:
         self.paths += paths
         self._accepted += paths
         if text.startswith("@") and not os.path.lexists(text):
-            self.lists.append(Path(text[1:]).expanduser())
+            self.lists.append(expand_home(text[1:]))
 
     def _check_path(self, path: Path) -> None:
         if isinstance(path, UrlPath):
-            if not self._as_tars and path.is_dir() and folders.is_output(path, _names_in(path)):
-                raise _shard_set_error(f"{path} is a shard set")
             return
         for spelling in dict.fromkeys((path, path.resolve())):
-            if self._is_shard_set(spelling):
+            if self._as_tars and self._is_shard_set(spelling):
                 self._refuse_unless_tars(f"{path} is a shard set", spelling)
             for folder in spelling.parents[:3]:  # No file of a shard set lies deeper.
                 if _could_belong_to(spelling, folder) and self._is_shard_set(folder):
@@ -123,9 +133,12 @@ class CheckedInputs:
 
         shard_sets = list(self._shard_sets_in(folder, set()))
         if shard_sets and next(folders.walk(folder), None) is None:
-            raise _shard_set_error(f"{folder} holds only shard sets ({shown(shard_sets)})")
+            raise InputError(
+                f"{folder} holds only shard sets ({shown(shard_sets)}). To merge them, name each "
+                "as an input."
+            )
         if others := [path for path in shard_sets if not self._is_output(path)]:
-            warn(f"The shard sets in {folder} are not inputs, and are left out: {shown(others)}.")
+            warn(f"The shard sets in {folder} are left out unless named: {shown(others)}.")
 
     def _shard_sets_in(self, folder: Path, seen: set[Path]) -> Iterator[Path]:
         try:
@@ -144,7 +157,10 @@ class CheckedInputs:
 
     def _refuse_unless_tars(self, cause: str, shard_set: Path) -> None:
         if not self._as_tars:
-            raise _shard_set_error(cause)
+            raise InputError(
+                f"{cause}. Give the shard set itself. To take its tars as plain WebDataset tars, "
+                "without genes or class names, give --from webdataset and another output."
+            )
         if self._is_output(shard_set):
             raise InputError(f"{cause}, and that is also the output. Convert into another folder.")
 
@@ -152,8 +168,8 @@ class CheckedInputs:
         return self._output is not None and self._output.is_at(folder)
 
 
-def _names_in(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()}
+def _is_whole_set(item: Any) -> bool:
+    return isinstance(item, ShardSet) or (isinstance(item, Path) and shards.recognises(item))
 
 
 def _could_belong_to(path: Path, shard_set: Path) -> bool:
@@ -162,14 +178,6 @@ def _could_belong_to(path: Path, shard_set: Path) -> bool:
     if first in SPLITS:
         return path.is_dir() or path.suffix == ".tar"
     return first == "meta" or (first == MANIFEST and not rest)
-
-
-def _shard_set_error(cause: str) -> InputError:
-    return InputError(
-        f"{cause}, and a shard set cannot be an input. Convert the files that it was made from, or "
-        "the h5ad that `shardify export` writes. To take its tars as plain WebDataset tars, "
-        "without genes or class names, give the set itself, --from webdataset and another output."
-    )
 
 
 def check_no_input_is_deleted(
@@ -183,13 +191,17 @@ def check_no_input_is_deleted(
     """Raise if the conversion would remove or replace one of the files that it reads."""
     spill = resources.spill_root(output, options.run)
     _check_spill_is_outside_inputs(spill, discovery.sources)
+    for source in filter(inputs.is_in_place, discovery.sources):
+        if manifest and not source.number:
+            _check_is_current(source, manifest)
     deleted = _files_to_delete(output, manifest, options.run.append, spill)
     if not deleted:
         return
     reads = chain[str | Path](
         [*inputs.paths, *inputs.lists, *discovery.skipped, *([config] if config else [])],
         _files_of_options(options, output),
-        *map(_files_of_source, discovery.sources),
+        # A shard set that is converted in place is deleted only once the new one is complete.
+        *(_files_of_source(s) for s in discovery.sources if not inputs.is_in_place(s)),
     )
     for path in reads:
         for file_id in _file_ids(path) & deleted.keys():
@@ -199,6 +211,15 @@ def check_no_input_is_deleted(
                 f"This run reads {path}, and would remove or replace it.{alias} {reason} Copy the "
                 "file to another folder and name the copy, or choose another output folder."
             )
+
+
+def _check_is_current(source: ShardsInput, manifest: Manifest) -> None:
+    """An open shard set stays as it was opened, so it may lack parts or columns of its folder."""
+    if source.origin.catalog.manifest.parts != manifest.parts:
+        raise InputError(
+            f"{source.path} has changed since it was opened, and converting it in place would "
+            "lose what was appended or annotated since. Give its path, or open it again."
+        )
 
 
 def check_is_not_part_of(path: Path, root: Path, manifest: Manifest) -> None:
@@ -250,6 +271,10 @@ def _files_of_options(options: Options, output: OutputFolder) -> Iterator[str | 
 
 
 def _files_of_source(source: Source) -> Iterator[str | Path]:
+    if isinstance(source, ShardsInput):
+        if not source.number and source.files():
+            yield from _files_of_shard_set(Path(source.path), source.origin.catalog.manifest)
+        return
     if describe(source):
         yield from fingerprints.files_read(source)
         return

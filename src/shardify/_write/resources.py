@@ -10,11 +10,12 @@ import numpy as np
 from shardify._core.cgroups import memory_limit
 from shardify._core.cores import usable_cores
 from shardify._core.errors import InputError, note, warn
+from shardify._core.home import expand_home
 from shardify._core.units import in_bytes
+from shardify._resolve.outcome import Assignment
 from shardify._resolve.resolver import Resolver
 from shardify._sources.base import Source
 from shardify._write import fingerprints
-from shardify._write.job import rows_per_source
 from shardify._write.options import Options, RunOptions
 from shardify._write.output_folder import OutputFolder
 
@@ -22,7 +23,10 @@ _INTERPRETER_MEMORY = 350_000_000
 _MIN_TASK_MEMORY = 100_000_000
 _MAX_TASK_MEMORY = 1_000_000_000
 _MAX_SHARE_OF_LIMIT = 0.75
-"""The rest of the process's memory limit is left for obs, which the budget does not cover."""
+"""The rest of the process's memory limit is left for the arrays with an item for each sample."""
+
+_SCRATCH_PER_SAMPLE = 300
+"""The bytes of temporary files in which a sample's obs and its info are kept and sorted."""
 
 
 def _budget(run: RunOptions) -> int:
@@ -64,10 +68,12 @@ class DiskEstimate(NamedTuple):
     shards: int
 
 
-def estimate_disk(sources: Sequence[Source], resolver: Resolver, options: Options) -> DiskEstimate:
+def estimate_disk(
+    sources: Sequence[Source], resolver: Resolver, candidates: Assignment, options: Options
+) -> DiskEstimate:
     """Estimate the disk space from the sources' sizes, without reading their samples."""
-    rows, vocabulary = resolver.candidates().rows, resolver.vocabulary
-    kept, read_memory = rows_per_source(rows, resolver.sizes), memory_per_task(options.run) // 2
+    samples, vocabulary = candidates.size, resolver.vocabulary
+    kept, read_memory = candidates.kept_by_source(resolver.sizes), memory_per_task(options.run) // 2
     packed = plain = scratch = 0.0
     for number, source in enumerate(sources):
         nbytes = source.nbytes()
@@ -86,11 +92,13 @@ def estimate_disk(sources: Sequence[Source], resolver: Resolver, options: Option
     # A member has a header of 512 bytes, and on average half as much padding. A packed sample is
     # one member. A plain one has two for its class and name, and one or two for each field.
     if options.output.encoding == "packed":
-        shards = packed + 850 * len(rows)
+        shards = packed + 850 * samples
     else:
         members = len(resolver.fields) * (2 if vocabulary else 1)
-        shards = plain + (2100 + 900 * members) * len(rows)
-    return DiskEstimate(spill=int(packed + scratch), shards=int(shards))
+        shards = plain + (2100 + 900 * members) * samples
+    return DiskEstimate(
+        spill=int(packed + scratch) + _SCRATCH_PER_SAMPLE * samples, shards=int(shards)
+    )
 
 
 def check_free_space(needs: Iterable[tuple[Path, int]]) -> None:
@@ -117,5 +125,5 @@ def spill_root_name(output: OutputFolder) -> str:
 
 def spill_root(output: OutputFolder, run: RunOptions) -> Path:
     """Return the folder in which each job for `output` makes its own spill folder."""
-    parent = Path(run.tmp).expanduser().resolve() if run.tmp else output.work
+    parent = expand_home(run.tmp).resolve() if run.tmp else output.work
     return parent / spill_root_name(output)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from shardify._native.crc import crc32
 from shardify._store.gene_passes import with_statistics
 from shardify._store.manifest import StoredFile
-from shardify._store.shard_set import catalog_of, open_shards
+from shardify._store.shard_set import catalog_of, open_shard_set
 from shardify._tables.frames import write_frame
+from shardify._write.conversion import tidy_published_job
 from shardify._write.output_folder import OutputFolder, write_bytes
 
 
@@ -20,7 +21,8 @@ def store_statistics(output: OutputFolder, batch: str | None) -> None:
     append drops the statistics.
     """
     with output.locked():
-        shards = open_shards(output.root)
+        tidy_published_job(output)
+        shards = open_shard_set(output.root)
         catalog = catalog_of(shards)
         schema = with_statistics(catalog, replace(shards.schema, statistics=None), batch)
         write_frame(schema.statistics, stream := io.BytesIO())

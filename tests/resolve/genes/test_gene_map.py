@@ -91,3 +91,9 @@ def test_inspect_counts_the_mapped_genes(tmp_path):
     (path := tmp_path / "map.csv").write_text("A,B\n")
     found = shardify.preview(cell({"A": 1, "C": 2}), gene_map=path, no_label=True)
     assert found["gene_map"] == {"file": str(path), "mapped": 1, "genes": 2}
+
+
+@pytest.mark.parametrize("blank", ["-", ".", "N/A", "#N/A", "NULL"])
+def test_a_placeholder_is_not_a_new_id(convert, blank):
+    table = f"old,new\nA,{blank}\nB,{blank}\nC,920.0\n"
+    assert convert(cell({"A": 1, "B": 2, "C": 4}), table) == [{"A": 1, "B": 2, "920": 4}]

@@ -1,11 +1,12 @@
 import logging
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 from gene_sources import cells, columns_of, converted, human, measured_in, mouse
 
-from shardify import InputError, ShardifyWarning
+from shardify import InputError, ShardifyWarning, wds_loader
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -121,3 +122,29 @@ def test_like_refuses_another_organism_even_with_the_same_symbols(tmp_path):
 def test_a_value_of_genes_that_is_no_keyword_share_or_file_is_refused(tmp_path, which):
     with pytest.raises(InputError, match="is not a file, 'union', 'intersection', or a share"):
         converted(tmp_path, cells("AB"), genes=which)
+
+
+@pytest.mark.parametrize("how", ["append", "merge", "list"])
+def test_an_id_that_was_matched_by_symbol_finds_its_gene_under_a_new_symbol(tmp_path, how):
+    warnings.filterwarnings("ignore", ".* not measured")
+    symbols, with_ids = cells(["CD4", "MARCH1", "CD8A"]), cells(human([1, 2]), ["CD4", "MARCH1"])
+    if how == "list":
+        (tmp_path / "genes.txt").write_text("CD4\nMARCH1\nCD8A\n")
+        converted(tmp_path, symbols, with_ids, genes=tmp_path / "genes.txt")
+    elif how == "merge":
+        converted(tmp_path, converted(tmp_path, symbols), with_ids, overwrite=True)
+    else:
+        converted(tmp_path, symbols)
+        converted(tmp_path, with_ids, append=True)
+    for names in (["MARCHF1", "CD8A"], ["MARCHF1", "LEU2"]):
+        shards = converted(tmp_path, cells(human([2, 3]), names), append=True)
+    assert shards.var.index.tolist() == ["CD4", "MARCH1", "CD8A"]
+    assert columns_of(shards) == [0, 1, 2, 0, 1, 1, 2, 1, 2]
+    assert wds_loader(shards, genes=human([3, 1])).var.index.tolist() == ["CD8A", "CD4"]
+
+
+def test_a_symbol_that_was_matched_to_two_ids_takes_neither(tmp_path):
+    converted(tmp_path, cells(["CD4", "CD99"]))
+    inputs = [cells(human([1, number]), ["CD4", "CD99"]) for number in (2, 3)]
+    ids = converted(tmp_path, *inputs, append=True).var["_gene_id"]
+    assert ids.dropna().to_dict() == {"CD4": human([1])[0]}

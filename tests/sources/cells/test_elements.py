@@ -63,6 +63,14 @@ def test_the_habits_of_r_writers_are_understood(tmp_path):
     assert_same(read_matrix(source, tmp_path), counts(3))
 
 
+def test_a_text_of_fixed_length_may_hold_a_zero_byte(tmp_path):
+    path = written(tmp_path / "a.h5ad", counts(3))
+    with h5py.File(path, "a") as file:
+        file["obs/note"] = np.array([b"a\0b", b"", "é".encode()])
+        file["obs"].attrs["column-order"] = ["note"]
+    assert source_of(path).obs()["note"].tolist() == ["a\0b", "", "é"]
+
+
 def test_an_unknown_kind_of_column_is_named(tmp_path):
     path = written(tmp_path / "a.h5ad")
     with h5py.File(path, "a") as file:

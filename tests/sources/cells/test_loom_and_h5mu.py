@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 import shardify
-from shardify._review.export import export
+from shardify._review.export.writer import export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -152,3 +152,21 @@ def test_one_emptied_cell_does_not_change_the_matrix(tmp_path):
     stored, reported = converted(adata, tmp_path)
     assert np.array_equal(stored.toarray(), corrected)
     assert "1 of 60 cells has values in X but none in layers/counts" in reported
+
+
+@pytest.mark.parametrize("form", FORMS[:3])
+def test_a_layer_that_an_outer_join_left_without_some_genes_gets_a_warning(tmp_path, form):
+    counts = COUNTS * [1, 0, 0, 1]
+    adata = annotated(form(LOGGED), layers={"counts": form(counts)})
+    matrix, reported = converted(adata, tmp_path)
+    assert_same(matrix, counts)
+    assert "at least 2 genes with values in X are zero in layers/counts" in reported
+    assert f"{adata.var_names[1]!r}, {adata.var_names[2]!r}." in reported
+
+
+@pytest.mark.parametrize(
+    ("x", "asked"), [(LOGGED * [1, 0, 0, 1], None), (LOGGED + 0.1, None), (LOGGED, "counts")]
+)
+def test_genes_that_are_silent_imputed_or_asked_for_get_no_warning(tmp_path, x, asked):
+    adata = annotated(x, layers={"counts": COUNTS * [1, 0, 0, 1]})
+    assert "outer join" not in converted(adata, tmp_path, counts=asked)[1]

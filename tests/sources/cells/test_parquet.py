@@ -1,10 +1,12 @@
 """Cells in parquet, compared with the matrices that pyarrow was given."""
 
+import datetime
 import logging
 import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from decimal import Decimal
 
 import anndata as ad
 import numpy as np
@@ -372,3 +374,78 @@ def test_a_table_of_symbols_never_shifts_the_genes(tmp_path, header, line):
     )
     assert shards.var.index.tolist() == [f"G{i}" for i in range(40)]
     assert_same(in_input_order(shards)[0], MATRIX)
+
+
+SYMBOLS = ["MARCHF1", "BID", "CD8A", "LYZ"]
+
+
+def read_with_genes(tmp_path, name, genes):
+    """The counts by gene of one cell, which has a 5 for the number 1 and a 7 for the number 2."""
+    path = tmp_path / name
+    path.write_text(genes) if isinstance(genes, str) else genes.to_parquet(path)
+    cells = write(tmp_path / "cells.parquet", {"ids": [[1, 2]], "umis": [[5, 7]]})
+    source = source_of(cells, counts="umis", indices="ids", var=str(path))
+    row = sparse.csr_matrix(read_fields(source, Workspace(10**6, tmp_path))["x"])
+    return dict(zip(source.genes().ids[row.indices], row.data, strict=True))
+
+
+@pytest.mark.parametrize(
+    "genes",
+    [
+        *("\n".join([header, *SYMBOLS]) for header in ("hgnc_symbol", "Gene list", "V1", "index")),
+        "\n".join(SYMBOLS),
+        "".join(f"{symbol}\t{number}\n" for number, symbol in enumerate(SYMBOLS)),
+        pd.DataFrame(zip(SYMBOLS, "abcd", strict=True)).to_csv(index=False),
+        pd.Series(SYMBOLS).to_csv(),
+        "\n".join(['"x"', *(f'"{number}" "{symbol}"' for number, symbol in enumerate(SYMBOLS))]),
+        pd.DataFrame({"gene": SYMBOLS[1:]}, pd.RangeIndex(1, 4, name="token_id")),
+    ],
+)
+def test_a_header_or_an_index_never_shifts_the_genes(tmp_path, genes):
+    assert read_with_genes(tmp_path, "genes", genes) == {"BID": 5, "CD8A": 7}
+
+
+@pytest.mark.parametrize(
+    ("name", "genes", "message"),
+    [
+        ("g.parquet", pd.DataFrame({"gene": SYMBOLS}).sort_values("gene"), "genes 1, 2, 3, "),
+        ("g.csv", "place,gene\n1,A\n2,B\n3,C\n", "in 'place'.* call that column 'ids'"),
+        ("g.tsv", "2\tA\n0\tB\n1\tC\n", "numbers its genes 2, 0, 1"),
+        ("g.csv", "A,a\nB,b\nC,c\nD,d\n", "may be a header or a gene"),
+        ("g.json", '{\n"A": 0,\n"B": 1,\n"C": 2\n}', "is JSON"),
+    ],
+)
+def test_a_gene_table_that_could_mean_other_genes_is_refused(tmp_path, name, genes, message):
+    with pytest.raises(InputError, match=f"{name} .*{message}"):
+        read_with_genes(tmp_path, name, genes)
+
+
+@pytest.mark.parametrize(
+    ("index", "names", "columns"),
+    [
+        (pd.RangeIndex(10, 14, 2), ["10", "12"], []),
+        (pd.MultiIndex.from_arrays([["s", "s"], ["p", "q"]], names=["a", "b"]), ["0", "1"], "ab"),
+    ],
+)
+def test_no_part_of_a_saved_index_is_lost(tmp_path, index, names, columns):
+    write(tmp_path / "var.parquet", {"feature_id": GENES})
+    pd.DataFrame({"X": list(MATRIX[:2].toarray())}, index).to_parquet(tmp_path / "cells.parquet")
+    obs = source_of(tmp_path / "cells.parquet").obs()
+    assert (obs.index.tolist(), list(obs)) == (names, list(columns))
+
+
+def test_the_types_that_databases_write_become_plain_columns(tmp_path):
+    write(tmp_path / "var.parquet", {"feature_id": GENES})
+    columns = {
+        "X": list(MATRIX[:2].toarray()),
+        "kind": [Decimal(7), Decimal(2**60 + 1)],
+        "dose": [Decimal("0.05"), None],
+        "time": [datetime.time(9, 30), None],
+        "hash": pa.array([2**63 + 1, None], pa.uint64()),
+        "donor": pa.array([bytes(range(16)), None], pa.uuid()),
+    }
+    obs = in_input_order(convert(write(tmp_path / "a.parquet", columns), tmp_path / "out"))[1]
+    assert obs["kind"].tolist() == [7, 2**60 + 1]
+    assert obs[["dose", "time", "hash"]].iloc[0].tolist() == [0.05, "09:30:00", 2**63 + 1]
+    assert obs["donor"].iloc[0] == "00010203-0405-0607-0809-0a0b0c0d0e0f"
+    assert obs[["dose", "time", "hash", "donor"]].iloc[1].isna().all()

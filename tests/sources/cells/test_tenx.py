@@ -70,7 +70,7 @@ def test_order_spacing_and_line_ends_do_not_matter(tmp_path):
         (HEADER + f"2 3 1\n1 1 {2**63}\n", "(values above|cannot be read)"),
         (HEADER + "2 3 1\n0 1 4\n", "entries outside"),
         (HEADER + "2 3 1\n1 4 4\n", "entries outside"),
-        (HEADER + "4 3 1\n1 1 4\n", "names 2 genes, but X has 4"),
+        (HEADER + "4 3 1\n1 1 4\n", "4 rows and 3 columns, but genes.tsv has 2 names"),
         (HEADER + "2 3\n", "header does not give"),
         (HEADER + f"2 {2**40} 0\n", "two axes of at most"),
         (HEADER.replace("general", "symmetric") + "2 3 0\n", "does not start with"),

@@ -57,3 +57,11 @@ def test_a_lost_chunk_file_of_a_dense_matrix_is_reported(tmp_path):
     (path / "X/c/1/2").unlink()
     with pytest.warns(ShardifyWarning, match=r"chunk files .* in a\.zarr are missing"):
         preview(path, no_label=True)
+
+
+def test_a_store_of_mudata_is_read_one_modality_at_a_time(tmp_path):
+    mudata = pytest.importorskip("mudata")
+    mudata.MuData({"rna": annotated(counts())}).write_zarr(tmp_path / "a.zarr")
+    with pytest.raises(InputError, match=r"a\.zarr is MuData\. Save it as \.h5mu"):
+        source_of(tmp_path / "a.zarr")
+    assert_same(read_matrix(source_of(tmp_path / "a.zarr/mod/rna"), tmp_path), counts())

@@ -6,7 +6,7 @@ from remote_cases import NAME, NOISE, NOISE_FILE, Served
 from servers import BUCKET, HOST, Proxy, from_folder, from_port, s3_server, upload
 
 from shardify import convert
-from shardify._store.remote import event_loop
+from shardify._core import retries
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def s3_port(root, adata):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from remote_cases import (
 from servers import BUCKET, upload
 
 from shardify import DamageError, RemoteError, ShardifyWarning, open_shards
-from shardify._store.remote import event_loop
+from shardify._core import retries
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
@@ -75,11 +75,11 @@ def test_an_outage_stops_the_loader_and_leaves_nothing_open(served):
 
 def test_pauses_between_tries_double_up_to_a_limit(web, monkeypatch):
     pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 0.1)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.1)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     web.proxy.misbehave = lambda request: 503
     with web.storage() as storage, pytest.raises(RemoteError, match="tried 13 times"):
-        read_noise(storage)
+        storage.read_manifest()
     shares = np.array(list(filter(None, pauses))) / np.minimum(0.1 * 2 ** np.arange(12), 30)
     assert ((shares >= 0.5) & (shares <= 1)).all()
 
@@ -106,7 +106,7 @@ def test_where_range_is_ignored_one_request_serves_all_ranges_of_a_file(web):
     with web.storage() as storage, pytest.warns(ShardifyWarning):
         read_noise(storage)
         assert read_noise(storage, range(0, 300_000, 1000), [1] * 300) == NOISE[::1000]
-    assert len(web.proxy.requests) == 2
+    assert len(web.proxy.requests) == retries.RANGE_TRIES + 1
 
 
 @pytest.mark.parametrize("suffix", [".tar", "index"])
@@ -151,7 +151,7 @@ def test_a_server_that_cannot_be_reached_is_given_up_on_soon(closed_port):
 def test_closing_from_another_thread_ends_a_wait_and_leaves_nothing_open(
     served, fault, monkeypatch
 ):
-    monkeypatch.setattr(event_loop, "_FIRST_PAUSE", 1000)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 1000)
     asked = threading.Event()
     served.proxy.misbehave = lambda request: asked.set() or fault
     with ThreadPoolExecutor(1) as pool, served.storage(request_timeout=1000) as storage:

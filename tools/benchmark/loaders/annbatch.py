@@ -33,7 +33,7 @@ class load:
     def __init__(
         self, store: str, output: str, columns: list[int] | None = None, **settings: object
     ) -> None:
-        self.loader = _loader(store, **settings)
+        self.loader = make_loader(store, **settings)
         self.collate = collator(output, columns)
 
     def __iter__(self) -> Iterator[tuple]:
@@ -43,11 +43,11 @@ class load:
 
 def order(store: str, **settings: object) -> tuple[pd.DataFrame, list[np.ndarray]]:
     obs = DatasetCollection(store, mode="r").obs(["cell_type", "donor_id"])
-    return obs, [batch["index"] for batch in _loader(store, return_index=True, **settings)]
+    return obs, [batch["index"] for batch in make_loader(store, return_index=True, **settings)]
 
 
-def _loader(
-    store: str, ratios: str, chunk_size: int, direct_io: bool = False, return_index: bool = False
+def make_loader(
+    store: str, ratios: str, chunk_size: int, direct_io: bool = False, **options: object
 ) -> Loader:
     zarr.config.set({"codec_pipeline.direct_io": direct_io})
     adatas = [
@@ -73,4 +73,4 @@ def _loader(
             num_samples=len(labels),
             rng=rng,
         )
-    return Loader(batch_sampler=sampler, return_index=return_index).add_adatas(adatas)
+    return Loader(batch_sampler=sampler, **options).add_adatas(adatas)

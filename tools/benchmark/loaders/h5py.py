@@ -3,11 +3,16 @@
 import h5py
 import numpy as np
 import pandas as pd
-import torch
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset
 
 from benchmark.loaders import BATCH_SIZE
-from benchmark.loaders.torch_rows import CsrBatches, read_obs, stack_rows, worker_options
+from benchmark.loaders.torch_rows import (
+    CsrBatches,
+    balanced_sampler,
+    read_obs,
+    stack_rows,
+    worker_options,
+)
 
 BURST = 8
 
@@ -27,7 +32,7 @@ class _Cells(Dataset):
 
 def load(store: str, workers: int) -> CsrBatches:
     cells = _Cells(store)
-    sampler = _sampler(cells.labels)
+    sampler = balanced_sampler(cells.labels)
     options = worker_options(workers)
     loader = DataLoader(cells, BATCH_SIZE, sampler=sampler, collate_fn=stack_rows, **options)
     return CsrBatches(loader, cells.genes)
@@ -35,10 +40,5 @@ def load(store: str, workers: int) -> CsrBatches:
 
 def order(store: str) -> tuple[pd.DataFrame, list[np.ndarray]]:
     obs = read_obs(store)
-    rows = np.array(list(_sampler(obs["cell_type"].cat.codes.to_numpy())))
+    rows = np.array(list(balanced_sampler(obs["cell_type"].cat.codes.to_numpy())))
     return obs, np.split(rows, range(BATCH_SIZE, len(rows), BATCH_SIZE))
-
-
-def _sampler(labels: np.ndarray) -> WeightedRandomSampler:
-    weights = 1 / np.bincount(labels)[labels]
-    return WeightedRandomSampler(weights, len(labels), generator=torch.Generator().manual_seed(0))

@@ -9,14 +9,24 @@ from benchmark.child import peak_memory
 from benchmark.loaders import BATCH_SIZE, BUFFER, TARGET_SUM, TOKENS
 
 BURST = BUFFER // BATCH_SIZE
+SET_SIZE = 32
 # Taken before shardify is imported, so that it and numba count as the loader's memory.
 BASELINE = peak_memory()
 
 
-def make_loader(store: str, output: str, **options: Any) -> Any:
+def make_loader(store: str, output: str, half_of: str | None = None, **options: Any) -> Any:
+    """`half_of` names an obs column. The loader keeps every other one of its values."""
     import shardify
 
-    if output == "genes":
+    batch_size = BATCH_SIZE
+    if half_of:
+        values = shardify.open_shards(store).read_obs([half_of])[half_of]
+        options["where"] = f"{half_of} in {sorted(values.unique())[::2]}"
+    if output == "sets":
+        # The first class stands for the controls, which double the cells of a batch.
+        options["sets"] = shardify.Sets(SET_SIZE, controls="_label == 0")
+        batch_size = BATCH_SIZE // SET_SIZE
+    if output in ("genes", "sets"):
         options["collate"] = shardify.Dense(normalize=TARGET_SUM, log1p=True)
     elif output == "tokens":
         options["collate"] = shardify.Tokens(k=TOKENS)
@@ -24,7 +34,7 @@ def make_loader(store: str, output: str, **options: Any) -> Any:
         options["collate"] = shardify.Pad()
     elif output != "stored":
         options["collate"] = output
-    return shardify.wds_loader(store, batch_size=BATCH_SIZE, shuffle_buffer=BUFFER, **options)
+    return shardify.wds_loader(store, batch_size=batch_size, shuffle_buffer=BUFFER, **options)
 
 
 class load:

@@ -7,11 +7,17 @@ import h5py
 import numpy as np
 import pandas as pd
 import torch
+from torch.utils.data import WeightedRandomSampler
 
 
 def read_obs(h5ad: str) -> pd.DataFrame:
     with h5py.File(h5ad, "r") as file:
         return ad.io.read_elem(file["obs"])
+
+
+def balanced_sampler(labels: np.ndarray) -> WeightedRandomSampler:
+    weights = 1 / np.bincount(labels)[labels]
+    return WeightedRandomSampler(weights, len(labels), generator=torch.Generator().manual_seed(0))
 
 
 def stack_rows(rows: Sequence[tuple[np.ndarray, np.ndarray, int]]) -> tuple[torch.Tensor, ...]:

@@ -8,7 +8,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,12 +23,53 @@ if TYPE_CHECKING:
 _POOR_OVERLAP = 0.5
 
 
-class GeneMapping(Mapping[str, Any]):
-    """An immutable copy of a user's mapping from genes to numbers, with a short repr.
+class GeneNames(NamedTuple):
+    """Each stored gene's name, stable id (or an empty text) and symbol, as arrays of objects."""
+
+    names: np.ndarray
+    ids: np.ndarray
+    symbols: np.ndarray
+
+    @classmethod
+    def of(cls, var: "pd.DataFrame") -> Self:
+        return cls(var.index.to_numpy(object), stored_ids(var), var["symbol"].to_numpy(object))
+
+
+class FrozenMapping(Mapping[str, Any]):
+    """An immutable, hashable mapping, with a repr that is short but tells mappings apart."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        # Pickles of release 0.1 hold these attributes, so they must keep their names.
+        self._numbers = entries
+        self._digest = hashlib.sha256(repr(sorted(entries.items())).encode()).hexdigest()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._numbers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} entries, {self._digest[:12]}>"
+
+    def keys_by_id(self) -> dict[str, str]:
+        """Return the keys that hold a stable id, by that id."""
+        ids = dict(zip(self, stable_ids(list(self)), strict=True))
+        # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
+        return {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
+
+
+class GeneMapping(FrozenMapping):
+    """A copy of a user's mapping from genes to numbers.
 
     `option` names the argument in messages. With `whole`, the numbers are tokens, and a list of
-    names stands for a mapping to their indices. Older pickles of `Tokens` hold this class, so its
-    attributes must keep their names.
+    names stands for a mapping to their indices.
     """
 
     def __init__(self, option: str, table: Any, *, whole: bool) -> None:
@@ -47,34 +88,18 @@ class GeneMapping(Mapping[str, Any]):
                     f"{option} must map genes' ids or symbols to "
                     f"{'whole numbers from 0' if whole else 'numbers'}, not {name!r} to {number!r}."
                 )
-        self._numbers = {str(name): int(n) if whole else float(n) for name, n in pairs}
-        if len(self._numbers) < len(pairs):
+        super().__init__({str(name): int(n) if whole else float(n) for name, n in pairs})
+        if len(self) < len(pairs):
             repeats = [name for name, n in Counter(name for name, _ in pairs).items() if n > 1]
             raise InputError(f"{option} repeats {listing(repeats)}. Name each gene once.")
         self._option = option
-        self._digest = hashlib.sha256(repr(sorted(self._numbers.items())).encode()).hexdigest()
 
-    def __getitem__(self, name: str) -> Any:
-        return self._numbers[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._numbers)
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} entries, {self._digest[:12]}>"
-
-    def align(self, var: "pd.DataFrame", wanted: np.ndarray) -> np.ndarray:
+    def align(self, genes: GeneNames, wanted: np.ndarray) -> np.ndarray:
         """Return each gene's number as float64, or NaN, and report how many `wanted` have one.
 
-        A gene of `var` is matched by its stable id, else by its name, else by its symbol.
+        A gene is matched by its stable id, else by its name, else by its symbol.
         """
-        keys = self._keys_of(var)
+        keys = self._keys_of(genes)
         numbers = np.array([np.nan if key is None else self[key] for key in keys], np.float64)
         listed = np.array([key is not None for key in keys], bool)
         found, total = int((wanted & listed).sum()), int(wanted.sum())
@@ -83,7 +108,7 @@ class GeneMapping(Mapping[str, Any]):
         if found < _POOR_OVERLAP * min(total, len(self)) or not found:
             advice = (
                 f"Only {summary}. It has {listing(list(self)[-3:])}, and the data has "
-                f"{listing(var.index[wanted][:3])}. Check the organism and the kind of id."
+                f"{listing(genes.names[wanted][:3])}. Check the organism and the kind of id."
             )
             if not found:
                 raise InputError(advice)
@@ -92,21 +117,19 @@ class GeneMapping(Mapping[str, Any]):
             note(f"{summary}. The others will not be tokens.")
         return numbers
 
-    def _keys_of(self, var: "pd.DataFrame") -> list[str | None]:
-        """Return the key in this mapping of each gene in `var`, or None."""
-        ids = dict(zip(self, stable_ids(list(self)), strict=True))
-        # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
-        by_id = {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
+    def _keys_of(self, genes: GeneNames) -> list[str | None]:
+        """Return the key in this mapping of each gene, or None."""
+        ids, by_id = dict(zip(self, stable_ids(list(self)), strict=True)), self.keys_by_id()
         keys = []
-        for name, id_, symbol in zip(var.index, stored_ids(var), var["symbol"], strict=True):
+        for name, id_, symbol in zip(*genes, strict=True):
             spellings = (name,) if ids.get(name) else (by_id.get(id_), name, symbol)
             keys.append(next((key for key in spellings if key in ids), None))
         return keys
 
 
-def gene_tokens(vocabulary: GeneMapping, var: "pd.DataFrame", eligible: np.ndarray) -> np.ndarray:
+def gene_tokens(vocabulary: GeneMapping, genes: GeneNames, eligible: np.ndarray) -> np.ndarray:
     """Return each gene's int32 token, or -1 if the vocabulary lacks the gene."""
-    tokens = np.nan_to_num(vocabulary.align(var, eligible), nan=-1).astype(np.int32)
+    tokens = np.nan_to_num(vocabulary.align(genes, eligible), nan=-1).astype(np.int32)
     used = tokens[eligible & (tokens >= 0)]
     if shared := len(used) - len(np.unique(used)):
         note(
@@ -117,11 +140,11 @@ def gene_tokens(vocabulary: GeneMapping, var: "pd.DataFrame", eligible: np.ndarr
 
 
 def gene_medians(
-    given: object, info: ShardSetInfo, var: "pd.DataFrame", eligible: np.ndarray
+    given: object, info: ShardSetInfo, genes: GeneNames, eligible: np.ndarray
 ) -> np.ndarray:
     """Return each gene's float64 median, or NaN: from a mapping, else from the training split."""
     if isinstance(given, GeneMapping):
-        medians = given.align(var, eligible)
+        medians = given.align(genes, eligible)
         reason = "the median given is not a positive number"
         eligible = eligible & ~np.isnan(medians)
     else:

@@ -1,4 +1,4 @@
-"""The kernels that turn a batch's CSR rows into token sequences."""
+"""The kernels that turn a batch's sparse rows into token sequences."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,11 @@ from shardify._collate.tokens.random_choices import (
     quantise,
 )
 from shardify._collate.tokens.ranking import HALF, CellEntries, Scratch, rank, score, sort_picks
+from shardify._collate.tokens.renaming import sum_genes
 from shardify._native.intrinsics import fence
 from shardify._native.kernels import i64, inner_kernel, kernel, u64
 from shardify._schema.classes import UNKNOWN
+from shardify._store.codec.encoded_rows import EncodedRows, load_row
 
 
 class SequenceOptions(NamedTuple):
@@ -36,12 +38,9 @@ class SequenceOptions(NamedTuple):
     pad_value: float
 
 
-class BatchRows(NamedTuple):
-    """A batch's CSR rows, with uint32 columns, and each cell's depth, seed and panel."""
+class BatchCells(NamedTuple):
+    """The depth, the seed and the panel of each cell of a batch."""
 
-    indptr: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
     depths: np.ndarray
     seeds: np.ndarray
     panels: np.ndarray
@@ -63,12 +62,14 @@ class Sequences(NamedTuple):
 
 @kernel
 def fill_tokens(
-    cells: BatchRows,
+    rows: EncodedRows,
+    cells: BatchCells,
     layout: SequenceOptions,
+    summed_into: np.ndarray | None,
     eligible: np.ndarray | None,
     medians: np.ndarray | None,
     random_among_all: bool | None,
-    binning: tuple[int, bool] | None,
+    binning: tuple[int, bool, bool] | None,
     candidates: ZeroCandidates | None,
     scaling: Scaling | None,
     sort_keys: np.ndarray | None,
@@ -78,15 +79,17 @@ def fill_tokens(
 ) -> int:
     """Write every element of `out`, and return the length of the longest sequence.
 
-    An argument that is None switches its step off. `eligible`, `medians`, `sort_keys` and
-    `positions` have an element for each stored column.
+    An argument that is None switches its step off. `summed_into`, `eligible`, `medians`,
+    `sort_keys` and `positions` have an element for each stored column.
 
     Args:
+        summed_into: The targets of `sum_genes`.
         eligible: Whether the gene may be a token, as uint8.
         medians: What to divide the gene's value by before ranking, as float64.
         random_among_all: True to choose the `k` at random among all expressed genes, and False to
             choose at random only among those that tie at the cut.
-        binning: The number of bins, and whether to take the quantiles before choosing the `k`.
+        binning: The number of bins, whether to take the quantiles before choosing the `k`, and
+            whether a value that equals several edges takes one of their bins at random.
         sort_keys: The gene's uint32 key, by which the chosen genes are sorted.
         positions: The gene's int32 position bin.
     """
@@ -94,8 +97,10 @@ def fill_tokens(
     enough = layout.k if random_among_all is None and binning is None else len(genes)
     longest = 0
     for i in range(len(out.tokens)):
-        start, end, seed = cells.indptr[i], cells.indptr[i + 1], cells.seeds[i]
-        cell = CellEntries(cells.columns[start:end], cells.values[start:end])
+        columns, counts = load_row(rows, i)
+        if summed_into is not None:
+            sum_genes(columns, counts, summed_into, scratch.dense)
+        cell, seed = CellEntries(columns, counts), cells.seeds[i]
 
         # 1. Rank the expressed genes, keep `count` of them, and bin or scale their values.
         expressed = rank(cell, eligible, medians, enough, scratch)
@@ -105,11 +110,11 @@ def fill_tokens(
             if count < expressed and not random_among_all:
                 low, high = _tied_range(ranked, medians, expressed, count)
         if binning is not None and binning[1]:
-            quantise(values[:expressed], binning[0], seed)
+            _bin(values[:expressed], binning[0], binning[2], seed, scratch)
         if random_among_all is not None and count < expressed:
             keep_random(ranked, low, high, count - low, seed)
         if binning is not None and not binning[1]:
-            quantise(values[:count], binning[0], seed)
+            _bin(values[:count], binning[0], binning[2], seed, scratch)
         if scaling is not None:
             rescale(values[:count], cells.depths[i], scaling, scratch.memo)
 
@@ -128,6 +133,38 @@ def fill_tokens(
         longest = length if length > longest else longest
     fence()
     return longest
+
+
+@inner_kernel
+def _bin(values: np.ndarray, bins: int, at_random: bool, seed: int, scratch: Scratch) -> None:
+    """Replace `values`, which are in falling order, with their quantile bins, from 1."""
+    if at_random:
+        quantise(values, bins, seed)
+        return
+    rising = scratch.spare.view(np.float32)[: len(values)]
+    for k in range(len(values)):
+        rising[k] = values[len(values) - 1 - k]
+    # As `np.digitize` does, count the edges at or under each value.
+    edges, edge = i64(0), _quantile(rising, i64(0), bins - 2) if len(values) else 0.0
+    for k in range(len(values)):
+        while edges < bins - 1 and edge <= rising[k]:
+            edges += 1
+            edge = _quantile(rising, edges, bins - 2)
+        values[len(values) - 1 - k] = edges
+
+
+@inner_kernel
+def _quantile(rising: np.ndarray, number: int, gaps: int) -> float:
+    """Return `np.quantile(rising, np.linspace(0, 1, gaps + 1))[number]`, rounded as NumPy does.
+
+    An edge that is rounded to just above a count puts every gene with that count in a lower bin.
+    """
+    last = len(rising) - 1
+    if number == 0 or number >= gaps or last == 0:
+        return np.float64(rising[last if number else 0])
+    place = last * (number * (1 / gaps))
+    low, high, weight = rising[int(place)], rising[int(place) + 1], place - int(place)
+    return low + (high - low) * weight if weight < 0.5 else high - (high - low) * (1 - weight)
 
 
 @inner_kernel
@@ -209,7 +246,9 @@ def _write_sequence(
 
 @kernel
 def fill_layer(
-    cells: BatchRows,
+    rows: EncodedRows,
+    depths: np.ndarray,
+    summed_into: np.ndarray | None,
     scratch: Scratch,
     places: np.ndarray,
     scaling: Scaling | None,
@@ -219,10 +258,11 @@ def fill_layer(
     """Write another sparse field's values at the columns, `places`, that `fill_tokens` chose."""
     dense = scratch.dense
     for i in range(len(out)):
-        start, end = cells.indptr[i], cells.indptr[i + 1]
-        columns, values = cells.columns[start:end], cells.values[start:end]
+        columns, values = load_row(rows, i)
+        if summed_into is not None:
+            sum_genes(columns, values, summed_into, dense)
         if scaling is not None:
-            rescale(values, cells.depths[i], scaling, scratch.memo)
+            rescale(values, depths[i], scaling, scratch.memo)
         for j in range(len(columns)):
             dense[columns[j]] = values[j]
         for k in range(out.shape[1]):

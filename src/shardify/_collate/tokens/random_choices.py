@@ -9,6 +9,7 @@ from shardify._native.kernels import i64, inner_kernel, u64
 
 # Each step takes its random numbers from its own range of the seed's stream.
 _KEEPING, _BINNING, _ZEROS = 1 << 40, 2 << 40, 3 << 40
+MASKING, REPLACING, VALUE_MASKING = 4 << 40, 5 << 40, 6 << 40
 
 
 class ZeroCandidates(NamedTuple):
@@ -32,7 +33,7 @@ class ZeroCandidates(NamedTuple):
 
 
 @inner_kernel
-def _below(seed: int, number: int, limit: int) -> int:
+def below(seed: int, number: int, limit: int) -> int:
     """Return output `number` of the seed's SplitMix64 stream, scaled to `range(limit)`."""
     z = seed + u64(number) * u64(0x9E3779B97F4A7C15)
     z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
@@ -46,7 +47,7 @@ def keep_random(ranked: CellEntries, start: int, stop: int, count: int, seed: in
     values, columns, taken = ranked.values[start:stop], ranked.columns[start:stop], i64(0)
     for k in range(len(values)):
         values[u64(taken)], columns[u64(taken)] = values[k], columns[k]
-        taken += _below(seed, _KEEPING + k, len(values) - k) < count - taken
+        taken += below(seed, _KEEPING + k, len(values) - k) < count - taken
 
 
 @inner_kernel
@@ -69,7 +70,7 @@ def quantise(values: np.ndarray, bins: int, seed: int) -> None:
             under = ((count - end) * gaps + count - 2) // (count - 1)
             through = (count - 1 - start) * gaps // (count - 1) + 1
         for k in range(start, end):
-            values[u64(k)] = through - _below(seed, _BINNING + k, through - under)
+            values[u64(k)] = through - below(seed, _BINNING + k, through - under)
         start = end
 
 
@@ -97,7 +98,7 @@ def draw_zeros(
     # Drawing until a free gene comes up is quick while most are free. Otherwise, go through all.
     if 2 * wanted <= left:
         while count < wanted:
-            column = candidates[u64(_below(seed, number, len(candidates)))]
+            column = candidates[u64(below(seed, number, len(candidates)))]
             out[u64(count)] = column
             free = measured[column] & ~taken[column]
             taken[column] = True if free else taken[column]
@@ -107,7 +108,7 @@ def draw_zeros(
         for k in range(len(candidates)):
             column = candidates[k]
             if measured[column] and not taken[column]:
-                if _below(seed, number + k, left) < wanted - count:
+                if below(seed, number + k, left) < wanted - count:
                     out[u64(count)] = column
                     count += 1
                 left -= 1

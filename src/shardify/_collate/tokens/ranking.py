@@ -37,7 +37,7 @@ class Scratch(NamedTuple):
         tiers: The tiers of `_rank_counts`, whose lengths are in `sizes`.
         memo: For `rescale`.
         taken: For `draw_zeros`, which leaves it all False.
-        dense: For `fill_layer`, which leaves it all 0.
+        dense: For `sum_genes` and `fill_layer`, which leave it all 0.
     """
 
     row: CellEntries

@@ -23,12 +23,15 @@ from shardify._resolve.genes.table import (
 )
 from shardify._resolve.labels.tables import find_two_columns
 from shardify._schema.genes import MISSING_TEXTS, strip_version
+from shardify._tables import numbers
 from shardify._tables.user_tables import read_table
 from shardify._tables.values import text
 
 _KINDS = ("", "_id", "_gene", "_gene_id", "_symbol", "_name")
 _OLD = [f"{word}{kind}" for word in ("old", "from", "source") for kind in _KINDS]
 _NEW = [f"{word}{kind}" for word in ("new", "to", "target") for kind in _KINDS]
+_BLANKS = ("", "-", "--", "---", ".", "?", "NULL", "null", *MISSING_TEXTS, *numbers.MISSING)
+"""What tables of orthologs, databases and spreadsheets write where a gene has no other id."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,9 @@ class GeneMap:
         table = read_table(path, expect=(*_OLD, *_NEW))
         table = table[list(find_two_columns(table, _OLD, _NEW, path))].dropna()
         old, new = (strip_version([text(v).strip() for v in ids]) for _, ids in table.items())
-        pairs = pd.DataFrame({"old": old, "new": new}).drop_duplicates()
-        pairs = pairs[~pairs.isin(["", *MISSING_TEXTS]).any(axis=1)]
+        # pandas writes the Entrez id 920 as 920.0 if its column has a blank.
+        pairs = pd.DataFrame({"old": old, "new": new}).replace(r"^(\d+)\.0$", r"\1", regex=True)
+        pairs = pairs[~pairs.isin(_BLANKS).any(axis=1)].drop_duplicates()
         if pairs.empty:
             raise InputError(f"{path} has no row with an old and a new id. Add one for each gene.")
         return cls(path, pairs["old"].tolist(), pairs["new"].tolist())

@@ -19,18 +19,18 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, note, suggest
 from shardify._core.lazy import cached_property
 from shardify._core.units import by_number
-from shardify._resolve.genes import table
+from shardify._resolve.genes import stored, table
 from shardify._resolve.genes.table import GeneTable, are_numbers, as_texts, look_up
 from shardify._schema.fields import MATRIX
-from shardify._schema.genes import stable_ids, stable_ids_in, strip_version
+from shardify._schema.genes import MAX_FEATURES, stable_ids, stable_ids_in, strip_version
 from shardify._sources.base import Genes, Source
 from shardify._sources.cells.source import CellSource
+from shardify._sources.stored.base import StoredGenes
 from shardify._tables.frames import merge_frames, with_default_text
 
 INPUT_NAME = "_name"
 """The column of `var` that keeps an input's own var index, where that differs from ours."""
 
-_MAX_FEATURES = 10_000_000
 _MAX_VAR_COLUMNS = 100
 """Later inputs add no var column past this, since an atlas's files have thousands in all."""
 
@@ -137,23 +137,32 @@ class InputFeatures:
         names = as_texts(genes.ids)
         if (blank := names == "").any():
             names = np.where(blank, as_texts(genes.var.index), names)
-        kinds = table.kinds_from_var(genes.var)
+        var, kinds, organisms = genes.var, table.kinds_from_var(genes.var), None
+        if isinstance(genes, StoredGenes):
+            names, kinds, organisms = stored.names_kinds_and_organisms(var)
+            var = stored.own_columns(var)
         is_gene = np.ones(len(names), bool) if kinds is None else kinds == ""
         ids = self._stable_ids(genes.var, names, is_gene)
         stated_organism = table.organism_name(organism or genes.organism or "")
         organism, naming = _organism_and_naming(names[is_gene], ids[is_gene])
-        organism = organism or stated_organism
+        organism = group_organism = organism or stated_organism
+        if organisms is not None:
+            # All inputs of a shard set must get the same features, whatever their organisms.
+            known = set(organisms) - {""}
+            group_organism = known.pop() if len(known) == 1 else ""
+            organism = table.most_common(organisms[genes.measured]) or stated_organism
 
         keys = _feature_keys(names, ids, kinds, genes.symbols)
-        features, new = self._number(self.groups[organism, naming], keys, source.name)
+        features, new = self._number(self.groups[group_organism, naming], keys, source.name)
         blanks = np.full(len(new), "", object)
         new_kinds = blanks if kinds is None else kinds[new]
-        self._new.append((names[new], np.full(len(new), organism, object), new_kinds, ids[new]))
+        new_organisms = np.full(len(new), organism, object) if organisms is None else organisms[new]
+        self._new.append((names[new], new_organisms, new_kinds, ids[new]))
         if len(new):
             self._symbols = np.concatenate([self._symbols, blanks])
         if genes.symbols is not None:
             self._add_symbols(features, as_texts(genes.symbols), ids)
-        self.var_columns.add(genes.var, features, len(self._symbols))
+        self.var_columns.add(var, features, len(self._symbols))
 
         by_field = {MATRIX: features}
         for name in (f.name for f in source.fields() if f.kind == "sparse"):
@@ -215,10 +224,10 @@ class InputFeatures:
         if len(new):
             codes, distinct = pd.factorize(keys[new])
             count = len(self._symbols) + len(distinct)
-            if count > _MAX_FEATURES:
+            if count > MAX_FEATURES:
                 raise InputError(
                     f"With {source} the inputs have {count:,} distinct features, and the limit is "
-                    f"{_MAX_FEATURES:,}. Give them a common set of features first."
+                    f"{MAX_FEATURES:,}. Give them a common set of features first."
                 )
             places[new] = len(group.keys) + codes
             group.keys = pd.Index(np.concatenate([group.keys, distinct]), dtype=object)

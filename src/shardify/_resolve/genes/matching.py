@@ -43,8 +43,13 @@ _MAX_SWAPPED = 0.01
 """The share of genes whose symbol may have passed from one Entrez id to another."""
 
 
-def match_features(base: GeneTable, inputs: InputFeatures) -> tuple[GeneTable, np.ndarray]:
-    """Return the table of genes and each feature's row. New genes come in the order first seen."""
+def match_features(
+    base: GeneTable, inputs: InputFeatures
+) -> tuple[GeneTable, np.ndarray, np.ndarray]:
+    """Return the table of genes, and each feature's row and its stable id or an empty text.
+
+    New genes come in the order first seen.
+    """
     features = _without_row_numbers(base, inputs)
     features = _with_borrowed_ids(_without_ortholog_ids(features, base, inputs))
     keys = _gene_keys(features, inputs)
@@ -90,7 +95,8 @@ def match_features(base: GeneTable, inputs: InputFeatures) -> tuple[GeneTable, n
         )
     table = replace(table, names=_distinct_names(table, len(base)))
     order = np.concatenate([np.arange(len(base)), pd.unique(rows[rows >= len(base)])])
-    return table[order], np.argsort(order)[rows]
+    ids = np.where(features.stable & features.is_gene, features.ids, "")
+    return table[order], np.argsort(order)[rows], ids
 
 
 def _without_row_numbers(base: GeneTable, inputs: InputFeatures) -> GeneTable:

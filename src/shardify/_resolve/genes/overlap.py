@@ -11,7 +11,7 @@ from shardify._core.units import by_number, counted
 from shardify._resolve.genes.inputs import InputFeatures
 from shardify._resolve.genes.table import GeneTable, most_common
 
-_FAIL_BELOW, _WARN_BELOW = 0.1, 0.5
+FAIL_BELOW, WARN_BELOW = 0.1, 0.5
 """Shares of the shorter of two gene lists. Mouse and human symbols have about 1% in common."""
 
 
@@ -69,11 +69,11 @@ def check_overlap(
             references[organism] = (base, origin) if base.any() else (genes, source)
         reference, name = references[organism]
         shared, shorter = np.count_nonzero(genes & reference), min(genes.sum(), reference.sum())
-        if shared < _WARN_BELOW * shorter:
-            failed = errors if shared < _FAIL_BELOW * shorter else warnings
+        if shared < WARN_BELOW * shorter:
+            failed = errors if shared < FAIL_BELOW * shorter else warnings
             first = source if failed else _describe(table, genes, source, reference, name)
             failed += [first, *same_sources]
-        if not fixed and shared >= _FAIL_BELOW * shorter:
+        if not fixed and shared >= FAIL_BELOW * shorter:
             reference |= genes
 
     if failed := errors or warnings:

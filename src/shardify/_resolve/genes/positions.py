@@ -173,8 +173,10 @@ def _from_files(table: GeneTable, paths: tuple[str, ...]) -> GenePositions:
 
 def _from_var(var_columns: InputVarColumns, rows: np.ndarray, n_rows: int) -> GenePositions | None:
     """Return the positions in the inputs' own columns, if they have a chromosome and a start."""
+    # A shard set's var has our columns, beside the input's own that they were made from.
+    has_ours = all(name in var_columns.pieces for name in LOCUS_COLUMNS)
     try:
-        columns = position_columns(var_columns.pieces, "var")
+        columns = position_columns(LOCUS_COLUMNS if has_ours else var_columns.pieces, "var")
     except InputError as error:
         warn(f"The positions in var are not used. {error}")
         return None

@@ -7,13 +7,15 @@ from shardify._core.errors import listing, note
 from shardify._core.units import by_number
 from shardify._resolve.genes.inputs import INPUT_NAME, InputVarColumns
 from shardify._resolve.genes.positions import LOCUS_COLUMNS
-from shardify._resolve.genes.table import GeneTable, or_missing
-from shardify._schema.genes import EMBEDDING
+from shardify._resolve.genes.table import GeneTable, as_texts, or_missing
+from shardify._schema.genes import EMBEDDING, stored_ids
 from shardify._tables.frames import merge_frames, with_default_text
 
 _POSITION_COLUMNS = [*LOCUS_COLUMNS, "genomic_order", "position_bin"]
 # The loader would take an input's column of one of these names for ours.
 _RESERVED = ("organism", "genomic_order", "position_bin")
+_MATCHED_ID = "_gene_id"
+"""`stored_ids` reads this column as it does any that is named for ids."""
 
 
 def our_columns(
@@ -54,6 +56,30 @@ def build_var(
     if len(var):
         stored = with_default_text(merge_frames([stored, var])).rename_axis(stored.index.name)
     return stored.assign(**{name: column.array for name, column in positions.items()})
+
+
+def with_matched_ids(var: pd.DataFrame, ids: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+    """Record the stable id of each gene that has none in `var`, and was matched by its symbol.
+
+    A later input then finds the gene by id, even under a new symbol. An id that went to several
+    genes, or a gene that got several ids, settles nothing.
+
+    Args:
+        ids, targets: Each feature's stable id or an empty text, and its row of `var` or -1.
+    """
+    matched = (ids != "") & (targets >= 0)
+    ids, targets = ids[matched], targets[matched]
+    if (var.index.to_numpy(object)[targets] == ids).all():
+        return var
+    known = stored_ids(var)
+    pairs = pd.DataFrame({"id": ids, "row": targets}).drop_duplicates()
+    is_clear = ~pairs.duplicated("id", keep=False) & ~pairs.duplicated("row", keep=False)
+    new = pairs[is_clear & (known[pairs["row"]] == "") & ~pairs["id"].isin(known)]
+    if new.empty:
+        return var
+    column = as_texts(var.get(_MATCHED_ID, np.full(len(var), "", object))).copy()
+    column[new["row"]] = new["id"]
+    return with_default_text(var.assign(**{_MATCHED_ID: or_missing(column)}))
 
 
 def _unique_names(genes: GeneTable) -> pd.Index:

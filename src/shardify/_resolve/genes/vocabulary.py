@@ -17,14 +17,16 @@ from shardify._resolve.genes.lists import read_gene_list, required_share, with_i
 from shardify._resolve.genes.matching import match_features
 from shardify._resolve.genes.overlap import check_overlap, widely_measured
 from shardify._resolve.genes.positions import GenePositions, find_positions
+from shardify._resolve.genes.stored import with_stored_columns
 from shardify._resolve.genes.table import GeneTable, gene_flags
-from shardify._resolve.genes.var import build_var, our_columns
+from shardify._resolve.genes.var import build_var, our_columns, with_matched_ids
 from shardify._resolve.options import GeneOptions
 from shardify._resolve.outcome import GENE, MITOCHONDRIAL, ColumnMap
 from shardify._schema.fields import MATRIX
 from shardify._schema.genes import WITHOUT_GENES
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._sources.stored.base import StoredInput
 
 _MAX_EXAMPLES = 100
 
@@ -98,7 +100,7 @@ def resolve_genes(
         base, origin, fixed = with_input_kinds(listed, inputs.features), options.genes, True
 
     findings: dict[str, Any] = {"gene_map": gene_map.apply(inputs, base)} if gene_map else {}
-    table, rows = match_features(base, inputs)
+    table, rows, feature_ids = match_features(base, inputs)
     if gene_map:
         adopt_organisms(inputs, table, rows)
     if fixed or (options.genes or "").lower() != "union":
@@ -125,6 +127,11 @@ def resolve_genes(
         described = targets.copy()
         described[inputs.mapped[~inputs.features.stable[inputs.mapped]]] = -1
         var = build_var(ours, inputs.var_columns, described, stored)
+        first, matrix = sources[0], inputs.matrices[0]
+        if isinstance(first, StoredInput) and matrix and stored is None and not gene_map:
+            own, old = targets[inputs.lists[matrix.list_index].features], first.origin.schema.var
+            var = with_stored_columns(var, old, own, new_positions=bool(options.gene_positions))
+        var = with_matched_ids(var, feature_ids, targets)
 
     is_gene = inputs.features.is_gene
     if table.is_gene[kept].any():

@@ -10,11 +10,13 @@ from shardify._core.errors import InputError, listing, note
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.inherited import Inherited
+from shardify._resolve.labels.classes import MAX_CLASSES
 from shardify._resolve.labels.obs_tables import join_obs_tables
 from shardify._resolve.labels.tables import join_table
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._resolve.options import ResolveOptions
 from shardify._sources.base import Source
+from shardify._tables.block_table import BlockTable
 from shardify._tables.expressions import Expression
 from shardify._tables.user_tables import fold
 from shardify._tables.values import text_of
@@ -45,13 +47,18 @@ def choose_label(
     inherited: Inherited,
     problems: Problems,
     diagnostics: Diagnostics,
-) -> tuple[InputSamples, tuple[str, ...]]:
+) -> tuple[InputSamples, tuple[str, ...], InputSamples]:
     """Return the samples with `--labels` and each `--obs-table` joined, and the label's columns.
 
-    A label of no columns puts every sample in one class.
+    A label of no columns puts every sample in one class. The third result is the samples to read
+    the classes from, in which those of a shard set have their stored classes.
     """
     given, previous = options.labels, inherited.schema
     label = given.label or (previous.label if previous and not given.no_label else ())
+    kept_label = None
+    if not (previous or given.label or given.no_label):
+        with problems.tolerated():
+            label = (kept_label := inherited.kept.label()) or ()
     other_columns, joined = _columns_of_other_options(options), list[str]()
     if given.labels:
         with problems.tolerated():
@@ -61,20 +68,23 @@ def choose_label(
     )
     if previous is not None:
         _require_inherited_label(label, previous.label, inherited)
-    elif not label and not given.no_label:
+    elif not label and not given.no_label and kept_label is None:
         with problems.tolerated():
             label = _guess_label(samples, sources, [c for c in joined if c not in other_columns])
+    tables = diagnostics.findings.get("obs_tables", ())
+    joined += [column for table in tables for column in table["columns"]]
+    labelled = inherited.kept.with_classes(samples, label, joined)
     if inherited.frozen and not given.label:
         # Inputs that are converted `--like` a model are often unlabelled.
         for column in label:
-            if lacking := [samples.names[source] for source in samples.sources_without(column)]:
+            if lacking := [samples.names[source] for source in labelled.sources_without(column)]:
                 diagnostics.note(
                     f"There is no obs column {column!r} in {listing(lacking, 3)}, so the label "
                     "there is -1."
                 )
     else:
-        samples.require(label, "the label", problems)
-    return samples, label
+        labelled.require(label, "the label", problems)
+    return samples, label, labelled
 
 
 def _columns_of_other_options(options: ResolveOptions) -> list[str]:
@@ -107,7 +117,7 @@ def _guess_label(
 ) -> tuple[str, ...]:
     """Try the `joined` columns of `--labels`, the sources' own label, then a cell type column."""
     label = tuple(joined) if len(joined) == 1 else _cell_type_column(samples, joined)
-    label = label or _sources_label(sources) or _cell_type_column(samples, list(samples.obs))
+    label = label or _sources_label(sources) or _cell_type_column(samples, samples.obs.columns)
     if not label:
         raise _no_label_error(samples)
     note(f"Label: {listing(label)}. To choose another, give --label.")
@@ -131,7 +141,7 @@ def _cell_type_column(samples: InputSamples, columns: Sequence[str]) -> tuple[st
     ranks = {
         c: (bool(samples.sources_without(c)), _CELL_TYPE_NAMES.index(fold(c)), c != "cell_type")
         for c in columns
-        if fold(c) in _CELL_TYPE_NAMES and len(text_of(samples.obs[c]).categories)
+        if fold(c) in _CELL_TYPE_NAMES and len(samples.obs.texts(c))
     }
     best = [column for column, rank in ranks.items() if rank == min(ranks.values())]
     tied = len(best) > 1 and not samples.sources_without(best[0])
@@ -142,8 +152,8 @@ def _no_label_error(samples: InputSamples) -> NoLabelError:
     """Build the error that lists the columns that could be the label, best first."""
     counts = {
         str(column): count
-        for column, values in samples.obs.items()
-        if column not in OWN_COLUMNS and (count := _count_classes(values))
+        for column in samples.obs.columns
+        if column not in OWN_COLUMNS and (count := _count_classes(samples.obs, column))
     }
     if len(samples.names) > 1:
         counts["_source"] = len(samples.names)
@@ -151,7 +161,7 @@ def _no_label_error(samples: InputSamples) -> NoLabelError:
     def rank(column: str) -> tuple[bool, bool, bool, int, bool]:
         name = fold(column)
         likely = next((i for i, p in enumerate(_LIKELY) if re.search(p, name)), len(_LIKELY))
-        numeric = pd.api.types.is_numeric_dtype(samples.obs[column])
+        numeric = pd.api.types.is_numeric_dtype(samples.obs.dtype(column))
         unlikely = bool(re.search(_UNLIKELY, name))
         return counts[column] == 1, bool(samples.sources_without(column)), unlikely, likely, numeric
 
@@ -173,11 +183,15 @@ def _no_label_error(samples: InputSamples) -> NoLabelError:
     )
 
 
-def _count_classes(values: pd.Series) -> int:
+def _count_classes(obs: BlockTable, column: str) -> int:
     """Return how many classes a column would give, or 0 if it holds measurements or names."""
-    complex_or_time = values.dtype.kind in "cmM"
-    if complex_or_time or (values.dtype.kind == "f" and (values % 1 > 0).any()):
-        return 0
-    count = len(text_of(values).categories)
-    categorical = isinstance(values.dtype, pd.CategoricalDtype) and count < len(values)
-    return count if categorical or count <= max(len(values) // 2, 2) else 0
+    dtype, classes = obs.dtype(column), set[str]()
+    for block in obs.column_blocks(column):
+        if dtype.kind in "cmM" or (dtype.kind == "f" and (block % 1 > 0).any()):
+            return 0
+        classes.update(text_of(block).categories)
+        if len(classes) > MAX_CLASSES:
+            return 0
+    count = len(classes)
+    categorical = isinstance(dtype, pd.CategoricalDtype) and count < len(obs)
+    return count if categorical or count <= max(len(obs) // 2, 2) else 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import count_codes, row_blocks
 from shardify._core.errors import InputError, listing
 from shardify._core.placeholders import is_placeholder
 from shardify._core.units import by_number, counted
@@ -30,11 +31,12 @@ class Labels:
     codes: np.ndarray
     names: Sequence[ClassName]
 
-    def take(self, rows: np.ndarray) -> "Labels":
-        return Labels(self.codes[rows], self.names)
+    def only(self, mask: np.ndarray) -> "Labels":
+        """Return a copy in which the rows outside `mask` have no label."""
+        return Labels(np.where(mask, self.codes, np.int32(UNKNOWN)), self.names)
 
     def sizes(self) -> np.ndarray:
-        return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
+        return count_codes(self.codes, len(self.names))[1:]
 
     def counts(self) -> dict[ClassName, int]:
         """Return the size of each class that has samples."""
@@ -105,12 +107,13 @@ def label_samples(
     count = len(samples.obs)
     if set(label) <= set(samples.obs.columns):
         with problems.tolerated():
-            columns = {column: text_of(samples.obs[column]) for column in label}
+            columns = {column: samples.obs.text(column) for column in label}
             if path := options.rename_labels:
                 _check_renames(columns.values(), renames, path, inherited, diagnostics)
                 columns = {name: _renamed(text, renames, name) for name, text in columns.items()}
             labels = _labels_of(columns, count)
-            if count and not labels.names and not inherited.frozen:
+            has_classes = inherited.frozen or (inherited.kept.origins and not options.label)
+            if count and not labels.names and not has_classes:
                 raise InputError(
                     f"The label {listing(label)} is missing or unknown for every sample of "
                     f"{listing(samples.names, 3)}. Choose another with --label, or give --no-label."
@@ -158,7 +161,8 @@ def _labels_of(columns: Mapping[str, pd.Categorical], samples: int) -> Labels:
         )
     # One row of each class gives the class's name. The last entry takes the rows with code -1.
     example = np.zeros(count + 1, np.int64)
-    example[codes] = np.arange(samples)
+    for rows in row_blocks(samples):
+        example[codes[rows]] = np.arange(rows.start, rows.stop)
     texts = [np.asarray(column[example[:-1]], object).tolist() for column in columns.values()]
     return Labels(codes, texts[0] if len(texts) == 1 else list(zip(*texts, strict=True)))
 
@@ -167,11 +171,18 @@ def joint_codes(columns: Sequence[pd.Categorical]) -> np.ndarray:
     """Number the combinations of the columns' values in order, with -1 where any is missing."""
     codes = columns[0].codes.astype(np.int32)
     for column in columns[1:]:
-        known = (codes >= 0) & (column.codes >= 0)
-        pairs = codes[known].astype(np.int64) * len(column.categories) + column.codes[known]
-        codes[known] = pd.factorize(pairs, sort=True)[0]
-        codes[~known] = UNKNOWN
+        found = np.empty(0, np.int64)
+        for rows in row_blocks(len(codes)):
+            found = pd.unique(np.concatenate([found, _pairs(codes[rows], column[rows])]))
+        known = pd.Index(np.sort(found[found != UNKNOWN]))
+        for rows in row_blocks(len(codes)):
+            codes[rows] = known.get_indexer(_pairs(codes[rows], column[rows]))
     return codes
+
+
+def _pairs(codes: np.ndarray, column: pd.Categorical) -> np.ndarray:
+    pairs = codes.astype(np.int64) * len(column.categories) + column.codes
+    return np.where((codes >= 0) & (column.codes >= 0), pairs, UNKNOWN)
 
 
 def lookalikes(texts: Iterable[str]) -> list[list[str]]:
@@ -184,12 +195,13 @@ def lookalikes(texts: Iterable[str]) -> list[list[str]]:
 
 def report_classes(assignment: Assignment, diagnostics: Diagnostics) -> None:
     """Report the samples without a label, and the class names that look like one class."""
-    diagnostics.findings["unlabelled"] = unlabelled = int((assignment.labels < 0).sum())
+    unlabelled = assignment.size - int(np.count_nonzero(assignment.labels >= 0))
+    diagnostics.findings["unlabelled"] = unlabelled
     if unlabelled:
         diagnostics.note(f"Kept without a label, as -1: {counted(unlabelled, 'sample')}.")
     columns = zip(*map(name_parts, assignment.classes), strict=True)
     alike = [group for column in columns for group in lookalikes(column)]
-    if alike and len(assignment.rows):
+    if alike and assignment.size:
         diagnostics.findings["similar_labels"] = alike[:1000]
         shown = "; ".join(listing(texts) for texts in alike[:5])
         more = f"; and {len(alike) - 5:,} more" if len(alike) > 5 else ""

@@ -1,6 +1,6 @@
 """Joins the tables of `--obs-table` to obs. Each row describes many samples, such as a donor's.
 
-Only the distinct keys are compared. For each sample there remains one array lookup a column.
+Only the distinct keys are compared. A sample's values are looked up when obs is read.
 """
 
 import re
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import code_type, count_codes
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
@@ -19,7 +20,8 @@ from shardify._resolve.inherited import Inherited
 from shardify._resolve.labels import tables
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._resolve.options import GIVEN_FRAMES, LabelOptions
-from shardify._tables.merging import merge_column
+from shardify._tables.block_table import BlockColumn, BlockTable, looked_up
+from shardify._tables.conforming import Conformer, concatenate
 from shardify._tables.numbers import with_numbers
 from shardify._tables.text import normalize
 from shardify._tables.user_tables import find_column, fold, read_table
@@ -70,28 +72,29 @@ def _join(
     diagnostics: Diagnostics,
 ) -> InputSamples:
     # 1. Find the distinct keys. The code -1, a missing key, reads the last item of any lookup.
-    codes, keys = distinct(samples.obs[column])
-    sizes = np.zeros(len(keys) + 1, np.int64)
-    np.add.at(sizes, codes, 1)
+    codes, keys = samples.obs.distinct(column)
+    sizes = np.roll(count_codes(codes, len(keys)), -1)
     keys = [key if size else "" for key, size in zip(keys, sizes.tolist(), strict=False)]
 
     # 2. Read the table, and find each key's row.
     stored = inherited.stored_table(column, path)
     table = _read(path, [column, *named]) if stored is None else stored
-    key_column = _find_key_column(table, column, keys, path, diagnostics)
+    key_column = find_key_column(table, column, keys, path, diagnostics)
     # A row without a key, such as one of units, must not keep a column of numbers as text.
     table = table[table[key_column].notna()].reset_index(drop=True)
     table_keys = table[key_column]
     if column == "_source" and stored is None:
-        table_keys = _source_names(table_keys, samples.names, path)
+        table_keys = source_names(table_keys, samples.names, path)
     table = _joinable_columns(table.drop(columns=key_column), column, path, diagnostics)
-    table = tables.with_named_headers(table, [c for c in named if c not in samples.obs], path)
+    table = tables.with_named_headers(
+        table, [c for c in named if c not in samples.obs.columns], path
+    )
     labels = label or [c for c in table.columns if "celltype" in fold(c)]
     if stored is None:
         table = with_numbers(table, [c for c in table.columns if c not in labels], path)
         typed = {c: tables.to_obs_column(v, as_text=c in labels) for c, v in table.items()}
         table = pd.DataFrame(typed)
-    rows = np.array([*_match(keys, table_keys, table, path), -1])
+    rows = np.array([*match_keys(keys, table_keys, table, path), -1])
 
     # 3. Report the keys that found no row.
     def keys_without_row() -> list[str]:
@@ -111,13 +114,14 @@ def _join(
     _report(path, column, list(table.columns), matched, len(codes), lacking, diagnostics)
 
     # 4. Give each sample its key's values.
-    entries, joined = rows[codes], {}
+    obs, entries, joined = samples.obs, rows.astype(code_type(len(table)))[codes], {}
     for name, values in table.items():
-        own = samples.obs.get(name)
-        if own is not None and _agrees(own, values, entries):
-            samples = samples.with_columns({name: _with_gaps_filled(own, values, entries)})
+        if name in obs.columns and all(
+            _agrees(obs.series(name, block), values, entries[block]) for block in obs.row_blocks()
+        ):
+            samples = samples.with_columns({name: _with_gaps_filled(obs, values, entries)})
         else:
-            joined[name] = values.array.take(entries, allow_fill=True)
+            joined[name] = looked_up(values.array, entries)
     return tables.add_columns(samples, joined, path, diagnostics)
 
 
@@ -133,7 +137,7 @@ def _read(path: str, expected: Sequence[str]) -> pd.DataFrame:
     return frame
 
 
-def _find_key_column(
+def find_key_column(
     table: pd.DataFrame, column: str, keys: Sequence[Any], path: str, diagnostics: Diagnostics
 ) -> str:
     """Return the column named like the obs column, or else the only one with any of its keys."""
@@ -152,7 +156,7 @@ def _find_key_column(
     return holders[0]
 
 
-def _source_names(values: pd.Series, names: Sequence[str], path: str) -> pd.Series:
+def source_names(values: pd.Series, names: Sequence[str], path: str) -> pd.Series:
     """Replace each path, file name or stem of an input by the input's name in `_source`."""
     values = values.map(_spelling)
     numbers = tables.find_sources(values, names, path)
@@ -167,7 +171,10 @@ def _joinable_columns(
     objects = [c for c in table.columns if table[c].dtype == object]
     if nested := [c for c in objects if not all(map(pd.api.types.is_scalar, table[c]))]:
         diagnostics.warn(f"{path}: not joined, since the values are lists: {listing(nested)}.")
-    table = table.drop(columns=[*ours, *nested])
+    # The row numbers that R and pandas write would make equal rows disagree.
+    unnamed = [c for c in table.columns if c == "column 1"]
+    counters = [c for c in unnamed if table[c].astype(str).str.isdecimal().all()]
+    table = table.drop(columns=[*ours, *nested, *counters])
     if table.columns.empty:
         raise InputError(f"{path} has keys for {column!r}, but no column to join. Add one.")
     return table
@@ -186,7 +193,9 @@ def _meaning(value: object) -> str | Decimal:
     return Decimal(spelling) if _NUMBER.fullmatch(spelling) else spelling
 
 
-def _match(keys: Sequence[Any], table_keys: pd.Series, table: pd.DataFrame, path: str) -> list[int]:
+def match_keys(
+    keys: Sequence[Any], table_keys: pd.Series, table: pd.DataFrame, path: str
+) -> list[int]:
     """Return each key's row, or -1. Keys match by spelling, or failing that by numeric value."""
     by_spelling: dict[str, list[int]] = {}
     by_meaning: dict[str | Decimal, list[int]] = {}
@@ -229,14 +238,27 @@ def _agrees(own: pd.Series, values: pd.Series, entries: np.ndarray) -> bool:
     return bool(((ours == theirs) | (ours < 0) | (theirs < 0)).all())
 
 
-def _with_gaps_filled(own: pd.Series, values: pd.Series, entries: np.ndarray) -> Any:
-    """Return the column of obs, with the table's values where it has none."""
-    gaps = own.isna().to_numpy() & (entries >= 0)
-    if not gaps.any():
-        return own.array
-    picks = np.arange(len(own))
-    picks[gaps] = len(own) + entries[gaps]
-    return merge_column([own.reset_index(drop=True), values]).array.take(picks)
+def _with_gaps_filled(obs: BlockTable, values: pd.Series, entries: np.ndarray) -> BlockColumn:
+    """Return the column of obs that has the name of `values`, with those where it has none."""
+    name = values.name
+
+    def gaps(own: pd.Series, rows: slice) -> np.ndarray:
+        return own.isna().to_numpy() & (entries[rows] >= 0)
+
+    if not any(gaps(obs.series(name, rows), rows).any() for rows in obs.row_blocks()):
+        return obs.readers[name]
+    empties = [obs.frame(obs.row_blocks()[0], [name]).iloc[:0], values.to_frame().iloc[:0]]
+    conform = Conformer(
+        empties, lambda table, _: [values] if table else obs.column_blocks(name), [name], False
+    )
+    fillers = conform(values.reset_index(drop=True).to_frame())[name]
+
+    def read(rows: slice) -> pd.Series:
+        own = conform(obs.frame(rows, [name]))[name]
+        picks = np.where(gaps(own, rows), len(own) + entries[rows].astype(int), np.arange(len(own)))
+        return concatenate([own, fillers]).take(picks)
+
+    return read
 
 
 def _report(

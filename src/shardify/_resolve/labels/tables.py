@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import code_type
 from shardify._core.errors import InputError, listing
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
+from shardify._tables.block_table import BlockColumn, looked_up
 from shardify._tables.numbers import with_numbers
 from shardify._tables.user_tables import find_column, fold, read_table
 
-_NAME_HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
+NAME_HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
 _LABEL_HEADERS = ("cell_type", "label")
-_NUMBER = r"-?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?|[iI]nf)"
+PLAIN_NUMBER = r"-?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?|[iI]nf)"
 _NOT_A_NUMBER = "(?:NA|NaN|nan|n/a|N/A)"
 _OLD = ("old", "old_label", "old_name", "from", "original", "original_label", "before")
 _NEW = ("new", "new_label", "new_name", "to", "renamed", "replacement", "after")
@@ -41,9 +43,9 @@ def join_table(
         other_columns: The columns that filters and splits refer to.
     """
     named = [*label, *other_columns]
-    codes, names = pd.factorize(samples.obs.index.astype(str))
+    codes, names = pd.factorize(samples.obs.whole_index().astype(str))
     table, key = _read_label_table(path, names, named, label)
-    entries = _match_rows(table, key, samples, codes, names, path)
+    entries = _match_rows(table, key, samples, codes, names, path).astype(code_type(len(table)))
     if ours := [c for c in table.columns if c in OWN_COLUMNS and c != "_source"]:
         diagnostics.note(f"{path}: not joined, since shardify uses the name: {listing(ours)}.")
     table = table.drop(columns=[c for c in table.columns if c == key or c in OWN_COLUMNS])
@@ -55,23 +57,23 @@ def join_table(
     labels = label or [c for c in table.columns if spare == [c] or "celltype" in fold(c)]
     table = with_numbers(table, [c for c in table.columns if c not in labels], path)
     joined = {
-        column: to_obs_column(values, as_text=column in labels).take(entries, allow_fill=True)
+        column: looked_up(to_obs_column(values, as_text=column in labels), entries)
         for column, values in table.items()
     }
     return add_columns(samples, joined, path, diagnostics), list(table.columns)
 
 
 def add_columns(
-    samples: InputSamples, joined: Mapping[str, Any], path: str, diagnostics: Diagnostics
+    samples: InputSamples, joined: Mapping[str, BlockColumn], path: str, diagnostics: Diagnostics
 ) -> InputSamples:
     """Add a table's columns to obs. A column of the same name there becomes `NAME_original`."""
-    obs, originals = samples.obs.copy(deep=False), {}
+    obs, originals = samples.obs, {}
     for column in [column for column in joined if column in obs.columns]:
         renamed = f"{column}_original"
         while renamed in obs.columns or renamed in joined:
             renamed += "_"
-        obs.columns = pd.Index([renamed if c == column else c for c in obs.columns])
-        originals[renamed] = obs[renamed].array
+        obs = obs.renamed(column, renamed)
+        originals[renamed] = obs.readers[renamed]
         diagnostics.note(f"{column!r} comes from {path}. The inputs' own is {renamed!r}.")
     return replace(samples, obs=obs).with_columns(originals | dict(joined))
 
@@ -91,10 +93,10 @@ def _read_label_table(
     path: str, names: pd.Index, named: Sequence[str], label: Sequence[str]
 ) -> tuple[pd.DataFrame, str]:
     """Return the table and its column of sample names."""
-    expected = [name.lower() for name in (*_NAME_HEADERS, *_LABEL_HEADERS, *named)]
+    expected = [name.lower() for name in (*NAME_HEADERS, *_LABEL_HEADERS, *named)]
     table = read_table(path, expect=expected, header=True)
     table = table.rename(columns=lambda c: "_source" if str(c).lower() == "_source" else str(c))
-    key = _find_name_column(table, names, path)
+    key = find_name_column(table, names, path)
     if key in names and fold(key) not in map(fold, expected):
         # The first row is a sample, so the table has no header.
         if table.shape[1] != 2:
@@ -105,7 +107,7 @@ def _read_label_table(
     return with_named_headers(table, named, path, key).drop_duplicates(), key
 
 
-def _find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
+def find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
     """Return the column that holds the most distinct sample names."""
 
     def matches(column: str) -> float:
@@ -122,7 +124,7 @@ def _find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
             f"the inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
         )
     best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
-    usual = [column for column in best if fold(column) in map(fold, _NAME_HEADERS)]
+    usual = [column for column in best if fold(column) in map(fold, NAME_HEADERS)]
     first, *others = usual or best
     if rivals := [column for column in others if not table[column].equals(table[first])]:
         raise InputError(
@@ -218,7 +220,7 @@ def to_obs_column(values: pd.Series, *, as_text: bool) -> Any:
         return text
     # `NA` could be a name, so it counts as a missing number only in a column with fractions.
     blank = spellings.str.fullmatch(_NOT_A_NUMBER) & ("." in "".join(spellings))
-    if not (spellings.str.fullmatch(_NUMBER) | blank).all():
+    if not (spellings.str.fullmatch(PLAIN_NUMBER) | blank).all():
         return text
     numbers = pd.Index(pd.to_numeric(spellings.astype(object).where(~blank)))
     if not numbers.dropna().is_unique:
@@ -247,7 +249,7 @@ def _report_join(
         f"{path} gives {listing(table.columns)} for {matched:,} of "
         f"{counted(len(entries), 'sample')} ({matched * 1000 // len(entries) / 10:g}%)."
     )
-    if key != "_name" and fold(key) not in map(fold, _NAME_HEADERS):
+    if key != "_name" and fold(key) not in map(fold, NAME_HEADERS):
         message += f" The names are those in {key!r}."
     if matched < len(table):
         message += f" It has {counted(len(table) - matched, 'row')} for no sample."

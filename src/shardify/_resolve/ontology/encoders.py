@@ -13,14 +13,13 @@ from shardify._schema.classes import SPLITS
 from shardify._schema.encoders import Encoder
 from shardify._schema.hierarchy import Hierarchy, canonical_id
 from shardify._schema.schema import Schema
+from shardify._tables.block_table import BlockTable
 from shardify._tables.user_tables import fold
-from shardify._tables.values import text_of
 
 BOOKKEEPING_COLUMNS = ("_source", "_split")
 
 _ID_SUFFIX = "_ontology_term_id"
 _NAME_SUFFIX = "__ontology_label"
-_CHUNK_ROWS = 1 << 22
 
 
 class ColumnPair:
@@ -31,12 +30,12 @@ class ColumnPair:
         unpaired: The other names that occur with an id.
     """
 
-    def __init__(self, obs: pd.DataFrame, name_column: str, id_column: str) -> None:
+    def __init__(self, obs: BlockTable, name_column: str, id_column: str) -> None:
         self.id_column = id_column
-        names, ids = text_of(obs[name_column]), text_of(obs[id_column])
+        names, ids = obs.text(name_column), obs.text(id_column)
         width, seen = len(ids.categories), set[int]()
-        for start in range(0, len(names), _CHUNK_ROWS):
-            name, term = (side.codes[start : start + _CHUNK_ROWS] for side in (names, ids))
+        for rows in obs.row_blocks():
+            name, term = names.codes[rows], ids.codes[rows]
             keys = name.astype(np.int64) * width + term
             seen.update(pd.unique(keys[(name >= 0) & (term >= 0)]))
         pairs = [(names.categories[k // width], ids.categories[k % width]) for k in sorted(seen)]
@@ -64,14 +63,17 @@ def find_id_columns(columns: Iterable[object]) -> dict[str, str]:
     return id_columns
 
 
-def build_encoders(obs: pd.DataFrame, also: set[str], inherited: Inherited) -> dict[str, Encoder]:
+def build_encoders(obs: BlockTable, also: set[str], inherited: Inherited) -> dict[str, Encoder]:
     """Encode the categorical columns, the id columns and those in `also`. Inherited codes stay."""
-    encoders = dict(inherited.schema.encoders) if inherited.schema else {}
-    for column, values in obs.items():
+    encoders = dict(inherited.annotations.encoders) if inherited.annotations else {}
+    for column in obs.columns:
         wanted = column in also or column in encoders or str(column).endswith(_ID_SUFFIX)
-        if isinstance(column, str) and (wanted or isinstance(values.dtype, pd.CategoricalDtype)):
-            frozen = inherited.frozen and column not in BOOKKEEPING_COLUMNS
-            encoders[column] = Encoder.of(values, encoders.get(column), frozen=frozen)
+        if isinstance(column, str) and (
+            wanted or isinstance(obs.dtype(column), pd.CategoricalDtype)
+        ):
+            frozen = inherited.frozen and column in encoders and column not in BOOKKEEPING_COLUMNS
+            previous = inherited.encoder(column)
+            encoders[column] = Encoder.of(obs.texts(column), previous, frozen=frozen)
     return encoders
 
 
@@ -106,23 +108,23 @@ def _starts_with_id(text: str) -> bool:
 
 
 def without_unused_values(
-    schema: Schema, kept: pd.DataFrame | None, previous: Schema | None
+    schema: Schema, obs: BlockTable, kept: np.ndarray, inherited: Inherited
 ) -> Schema:
     """Remove the new values that only dropped samples had, and add the encoder of `_split`.
 
     A model that is sized by an encoder should have no output that nothing trains.
 
     Args:
-        kept: The obs of the kept samples, or None if no sample was dropped.
-        previous: The inherited schema, whose codes must stay.
+        kept: Whether each row of `obs` is kept.
+        inherited: Has the codes that must stay.
     """
     encoders = {c: e for c, e in schema.encoders.items() if c == "_source" or c not in OWN_COLUMNS}
     hierarchies = dict(schema.hierarchies)
-    for column, encoder in encoders.items():
-        if kept is None or column not in kept.columns:
+    for column, encoder in () if kept.all() else encoders.items():
+        if column not in obs.columns:
             continue
-        fixed = len(previous.encoders.get(column, ())) if previous else 0
-        used = set(text_of(kept[column]).categories)
+        fixed = len(inherited.encoder(column) or ())
+        used = set(obs.texts(column, kept))
         codes = [code for code, value in enumerate(encoder.values) if code < fixed or value in used]
         if len(codes) < len(encoder):
             values = tuple(encoder.values[code] for code in codes)

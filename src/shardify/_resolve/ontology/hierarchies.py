@@ -9,8 +9,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
 from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._core.options import pairs
 from shardify._resolve.inherited import Inherited
@@ -28,11 +26,12 @@ from shardify._resolve.options import LabelOptions
 from shardify._schema.encoders import Encoder
 from shardify._schema.hierarchy import Hierarchy
 from shardify._schema.schema import Schema
+from shardify._tables.block_table import BlockTable
 
 
 def add_encoders_and_hierarchies(
     schema: Schema,
-    obs: pd.DataFrame,
+    obs: BlockTable,
     label: tuple[str, ...],
     renames: Mapping[str, str],
     options: LabelOptions,
@@ -42,11 +41,13 @@ def add_encoders_and_hierarchies(
 
     The new labels of `renames` also get a place in the hierarchies of the `label` columns.
     """
-    stored = dict(inherited.schema.hierarchies) if inherited.schema else {}
+    stored = dict(inherited.annotations.hierarchies) if inherited.annotations else {}
     named = pairs(options.hierarchy)
     files = {column: path for column, path in named.items() if path not in inherited.unusable_files}
     for column in sorted(files.keys() - set(obs.columns) - stored.keys()):
-        raise InputError(f"--hierarchy: obs has no column {column!r}. {suggest(column, obs)}")
+        raise InputError(
+            f"--hierarchy: obs has no column {column!r}. {suggest(column, obs.columns)}"
+        )
 
     # 1. Encode the columns. With `--like`, the hierarchies are the inherited ones.
     id_columns = find_id_columns(obs.columns)
@@ -81,7 +82,7 @@ def add_encoders_and_hierarchies(
                 builder.place(value, ids.get(value))
             if column in files:
                 _check_file_fits(builder, encoder, column, files[column])
-                _keep_stored_terms(builder, column, inherited.schema)
+                _keep_stored_terms(builder, column, inherited.annotations)
             if column in label:
                 builder.place_renamed({v: renames[v] for v in encoder.values if renames.get(v)})
         for text in options.add_term:

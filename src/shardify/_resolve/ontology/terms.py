@@ -1,5 +1,6 @@
 """Looks up ontology terms, in a user's file or in the package cellxgene-ontology-guide."""
 
+import gc
 import importlib
 import re
 import unicodedata
@@ -139,11 +140,17 @@ def open_guide() -> Iterator[Guide | None]:
     except ImportError:
         yield None
         return
+    # An ontology is up to a million objects without cycles. Searching them for garbage would
+    # take as long as loading them.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         yield Guide(versions.CXGSchema())
     finally:
         # Otherwise the package's cache would hold 150 MB for the rest of the conversion.
         versions.clear_ontology_file_cache()
+        if was_collecting:
+            gc.enable()
 
 
 @dataclass

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from shardify._store.catalog import Catalog
-from shardify._store.tables import read_obs
+from shardify._store.obs.table import StoredObs
 
 _BARS = 48
 _GENE_BINS = 200
@@ -25,13 +25,16 @@ def depth(catalog: Catalog) -> dict[str, Any] | None:
     manifest = catalog.manifest
     if not manifest.values:
         return None
-    obs = read_obs(catalog, ["_total_counts", "_n_genes"])
-    edges = _input_edges(catalog)
+    obs, edges, values = StoredObs(catalog), _input_edges(catalog), np.empty(len(catalog))
+
+    def of_column(name: str, *, whole: bool) -> dict[str, Any]:
+        for rows, frame in obs.blocks([name]):
+            values[rows] = frame[name].to_numpy(float)
+        return distribution(values, edges, whole=whole)
+
     return {
-        "total": distribution(
-            obs["_total_counts"].to_numpy(), edges, whole=manifest.values == "counts"
-        ),
-        "genes": distribution(obs["_n_genes"].to_numpy(), edges, whole=True),
+        "total": of_column("_total_counts", whole=manifest.values == "counts"),
+        "genes": of_column("_n_genes", whole=True),
     }
 
 
@@ -47,8 +50,8 @@ def distribution(values: np.ndarray, input_edges: np.ndarray, *, whole: bool) ->
     `whole` says that the values are whole numbers. In the result, `zeros` counts the values that
     the histogram leaves out because its scale is logarithmic.
     """
-    # Values that are not counts can overflow when they are summed.
-    values = np.nan_to_num(values, posinf=1e300, neginf=-1e300) if not whole else values
+    if not whole:  # Values that are not counts can overflow when they are summed.
+        np.nan_to_num(values, copy=False, posinf=1e300, neginf=-1e300)
     medians = [
         float(np.median(values[start:stop])) if stop > start else None
         for start, stop in itertools.pairwise(input_edges.tolist())

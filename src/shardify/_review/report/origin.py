@@ -11,6 +11,7 @@ from shardify._core.units import in_bytes
 from shardify._review.summary import summarize
 from shardify._store.manifest import Manifest
 from shardify._write.options import Options
+from shardify._write.private_paths import shown
 
 _MAX_LISTED = 12
 
@@ -24,7 +25,7 @@ def overview(manifest: Manifest, location: str) -> dict[str, Any]:
     return {key: summary[key] for key in (*keys, "shards", "format_version")} | {
         "name": re.split(r"[/\\]", path.rstrip("/\\"))[-1] or "Shard set",
         "size": in_bytes(summary["bytes"]),
-        "skipped": list(summary["skipped"].items()),
+        "skipped": [(shown(path), cause) for path, cause in summary["skipped"].items()],
         "identical": sum(f.get("identical_across_splits", {}).get("samples", 0) for f in findings),
         "not_primary": sum(f.get("not_primary", 0) for f in findings),
     }
@@ -44,7 +45,7 @@ def inputs(manifest: Manifest) -> list[dict[str, Any]]:
     return [
         {
             "name": source.name,
-            "path": source.path,
+            "path": source.path and shown(source.path),
             "size": in_bytes(source.filesize) if source.path else None,
             "digest": source.digest,
             "read": source.read,
@@ -85,7 +86,7 @@ def _as_flag(name: str, value: Any) -> str:
         value = ",".join(map(str, value))
     items = value if isinstance(value, list) else [value]
     texts = (str(item).removesuffix(".0") if isinstance(item, float) else item for item in items)
-    return " ".join(f"{flag_of(name)} {shlex.quote(str(text))}" for text in texts)
+    return " ".join(f"{flag_of(name)} {shlex.quote(shown(str(text)))}" for text in texts)
 
 
 def _finding_lines(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
@@ -94,7 +95,7 @@ def _finding_lines(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str
         for key, item in value.items():
             yield from _finding_lines(item, (*keys, key if keys else key.replace("_", " ")))
     elif any(value.values()) if isinstance(value, dict) else value:
-        yield " › ".join(keys), _as_text(value)
+        yield " › ".join(keys), shown(_as_text(value))
 
 
 def _as_text(value: Any) -> str:

@@ -16,6 +16,7 @@ from shardify._core.atomic import whole_file
 from shardify._core.errors import InputError
 from shardify._review.report import cells, classes, origin
 from shardify._store.shard_set import ShardSet, catalog_of
+from shardify._write.private_paths import without_folders
 
 _SCRIPTS = ("elements.js", "plots.js", "classes.js", "cells.js", "origin.js", "main.js")
 
@@ -33,7 +34,7 @@ def write_report(shards: ShardSet, path: Path) -> None:
 def contents(shards: ShardSet) -> dict[str, Any]:
     """Return all that the page shows, as JSON data. A section that does not apply is None."""
     catalog, schema = catalog_of(shards), shards.schema
-    manifest = catalog.manifest
+    manifest = without_folders(catalog.manifest)  # Release 0.1 recorded them.
     return {
         "overview": origin.overview(manifest, shards.path),
         "classes": classes.sizes(manifest, schema),

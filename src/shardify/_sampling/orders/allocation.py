@@ -7,7 +7,7 @@ import numpy as np
 
 from shardify._core.errors import InputError
 from shardify._core.lazy import cached_property
-from shardify._sampling.arithmetic import round_shares, scale
+from shardify._sampling.arithmetic import round_shares, rounding_cases, scale
 from shardify._sampling.kernels import key_of, uniform
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.orders.repeats import RepeatLimit, SingleRounding
@@ -71,15 +71,32 @@ class Allocation:
             return single.totals(self._offsets(first, stop, self.weights))
         return np.add(*self._round_twice(first, stop, world_size))
 
+    def leftovers(self, first: int, stop: int, world_size: int, sizes: np.ndarray) -> np.ndarray:
+        """Return each class's `draws % size`, summed over the epochs from `first` to `stop - 1`."""
+        size, weights = self._size_and_weights(world_size)
+        if self._single_rounding:
+            floors, epochs = scale(weights, size, int(weights.sum()))[0], stop - first
+            rounded_up = self.totals(first, stop, world_size) - floors * epochs
+            return floors % sizes * (epochs - rounded_up) + (floors + 1) % sizes * rounded_up
+        offsets, remainder = self._offsets(first, stop, weights), size % self.sampling.batch_size
+        slots = (size - remainder) // self.slot_size
+        starts, in_full, in_remainder = rounding_cases(weights, slots, remainder)
+        cases = np.diff(np.sort(offsets).searchsorted(starts), axis=0, append=len(offsets))
+        return ((in_full * self.slot_size + in_remainder) % sizes * cases).sum(axis=0)
+
+    def _size_and_weights(self, world_size: int) -> tuple[int, np.ndarray]:
+        size = self.size(world_size)
+        if self.limit and size > self.asked:
+            return size, self.limit.weights_for(size)
+        return size, self.weights
+
     def _round_twice(self, first: int, stop: int, world_size: int) -> tuple[np.ndarray, np.ndarray]:
         """Round the shares of the full batches and those of the remainder, over a range of epochs.
 
         The second rounding mirrors the offsets of the first, so that their errors tend to cancel.
         They cancel exactly if all shares of the epoch are whole numbers.
         """
-        size, weights = self.size(world_size), self.weights
-        if self.limit and size > self.asked:
-            weights = self.limit.weights_for(size)
+        size, weights = self._size_and_weights(world_size)
         offsets, remainder = self._offsets(first, stop, weights), size % self.sampling.batch_size
         slots = round_shares((size - remainder) // self.slot_size, weights, offsets)
         return slots * self.slot_size, round_shares(remainder, weights, weights.sum() - 1 - offsets)

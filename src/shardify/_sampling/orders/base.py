@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardify._sampling.arithmetic import edges_of
 from shardify._sampling.options import SamplingOptions
 from shardify._sampling.orders.allocation import Allocation
 from shardify._sampling.population import Population
@@ -39,6 +40,19 @@ class Draws(NamedTuple):
         return cls(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
 
 
+class SetLayout(NamedTuple):
+    """With `Sets`: the group of each position of a window, and whether it is not a filler.
+
+    A batch's positions are those of its sets, set after set, and then those of their controls.
+    """
+
+    groups: np.ndarray
+    valid: np.ndarray
+
+    def take(self, which: slice | np.ndarray) -> "SetLayout":
+        return SetLayout(self.groups[which], self.valid[which])
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     """Consecutive batches of one rank, which the loader reads into one shuffle buffer.
@@ -49,6 +63,14 @@ class Window:
     positions: np.ndarray
     offsets: np.ndarray
     seeds: np.ndarray
+    layout: SetLayout | None = None
+
+    def only(self, wanted: np.ndarray) -> "Window":
+        """Return the window of just the `wanted` batches, given a boolean for each."""
+        sizes = np.diff(self.offsets)
+        kept = np.repeat(wanted, sizes)
+        layout = self.layout.take(kept) if self.layout else None
+        return Window(self.positions[kept], edges_of(sizes[wanted]), self.seeds[kept], layout)
 
 
 class EpochOrder(ABC):

@@ -10,7 +10,7 @@ import numpy as np
 from shardify._core.errors import InputError
 from shardify._core.lazy import cached_property
 from shardify._core.units import counted
-from shardify._sampling.arithmetic import MAX_TOTAL, at_caps, edges_of, round_shares, scale
+from shardify._sampling.arithmetic import MAX_TOTAL, at_caps, round_shares, rounding_cases, scale
 from shardify._sampling.options import SamplingOptions
 
 
@@ -48,8 +48,8 @@ class RepeatLimit:
             also = f" and classes_per_batch={self.min_classes}" if self.min_classes > 1 else ""
             raise InputError(
                 f"With MaxRepeats({self.repeats}){also} an epoch holds at most "
-                f"{counted(self.largest_epoch, 'sample')}, not {size:,}. Allow more repeats, or "
-                "ask for a smaller epoch."
+                f"{counted(self.largest_epoch, sampling.unit)}, not {size:,}. Allow more repeats, "
+                "or ask for a smaller epoch."
             )
         return min(size, self.largest_epoch)
 
@@ -71,25 +71,10 @@ class RepeatLimit:
     def survives_two_roundings(self, weights: np.ndarray, full: int, remainder: int) -> bool:
         """Return whether the caps hold when full batches and remainder are rounded apart.
 
-        Under "oversample", every sample must also still be drawn. A class's draws change only at
-        the offsets where the cumulative share before or after it flips from being rounded down to
-        up, or back. So only those offsets are tried.
+        Under "oversample", every sample must also still be drawn.
         """
-        edges, total = edges_of(weights), int(weights.sum())
-        full_floors, full_left = scale(edges, full, total)
-        remainder_floors, remainder_left = scale(edges, remainder, total)
         least = self.sizes * (weights > 0) * (self.sampling.epoch_size == "oversample")
-
-        def rounded(which: slice, offsets: np.ndarray) -> np.ndarray:
-            floors = full_floors[which] + remainder_floors[which]
-            return (
-                floors + (offsets >= total - full_left[which]) + (offsets < remainder_left[which])
-            )
-
-        lower, upper = slice(None, -1), slice(1, None)
-        flips = [(total - full_left) % total, remainder_left, np.zeros_like(edges)]
-        offsets = np.array([flip[which] for flip in flips for which in (lower, upper)])
-        draws = rounded(upper, offsets) - rounded(lower, offsets)
+        draws = np.add(*rounding_cases(weights, full, remainder)[1:])
         return bool(((least <= draws) & (draws <= self.caps)).all())
 
     def fixed_draws(self, size: int) -> tuple[np.ndarray, int]:

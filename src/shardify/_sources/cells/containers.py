@@ -5,7 +5,7 @@ opened for one piece of work, and used by one thread. `CellSource` does everythi
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class Container(ABC):
     def obs(self, key: str) -> pd.DataFrame:
         """A row for each cell of this matrix, indexed by text."""
 
+    def obs_blocks(self, key: str) -> Iterator[pd.DataFrame]:
+        """`obs` as one or more frames. A format that can be very large reads a block at a time."""
+        yield self.obs(key)
+
     @abstractmethod
     def var(self, key: str) -> pd.DataFrame:
         """A row for each gene of this matrix, indexed by text."""
@@ -42,6 +46,10 @@ class Container(ABC):
     def cell_names(self, key: str) -> pd.Index:
         """The index of `obs`. A subclass may be able to read it without the columns."""
         return self.obs(key).index
+
+    def name_blocks(self, key: str) -> Iterator[pd.Index]:
+        """`cell_names` in one or more pieces."""
+        yield self.cell_names(key)
 
     def obsm_keys(self) -> list[str]:
         return []

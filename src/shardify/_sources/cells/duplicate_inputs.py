@@ -129,7 +129,7 @@ def _with_barcodes(sources: Iterable[CellFile]) -> list[tuple[int, CellFile]]:
 def size_if_barcoded(source: CellFile) -> int | None:
     with source.open() as container:
         if source.format in _FROM_ALIGNERS or any(
-            map(_BARCODE.search, container.cell_names(source.matrix)[:1])
+            map(_BARCODE.search, next(container.name_blocks(source.matrix))[:1])
         ):
             return container.matrix(source.matrix).shape[0]
     return None
@@ -154,7 +154,6 @@ class _OpenInput:
         self.depths = np.empty(0, np.int64)
         self.barcodes = _barcodes(source, container, self.size)
         self._order = np.argsort(self.barcodes, kind="stable")
-        self._sorted = self.barcodes[self._order]
 
     @cached_property
     def genes(self) -> np.ndarray:
@@ -173,8 +172,9 @@ class _OpenInput:
         """The row of each barcode, or -1."""
         if not self.size:
             return np.full(barcodes.shape, -1)
-        places = self._sorted.searchsorted(barcodes).clip(max=self.size - 1)
-        return np.where(self._sorted[places] == barcodes, self._order[places], -1)
+        places = self.barcodes.searchsorted(barcodes, sorter=self._order).clip(max=self.size - 1)
+        rows = self._order[places]
+        return np.where(self.barcodes[rows] == barcodes, rows, -1)
 
     def read(self, rows: np.ndarray) -> Callable[[int], Entries]:
         """Fill in `depths`, and give a function that returns any of these rows."""
@@ -367,7 +367,7 @@ def _subset_error(current: _OpenInput, inside: list[_Overlap], *, is_named: bool
     for match in inside:
         if match.exact and len(match.rows) < current.size:
             # CELLxGENE publishes subsets, and marks the copies so that --where can drop them.
-            if "is_primary_data" in current.container.obs(current.source.matrix):
+            if "is_primary_data" in next(current.container.obs_blocks(current.source.matrix)):
                 return None
             return (
                 f"{current.source.path} holds all {counted(len(match.rows), 'cell')} of "
@@ -411,10 +411,11 @@ def _refuse_similar_names(
 
 def _barcodes(source: CellFile, container: Container, size: int) -> np.ndarray:
     """A hash of each cell's name, without the `-1` that some tools add and others remove."""
-    names = container.cell_names(source.matrix)
-    if len(names) != size:
+    blocks = (names.tolist() for names in container.name_blocks(source.matrix))
+    hashes = np.concatenate([_hashes([n.removesuffix("-1") for n in names]) for names in blocks])
+    if len(hashes) != size:
         source.obs()  # Raises the error that explains this.
-    return _hashes([name.removesuffix("-1") for name in names.tolist()])
+    return hashes
 
 
 def _hashes(names: Sequence[str] | pd.Index) -> np.ndarray:

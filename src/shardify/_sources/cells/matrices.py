@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardify._core.blocks import row_blocks
 from shardify._core.units import counted
 from shardify._native.kernels import kernel
 from shardify._schema.columns import SparseRows
@@ -191,7 +192,10 @@ class Csr(_CompressedMatrix, RowMatrix):
     axis = 0
 
     def genes_per_cell(self) -> np.ndarray:
-        return np.diff(self.indptr.read(0, self.shape[0] + 1).astype(np.int64))
+        genes = np.empty(self.shape[0], np.int32)
+        for rows in row_blocks(len(genes)):
+            genes[rows] = np.diff(self.indptr.read(rows.start, rows.stop + 1).astype(np.int64))
+        return genes
 
     def rows(self, start: int, stop: int, memory: int) -> Iterator[SparseRows]:
         limit = min(BLOCK_BYTES, memory // 4) // (self.indices.dtype.itemsize + self.dtype.itemsize)

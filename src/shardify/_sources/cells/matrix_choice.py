@@ -159,5 +159,5 @@ def _rows_to_check(matrix: Matrix) -> np.ndarray:
     if (cells * genes if isinstance(matrix, DenseMatrix) else matrix.nonzeros()) <= _READ_WHOLE:
         return np.arange(cells)
     if isinstance(matrix, Csr):
-        return np.flatnonzero(np.diff(matrix.offsets(0, cells)) == 0)
+        return np.flatnonzero(matrix.genes_per_cell() == 0)
     return np.empty(0, np.int64)

@@ -67,9 +67,9 @@ class ProbedFile(CellFile):
     def fields(self) -> Sequence[Field]:
         return remembered(self, CellFile.fields)
 
-    def obs(self) -> pd.DataFrame:
+    def obs_blocks(self) -> Iterator[pd.DataFrame]:
         obs = take_early(self, CellFile.obs)
-        return super().obs() if obs is None else obs
+        return super().obs_blocks() if obs is None else iter([obs])
 
     def nbytes(self) -> int:
         return remembered(self, CellFile.nbytes)

@@ -105,13 +105,23 @@ class CellSource(Source):
 
     def obs(self) -> pd.DataFrame:
         with self.open() as container:
-            obs, cells = container.obs(self.matrix), container.matrix(self.matrix).shape[0]
-            if len(obs) != cells:
-                raise Unusable(
-                    f"names {counted(len(obs), 'cell')}, but {self.matrix} has {cells:,}. "
-                    "Write it again."
-                )
+            obs = container.obs(self.matrix)
+            self._check_obs_length(container, len(obs))
         return obs
+
+    def obs_blocks(self) -> Iterator[pd.DataFrame]:
+        with self.open() as container:
+            rows = 0
+            for block in container.obs_blocks(self.matrix):
+                rows += len(block)
+                yield block
+            self._check_obs_length(container, rows)
+
+    def _check_obs_length(self, container: Container, rows: int) -> None:
+        if rows != (cells := container.matrix(self.matrix).shape[0]):
+            raise Unusable(
+                f"names {counted(rows, 'cell')}, but {self.matrix} has {cells:,}. Write it again."
+            )
 
     def genes(self) -> Genes | None:
         if self.matrix == NO_MATRIX:

@@ -4,7 +4,7 @@ Notes and warnings are collected as templates in which `{}` stands for the input
 `announce` can give each message once for all the inputs that it applies to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
@@ -12,9 +12,11 @@ import pandas as pd
 from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._core.units import by_number, counted
 from shardify._schema.fields import MATRIX
+from shardify._schema.genes import MAX_FEATURES
 from shardify._sources.cells import gene_names
 from shardify._sources.cells.containers import LAYER, NO_MATRIX, RAW, Container, X, counts_name
 from shardify._sources.cells.formats.h5mu import H5muFile
+from shardify._sources.cells.lost_genes import find_lost_genes
 from shardify._sources.cells.matrix_choice import Candidate, LostCells, choose_matrix
 from shardify._sources.cells.modalities import WIDE
 from shardify._sources.cells.source import CellObject, CellSource
@@ -82,7 +84,7 @@ def survey(source: CellSource, options: ReadOptions, *, read_obs: bool) -> Surve
     if source.layers and source.matrix == RAW:
         _check_layer_genes(result)
     if read_obs:
-        source.obs()
+        _read_through(source.obs_blocks())
     return result
 
 
@@ -129,8 +131,13 @@ def _survey_obsm(
     result.source = replace(result.source, columns=_obsm_column_names(result, container))
     result.notes.append(f"There is no matrix in {{}}, so the fields are obsm {listing(obsm)}.")
     if read_obs:
-        container.obs(NO_MATRIX)
+        _read_through(container.obs_blocks(NO_MATRIX))
     return result
+
+
+def _read_through(blocks: Iterable[pd.DataFrame]) -> None:
+    for _ in blocks:
+        pass
 
 
 def _check_obsm_chunks(result: Survey, container: Container) -> None:
@@ -204,6 +211,14 @@ def _explain_choice(
         result.warnings.append(chosen.lost.warning("{}"))
     elif chosen.blank and container.matrix(key).shape[0]:
         result.warnings.append(f"In {{}}, {key} has no values, so every cell is empty.")
+    elif not asked and len(lost_genes := find_lost_genes(container, key)):
+        result.warnings.append(
+            f"In {{}}, at least {counted(len(lost_genes), 'gene')} with values in X "
+            f"{by_number(len(lost_genes), 'is', 'are')} zero in {key}, as after an outer join: "
+            f"{listing(container.var(key).index[lost_genes], 3)}. Remove such genes from the "
+            f"input, or take X with --counts X. --counts {counts_name(key)} stores the zeros "
+            "without this warning."
+        )
 
 
 def _layers(container: Container) -> list[str]:
@@ -270,6 +285,11 @@ def _check_genes(result: Survey, container: Container) -> None:
             raise Unusable(
                 f"names {counted(len(var), 'gene')}, but {matrix.name} has {matrix.shape[1]:,}."
                 f"{hint} Write it again."
+            )
+        # The resolver checks this for all inputs together, but only after slow work on each name.
+        if name == MATRIX and len(var) > MAX_FEATURES and var.index.nunique() > MAX_FEATURES:
+            raise Unusable(
+                f"has {len(var):,} features, and the limit is {MAX_FEATURES:,}. Keep fewer of them."
             )
         gene_names.gene_ids(var, gene_names.id_column(var, asked))
         if name == MATRIX:

@@ -59,7 +59,7 @@ class UserCells(Source):
         for report, templates in zip((note, warn), gene_names.messages(var, gene_ids), strict=True):
             for template in templates:
                 report(template.replace("{}", source.name, 1))
-        self._width, self._cells = len(var), len(source.obs())
+        self._width, self._cells = len(var), sum(map(len, source.obs_blocks()))
         sample, sampled_cells = self._first_values()
         self._nbytes = 8 * len(sample) * self._cells // max(1, sampled_cells)
         values = "counts" if holds_counts(sample) else "other"
@@ -77,6 +77,9 @@ class UserCells(Source):
 
     def obs(self) -> pd.DataFrame:
         return self._source.obs()
+
+    def obs_blocks(self) -> Iterator[pd.DataFrame]:
+        return self._source.obs_blocks()
 
     def default_label(self) -> tuple[str, ...]:
         return self._source.default_label()

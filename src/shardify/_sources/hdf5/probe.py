@@ -126,9 +126,10 @@ class _FileReader:
             return
         if self._request.digest:
             self.is_plain &= not (node.is_virtual or node.external) and path != ("raw.var",)
-        if is_hashed and self.is_plain and (texts := stored_texts(node)):
+        if node.dtype.hasobject and self.is_plain and (texts := stored_texts(node)):
             node[0]  # A damaged type crashes the library on any text.
-            self._hash.update(repr((path, "texts", len(texts))).encode() + texts)
+            if is_hashed:
+                self._hash.update(repr((path, "texts", len(texts))).encode() + texts)
         elif is_hashed or node.dtype.hasobject:
             for values in self._pieces(node):
                 if is_hashed:

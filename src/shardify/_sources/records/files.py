@@ -160,6 +160,12 @@ def open_sources(path: Path, options: ReadOptions, bad: folders.OnBadFile) -> li
             f"{path} names {counted(len(repeated), 'file')} more than once, and each time gives a "
             f"sample: {listing(repeated)}."
         )
+    if absolute := [name for name in kept if os.path.isabs(name)]:  # noqa: PTH117
+        warn(
+            f"{path} names {counted(len(absolute), 'file')} by absolute path, such as "
+            f"{absolute[0]!r}. A sample is named by its path, so anyone who gets the shard set can "
+            "read your folders' names. To keep them out, list relative paths and give --root."
+        )
     return [source]
 
 

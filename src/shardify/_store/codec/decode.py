@@ -2,112 +2,37 @@
 
 A `SampleBuffer` holds the bytes of many samples, such as a whole window. A batch passes `picks`,
 the numbers of its samples in the buffer, and gets one field of them. Sparse rows are decoded into
-CSR arrays. Arrays and bytes are not copied: the result says where in the buffer they are.
+CSR arrays, or one by one in a kernel. Arrays and bytes are not copied: the result says where in the
+buffer they are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardify._native.addresses import address_of, load_u8, load_u16, prefetch
+from shardify._native.addresses import address_of, prefetch
 from shardify._native.intrinsics import LINE
-from shardify._native.kernels import inner_kernel, kernel, kernel_holding_gil
+from shardify._native.kernels import kernel
 from shardify._schema.columns import Arrays, Blobs, SparseRows
 from shardify._schema.fields import Field
-from shardify._store.codec import npy, row_codec
+from shardify._store.codec import npy
+from shardify._store.codec.column_maps import SampleMaps
+from shardify._store.codec.encoded_rows import EncodedRows, decode_all, most_entries
 from shardify._store.codec.members import MemberSlots
 from shardify._store.codec.pieces import Piece
 from shardify._store.codec.row_simd import LANES
 from shardify._store.codec.scan import scan_records
+
+T = TypeVar("T")
 
 Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 """A function like `np.empty`."""
 
 SLACK = LANES
 """Spare bytes that a buffer needs after its last sample, since the decoder reads whole vectors."""
-
-_ROW_MEMBERS = 3
-_PACKED, _GENES, _COUNTS = range(_ROW_MEMBERS)
-_PREFETCH_BYTES = 2048
-_NPY_HEADER = npy.header_size(1)
-_DESCRS = np.array(
-    [int.from_bytes(np.dtype(name or "u1").str[1:].encode(), "little") for name in row_codec.DTYPES]
-)
-"""For each type code, the two letters that name it in an `.npy` header ("u2"), as a uint16."""
-
-
-@inner_kernel
-def _type_code(at: int, size: int) -> int:
-    """Return the `row_codec` type code of a one-dimensional `.npy` member, or 0 if it has none."""
-    if size >= _NPY_HEADER and load_u8(at + npy.DESCR_AT) == ord("<"):
-        for code in range(1, len(_DESCRS)):
-            if load_u16(at + npy.DESCR_AT + 1) == _DESCRS[code]:
-                return code
-    return 0
-
-
-@kernel_holding_gil
-def _gather_members(found: np.ndarray, picks: np.ndarray, slot: int, out: np.ndarray) -> int:
-    """For each picked sample, copy the `(start, size)` of a sparse field's three slots to `out`.
-
-    Return an upper bound on the number of non-zeros in those samples.
-    """
-    room = 0
-    for i in range(len(picks)):
-        for member in range(_ROW_MEMBERS):
-            out[i, member, 0] = found[picks[i], slot + member, 0]
-            out[i, member, 1] = found[picks[i], slot + member, 1]
-        # Each non-zero takes at least 1 byte of a packed row, or 2 bytes of `genes.npy`.
-        room += out[i, _PACKED, 1] + out[i, _GENES, 1] // 2
-    return room
-
-
-@kernel
-def _decode_sparse(
-    buffer: np.ndarray,
-    found: np.ndarray,
-    width: int,
-    optional: bool,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-) -> int:
-    """Decode packed or plain rows into CSR arrays. Return the first malformed sample, or -1.
-
-    `indices` and `values` need `LANES` spare entries.
-    """
-    base, end = address_of(buffer), 0
-    indptr[0] = 0
-    for i in range(len(found)):
-        # The next sample may be anywhere, so prefetch its start. The CPU prefetches the rest.
-        for member in range(_ROW_MEMBERS if i + 1 < len(found) else 0):
-            for line in range(0, min(found[i + 1, member, 1], _PREFETCH_BYTES), LINE):
-                prefetch(base + found[i + 1, member, 0] + line)
-        target, n = address_of(indices) + 4 * end, 0
-        if found[i, _PACKED, 0] >= 0:
-            at, size = base + found[i, _PACKED, 0], found[i, _PACKED, 1]
-            n = row_codec.decode_row(at, size, target, values[end:], width)
-        elif found[i, _GENES, 0] >= 0 or not optional:
-            genes, genes_size = base + found[i, _GENES, 0], found[i, _GENES, 1]
-            counts, counts_size = base + found[i, _COUNTS, 0], found[i, _COUNTS, 1]
-            gene_code, code = _type_code(genes, genes_size), _type_code(counts, counts_size)
-            if not code or (gene_code != row_codec.U16 and gene_code != row_codec.U32):
-                return i
-            step = row_codec.itemsize(gene_code)
-            n = (genes_size - _NPY_HEADER) // step
-            if counts_size != _NPY_HEADER + n * row_codec.itemsize(code) or end + n > len(values):
-                return i
-            if not row_codec.read_columns(genes + _NPY_HEADER, n, step, target, width):
-                return i
-            row_codec.read_values(counts + _NPY_HEADER, code, values[end : end + n])
-        if n < 0:
-            return i
-        end += n
-        indptr[i + 1] = end
-    return -1
 
 
 @lru_cache(maxsize=1024)
@@ -157,6 +82,8 @@ class SampleBuffer:
         buffer: The bytes, with `SLACK` more to spare.
         found: The start and size of each member, by sample and slot. The scan fills it in.
         raise_damaged: Raises the error for a malformed sample, given its number.
+        column_maps: In a mix, where each sample's sparse columns go.
+        row_offsets: In a mix, for each field that holds rows, what to add to each sample's.
     """
 
     def __init__(
@@ -165,11 +92,14 @@ class SampleBuffer:
         samples: int,
         slots: MemberSlots,
         raise_damaged: Callable[[int], NoReturn],
+        column_maps: SampleMaps | None = None,
+        row_offsets: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self.buffer = buffer
         self.slots = slots
         self.found = np.empty((samples, len(slots), 2), np.int64)
         self.raise_damaged = raise_damaged
+        self.column_maps, self.row_offsets = column_maps, row_offsets
 
     @classmethod
     def of_records(cls, records: Piece, slots: MemberSlots) -> "SampleBuffer":
@@ -185,18 +115,56 @@ class SampleBuffer:
         width: int,
         dtype: DTypeLike = np.float32,
         empty: Allocator = np.empty,
+        sort: bool = True,
     ) -> SparseRows:
-        """Decode a sparse field of `width` columns, with values of `dtype`."""
-        found = np.empty((len(picks), _ROW_MEMBERS, 2), np.int64)
-        room = _gather_members(self.found, picks, self.slots.of[field.name].start, found)
+        """Decode a sparse field of `width` columns, with values of `dtype`.
+
+        Without `sort`, the columns of a row that was mapped may be in any order, which is faster.
+        """
+        room = most_entries(self.found, picks, self.slots.of[field.name].start)
         indptr = np.empty(len(picks) + 1, np.int32 if room < 2**31 else np.int64)
         # `room` overestimates the non-zeros, but pages that are never touched take no memory.
         indices, values = empty((room + LANES,), np.int32), empty((room + LANES,), dtype)
-        bad = _decode_sparse(self.buffer, found, width, field.optional, indptr, indices, values)
-        if bad >= 0:
-            self.raise_damaged(int(picks[bad]))
+        rows = self._encoded(field, picks, width, indices, values, sort)
+        decode_all(rows, indptr)
+        self._check(rows)
         end = indptr.item(-1)
         return SparseRows(indptr, indices[:end], values[:end], width)
+
+    def use_rows(
+        self,
+        field: Field,
+        picks: np.ndarray,
+        width: int,
+        sort: bool,
+        use: Callable[[EncodedRows], T],
+    ) -> T:
+        """Return `use(rows)`, in which `load_row` gives float32 rows. Raise for a bad one."""
+        room = (self.column_maps.stored_width if self.column_maps else width) + LANES
+        scratch = np.empty(room, np.int32), np.empty(room, np.float32)
+        rows = self._encoded(field, picks, width, *scratch, sort)
+        result = use(rows)
+        self._check(rows)
+        return result
+
+    def _encoded(
+        self,
+        field: Field,
+        picks: np.ndarray,
+        width: int,
+        columns: np.ndarray,
+        values: np.ndarray,
+        sort: bool,
+    ) -> EncodedRows:
+        maps, slot = self.column_maps, self.slots.of[field.name].start
+        stored = self.buffer, self.found, picks, slot, maps.stored_width if maps else width
+        mapping, sums = maps.for_rows(picks, values, width, sort) if maps else (None, None)
+        malformed = np.array([-1], np.int64)
+        return EncodedRows(*stored, field.optional, columns, values, mapping, sums, malformed)
+
+    def _check(self, rows: EncodedRows) -> None:
+        if (bad := rows.malformed.item()) >= 0:
+            self.raise_damaged(int(rows.picks[bad]))
 
     def arrays(self, field: Field, picks: np.ndarray) -> Arrays:
         """Locate the values of a fixed or ragged array field, and parse their shapes."""
@@ -208,7 +176,11 @@ class SampleBuffer:
         bad = _find_arrays(self.buffer, self.found, slot, picks, expected, starts, sizes, shapes)
         if bad >= 0:
             self.raise_damaged(int(picks[bad]))
-        return Arrays(self.buffer, starts, shapes, dtype)
+        arrays = Arrays(self.buffer, starts, shapes, dtype)
+        if not self.row_offsets or field.name not in self.row_offsets:
+            return arrays
+        pairs = zip(arrays.listed(), self.row_offsets[field.name][picks].tolist(), strict=True)
+        return Arrays.of([None if rows is None else rows + by for rows, by in pairs], dtype, 1)
 
     def blobs(self, field: Field, picks: np.ndarray) -> Blobs:
         """Locate each sample's content for a bytes field, and find its file extension."""

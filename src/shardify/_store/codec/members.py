@@ -5,11 +5,14 @@ plain. If it is packed, it is the section `x/row` inside the member `00000000000
 here leave out the key, which is the row.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from shardify._native.intrinsics import LINE
 from shardify._schema.fields import MATRIX, Field
+from shardify._store.codec import npy
 
 KEY_DIGITS = 12
 PACKED = "packed"
@@ -40,6 +43,17 @@ def own_member(extension: str, fields: Sequence[Field]) -> str:
     return extension
 
 
+def fixed_bytes(fields: Sequence[Field]) -> int | None:
+    """Return what a sample's members take, in whole cache lines, if all have a fixed shape."""
+    total = 0
+    for field in fields:
+        if field.kind != "array":
+            return None
+        values = math.prod(extent or 0 for extent in field.shape) * np.dtype(field.dtype).itemsize
+        total += npy.header_size(len(field.shape)) + values + LINE - 1 & -LINE
+    return total
+
+
 class MemberSlots:
     """Gives a number, its *slot*, to every member and section name that some fields can have.
 
@@ -48,6 +62,7 @@ class MemberSlots:
     Attributes:
         of: The slots of each field, by the field's name.
         text, edges: The names in a form for kernels. Slot `i` is `text[edges[i] : edges[i + 1]]`.
+        fixed_bytes: What the function of that name gives for the fields.
     """
 
     def __init__(self, fields: Sequence[Field]) -> None:
@@ -57,7 +72,7 @@ class MemberSlots:
             new = sections_of(field) + (plain_pair(field.stem) if field.kind == "sparse" else ())
             self.of[field.name] = slice(len(names), len(names) + len(new))
             names += new
-        self.names = names
+        self.names, self.fixed_bytes = names, fixed_bytes(fields)
         encoded = [name.encode() for name in names]
         self.text = np.frombuffer(bytearray(b"".join(encoded) + b"\0"), np.uint8)
         self.edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)

@@ -18,6 +18,7 @@ DESCR_AT = 21
 """Where the dtype, such as `<u2`, starts in a header."""
 
 _MAX_DIGITS = 10
+_COMMA, _BRACKET, _BRACE, _LINE_FEED = b",)}\n"  # `ord` is slow to compile.
 
 
 def header_size(axes: int) -> int:
@@ -35,8 +36,10 @@ def header_prefix(dtype: np.dtype, axes: int) -> np.ndarray:
 @inner_kernel
 def write_decimal(at: int, value: int, digits: int) -> int:
     """Write `value` at an address, with at least `digits` digits. Return where they end."""
-    while value >= 10**digits:
-        digits += 1
+    needed, rest = 0, value
+    while rest:
+        needed, rest = needed + 1, rest // 10
+    digits = needed if needed > digits else digits
     for place in range(digits):
         store_u8(at + digits - 1 - place, 48 + value % 10)
         value //= 10
@@ -53,12 +56,12 @@ def _fill_headers(out: np.ndarray, prefix: np.ndarray, shapes: np.ndarray) -> No
         for axis in range(axes):
             at = write_decimal(at + (axis > 0), shapes[i, axis], 1)
             if axis + 1 < axes or axes == 1:
-                store_u8(at, ord(","))
+                store_u8(at, _COMMA)
                 at += 1
-        store_u8(at, ord(")"))
-        store_u8(at + 1, ord(","))
-        store_u8(at + 3, ord("}"))
-        out[i, -1] = ord("\n")
+        store_u8(at, _BRACKET)
+        store_u8(at + 1, _COMMA)
+        store_u8(at + 3, _BRACE)
+        out[i, -1] = _LINE_FEED
 
 
 def headers(dtype: np.dtype, shapes: np.ndarray) -> Piece:

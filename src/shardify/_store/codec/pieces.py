@@ -34,7 +34,8 @@ class Piece(NamedTuple):
     @classmethod
     def of_ends(cls, buffer: np.ndarray, ends: np.ndarray) -> "Piece":
         """Describe records that lie end to end from the buffer's start."""
-        sizes = np.diff(ends, prepend=0)
+        sizes = ends.astype(np.int64)
+        sizes[1:] -= ends[:-1]  # `np.diff` takes ten times as long to prepend a zero.
         return cls(buffer, ends - sizes, sizes)
 
     @classmethod

@@ -18,12 +18,16 @@ Values that are not small counts follow the gaps as a plain array. A row with ov
 stores its columns as uint32. `docs/format.md` has the full rules. Here `at` is always an address.
 """
 
+from typing import Any
+
 import numpy as np
 
 from shardify._native import addresses
 from shardify._native.addresses import address_of, load_u8, load_u16, load_u32, store_32, view
+from shardify._native.intrinsics import LINE, count_ones, trailing_zeros
 from shardify._native.kernels import i64, inner_kernel, kernel, u64
-from shardify._store.codec.row_simd import GAP_ESCAPES, LANES, unpack_lanes
+from shardify._store.codec.row_escapes import GROUP, mask_at_least, store_low_bytes
+from shardify._store.codec.row_simd import GAP_ESCAPES, LANES, sum_gaps, unpack_lanes
 
 SHARED, U16, I16, U32, I32, F32, I64, F64 = range(8)
 DTYPES = ("", "uint16", "int16", "uint32", "int32", "float32", "int64", "float64")
@@ -42,6 +46,9 @@ _MAX_CODES = (1 << 16) - 1
 _MAX_BITS = 4
 _GAP_BITS, _COUNT_BITS = 10, 8
 """The bits of a number that a code and its extra byte hold together. A patch has the rest."""
+
+_PREFETCH_AHEAD = 1024
+"""How many bytes ahead `decode_row` prefetches its outputs, so that no store waits for memory."""
 
 _CODES, _WHOLE_COLUMNS = 0, 1  # The two layouts of columns.
 _ROOM = 14
@@ -63,7 +70,7 @@ def needs_of(low: float, high: float, whole: bool, single: bool) -> int:
     needs = NEGATIVE * (low < 0) | FRACTIONAL * (not whole) | _OVER_F32 * (not single)
     needs |= _OVER_U16 * (high >= 2.0**16) | _OVER_I16 * (low < -(2.0**15) or high >= 2.0**15)
     needs |= _OVER_U32 * (high >= 2.0**32) | _OVER_I32 * (low < -(2.0**31) or high >= 2.0**31)
-    return needs | OVER_F64 * (whole and max(high, -low) >= 2.0**53)
+    return needs | OVER_F64 * (whole and (high >= 2.0**53 or low <= -(2.0**53)))
 
 
 @kernel
@@ -82,7 +89,7 @@ def narrowest(needs: int) -> int:
 
 def most_bytes(rows: int, nonzeros: int) -> int:
     """Return enough room for any such rows, and for the scratch space of `encode_row`."""
-    return HEADER * rows + (_ROOM + 8) * nonzeros + 1
+    return HEADER * rows + (_ROOM + 8) * nonzeros + 10 * GROUP
 
 
 @inner_kernel
@@ -92,35 +99,48 @@ def _thresholds(bits: int) -> tuple[int, int]:
 
 
 @inner_kernel
-def _count_at_least(numbers: np.ndarray, threshold: int) -> int:
-    count, least = np.int32(0), np.int32(threshold)
-    for i in range(len(numbers)):
-        count = np.int32(count + (numbers[i] >= least))
-    return int(count)
+def _split(number: int, low_bits: int) -> tuple[Any, Any]:
+    """Return a number's low bits, with the next bit set if it needs a patch, and its high bits.
+
+    Both fit 16 bits, so a vector holds twice as many as it would of the whole numbers.
+    """
+    whole, limit = np.uint32(number), np.uint32(1 << low_bits)
+    marked, high = (
+        np.uint32(whole & np.uint32(limit - 1) | limit),
+        np.uint32(whole >> u64(low_bits)),
+    )
+    # `high` is never cut. But without that bound, LLVM would use lanes of 64 bits.
+    return np.uint16(min(whole, marked)), np.uint16(min(high, np.uint32(0xFFFF)))
+
+
+@inner_kernel
+def _count_at_least(lows: np.ndarray, threshold: int) -> int:
+    count = 0
+    for first in range(0, len(lows), GROUP):
+        count += count_ones(mask_at_least(address_of(lows) + 2 * first, threshold))
+    return count
 
 
 @inner_kernel
 def _write_overflow(
-    at: int, numbers: np.ndarray, threshold: int, low_bits: int, sizes_at: int
+    at: int, lows: np.ndarray, highs: np.ndarray, threshold: int, low_bits: int, sizes_at: int
 ) -> int:
     """Write the extra bytes and then the patches of gaps or of counts. Return where they end.
 
     How many there are of each goes into the header, at `sizes_at`.
     """
     start = at
-    for i in range(len(numbers)):
-        addresses.store_u8(at, numbers[i])  # The next one overwrites it, unless it is needed.
-        at += numbers[i] >= threshold
-    patches = _count_at_least(numbers, 1 << low_bits)
-    store_32(sizes_at, at - start | patches << 16)
-    end, place = at + 4 * patches, 0
-    while at < end:
-        high = numbers[u64(place)] >> low_bits
-        if high > 0:
-            store_32(at, place | high << 16)
-            at += 4
-        place += 1
-    return end
+    for group in range(address_of(lows), address_of(lows) + 2 * len(lows), 2 * GROUP):
+        at = store_low_bytes(at, group, mask_at_least(group, threshold))
+    patches = at
+    for first in range(0, len(lows), GROUP):
+        mask = mask_at_least(address_of(lows) + 2 * first, 1 << low_bits)
+        while mask:
+            place = first + trailing_zeros(mask)
+            store_32(at, place | highs[place] << 16)
+            at, mask = at + 4, mask & mask - 1
+    store_32(sizes_at, patches - start | (at - patches) // 4 << 16)
+    return at
 
 
 @inner_kernel
@@ -129,7 +149,7 @@ def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
     best, least, patches = 0, 0, 4 * _count_at_least(counts, 1 << _COUNT_BITS)
     for bits in range(_MAX_BITS + 1):
         long_gap, large_count = _thresholds(bits)
-        cost = _count_at_least(counts, large_count) + patches if bits else size * len(counts)
+        cost = _count_at_least(counts, large_count) + patches if bits else size
         cost += _count_at_least(gaps, long_gap)
         if cost < least or not bits:
             best, least = bits, cost
@@ -139,35 +159,43 @@ def _best_bits(gaps: np.ndarray, counts: np.ndarray, size: int) -> int:
 @kernel
 def encode_row(at: int, columns: np.ndarray, values: np.ndarray, code: int) -> int:
     """Write sorted columns and their non-zero values, which fit the type `code`. Return the end."""
-    header, at, n, bits = at, at + HEADER, len(columns), i64(0)
+    header, at, n, bits = at, at + HEADER, len(columns), 0
     addresses.store_64(header + 4, 0)
     if n > _MAX_CODES:
         addresses.copy(at, address_of(columns), 4 * n)
         at += 4 * n
     elif n:
-        # The scratch arrays lie past the longest that the row can become.
-        gaps = view(at + _ROOM * n, n, np.int32)
-        counts = view(at + (_ROOM + 4) * n, n, np.int32)
-        gaps[0] = columns[0]
+        # The scratch arrays lie past the longest that the row can become. Zeros fill a last group.
+        scratch, size = at + _ROOM * n + 2 * GROUP & -GROUP, n + GROUP - 1 & -GROUP
+        gaps, counts = view(scratch, size, np.uint16), view(scratch + 2 * size, size, np.uint16)
+        high_gaps = view(scratch + 4 * size, size, np.uint16)
+        high_counts = view(scratch + 6 * size, size, np.uint16)
+        for i in range(u64(size - GROUP), u64(size)):
+            gaps[i] = counts[i] = 0
+        gaps[0], high_gaps[0] = _split(columns[0], _GAP_BITS)
         for i in range(n - 1):
-            gaps[i + 1] = columns[i + 1] - columns[i] - 1
+            gaps[i + 1], high_gaps[i + 1] = _split(columns[i + 1] - columns[i] - 1, _GAP_BITS)
         # Only unsigned values below MAX_WIDTH can share the codes.
-        fit = code in (U16, U32)
+        fit = (code == U16) | (code == U32)
         for i in range(n if code == U32 else 0):
             fit &= values[i] < MAX_WIDTH
         if fit:
             for i in range(n):
-                counts[i] = values[i]
-            bits = _best_bits(gaps, counts, itemsize(code))
+                counts[i], high_counts[i] = _split(np.int32(values[i]), _COUNT_BITS)  # type: ignore[arg-type]
+            bits = _best_bits(gaps, counts, n * itemsize(code))
         long_gap, large_count = _thresholds(bits)
-        codes, top = view(at, n, np.uint8), np.uint32((1 << bits) - 1)
-        for i in range(n):
-            escape = np.uint32(long_gap | gaps[i] >> 8 & GAP_ESCAPES - 1)
-            gap = escape if gaps[i] >= np.int32(long_gap) else np.uint32(gaps[i])
-            codes[i] = np.uint32(gap * (top + 1)) | min(np.uint32(counts[i] - 1), top)
-        at = _write_overflow(at + n, gaps, long_gap, i64(_GAP_BITS), header + 4)
+        codes, least, top = (
+            view(at, size, np.uint8),
+            np.uint16(long_gap),
+            np.uint16(large_count - 1),
+        )
+        for i in range(size):
+            escape = np.uint16(least | gaps[i] >> 8 & GAP_ESCAPES - 1)
+            gap, count = escape if gaps[i] >= least else gaps[i], np.uint16(counts[i] - 1)
+            codes[i] = np.uint16(gap * np.uint16(large_count)) | (count if count < top else top)
+        at = _write_overflow(at + n, gaps, high_gaps, long_gap, _GAP_BITS, header + 4)
         if bits:
-            at = _write_overflow(at, counts, large_count, i64(_COUNT_BITS), header + 8)
+            at = _write_overflow(at, counts, high_counts, large_count, _COUNT_BITS, header + 8)
             code = SHARED
 
     # Values that do not share the codes follow as a plain array.
@@ -276,17 +304,23 @@ def decode_row(at: int, size: int, target: int, values: np.ndarray, width: int) 
     if code > F64 or bits > _MAX_BITS or (code == SHARED) != (bits > 0):
         return -1
     if layout == _CODES and n <= _MAX_CODES:
-        columns, state = view(target, n, np.int32), (-1, gap_extras, count_extras)
+        columns, extras, last = view(target, n, np.int32), (gap_extras, count_extras), -1
         whole = n // LANES * LANES
         for i in range(0, whole, LANES):
-            state = unpack_lanes(columns, values, i, LANES, codes, bits, state)
-            if state[1] > end or state[2] > end:
+            for ahead in (4 * i + _PREFETCH_AHEAD, 4 * i + _PREFETCH_AHEAD + LINE):
+                addresses.prefetch(target + ahead)
+                addresses.prefetch(address_of(values) + ahead)
+            extras = unpack_lanes(columns, values, i, LANES, codes, bits, extras)
+            if extras[0] > end or extras[1] > end:
                 return -1
-        state = unpack_lanes(columns, values, whole, n - whole, codes, bits, state)
-        # Each unused lane of the last step has advanced the column by one.
-        last = state[0] - (LANES - (n - whole))
+            if i:
+                last = sum_gaps(columns, i - LANES, last)
+        extras = unpack_lanes(columns, values, whole, n - whole, codes, bits, extras)
+        for i in range(whole - LANES if whole else 0, whole + 1, LANES):
+            last = sum_gaps(columns, i, last)
+        last -= LANES - (n - whole)  # Each unused lane has advanced the column by one.
         moved = _patch_columns(gap_patches, count_extras, columns)
-        if state[1] != gap_patches or state[2] != count_patches or not 0 <= moved < width - last:
+        if extras[0] != gap_patches or extras[1] != count_patches or not 0 <= moved < width - last:
             return -1
     else:
         is_bare = layout == _WHOLE_COLUMNS and not bits and values_at == gap_extras

@@ -1,15 +1,16 @@
-"""The inner step of `row_codec.decode_row`: 32 codes at once, in hand-written vector operations.
+"""The inner steps of `row_codec.decode_row`: 32 codes at once, in hand-written vector operations.
 
-For each code, in a *lane* of its own, `unpack_lanes` does what this loop would:
+For each code, in a *lane* of its own, `unpack_lanes` and `sum_gaps` do what this loop would:
 
     gap, count = code >> bits, (code & top) + 1           # top = 2**bits - 1
     if gap >= long_gap: gap = 256 * (gap - long_gap) + next(gap_extras)
     if count > top: count = next(count_extras)
-    column += 1 + gap
+    column += 1 + gap                                     # This line is `sum_gaps`.
 
 A number that takes an extra byte is said to *escape*. Both `next` and `+=` depend on the lanes
 before, so LLVM does not vectorise the loop. Here both become prefix sums: of the escapes, which
-tells each lane where its extra byte is, and of the gaps.
+tells each lane where its extra byte is, and of the gaps. Each is a long chain of dependent
+instructions. They are separate calls so that a CPU can overlap those of neighbouring codes.
 
 The functions run at compile time, and emit portable LLVM IR. They keep to the 16-lane halves of a
 vector where they can, because moving bytes between the halves is slow.
@@ -101,15 +102,29 @@ def _store(context: Any, builder: Any, kind: Any, array: Any, first: Any, number
     builder.store(numbers, builder.bitcast(target, result.as_pointer()), align=1)
 
 
+def _gap_places(context: Any, builder: Any, kind: Any, columns: Any, first: Any) -> list[Any]:
+    """Return where the low and the high bytes of the gaps wait: in their own columns' memory."""
+    start = builder.gep(context.make_array(kind)(context, builder, columns).data, [first])
+    low = builder.bitcast(start, _BYTES.as_pointer())
+    return [low, builder.gep(low, [I32(1)])]
+
+
 def _unpack_lanes(
-    typing: Any, columns: Any, values: Any, first: Any, live: Any, codes: Any, bits: Any, state: Any
+    typing: Any,
+    columns: Any,
+    values: Any,
+    first: Any,
+    live: Any,
+    codes: Any,
+    bits: Any,
+    extras: Any,
 ) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def bytes_of(number: Any) -> Any:
             return spread(builder, builder.trunc(number, I8), LANES)
 
         start, count_bits = args[2], args[5]
-        before, gap_at, count_at = (builder.extract_value(args[6], i) for i in range(3))
+        gap_at, count_at = (builder.extract_value(args[6], i) for i in range(2))
         alive = builder.icmp_signed("<", _BYTES(list(range(LANES))), bytes_of(args[3]))
         code = _load(builder, builder.add(args[4], start), LANES)
         code = builder.select(alive, code, _BYTES(None))
@@ -124,24 +139,42 @@ def _unpack_lanes(
 
         low, gap_at = _low_bytes(context, builder, gaps, long, places[0], gap_at)
         high = builder.select(long, builder.sub(gaps, long_gap), _BYTES(None))
-        sums = _running_sums(builder, low, high)
-        offset = spread(builder, builder.trunc(before, I32), LANES)
-        placed = builder.add(builder.zext(sums, _INTS), offset)
-        _store(context, builder, columns, args[0], start, placed)
+        low_place, high_place = _gap_places(context, builder, columns, args[0], start)
+        builder.store(low, low_place, align=1)
+        builder.store(high, high_place, align=1)
 
         counts = builder.add(counts, _BYTES(1))
         counts, count_at = _low_bytes(context, builder, counts, large, places[1], count_at)
         _store(context, builder, values, args[1], start, builder.zext(counts, _INTS))
-        total = builder.zext(builder.extract_element(sums, I32(LANES - 1)), I64)
-        return context.make_tuple(builder, triple, [builder.add(before, total), gap_at, count_at])
+        return context.make_tuple(builder, pair, [gap_at, count_at])
 
-    triple = types.UniTuple(types.int64, 3)
-    return triple(columns, values, *[types.int64] * 4, triple), generate
+    pair = types.UniTuple(types.int64, 2)
+    return pair(columns, values, *[types.int64] * 4, pair), generate
+
+
+def _sum_gaps(typing: Any, columns: Any, first: Any, before: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = _gap_places(context, builder, columns, args[0], args[1])
+        sums = _running_sums(builder, *(builder.load(place, align=1) for place in places))
+        offset = spread(builder, builder.trunc(args[2], I32), LANES)
+        placed = builder.add(builder.zext(sums, _INTS), offset)
+        _store(context, builder, columns, args[0], args[1], placed)
+        total = builder.extract_element(sums, I32(LANES - 1))
+        return builder.add(args[2], builder.zext(total, I64))
+
+    return types.int64(columns, types.int64, types.int64), generate
 
 
 unpack_lanes: Any = intrinsic(_unpack_lanes)
-"""`(columns, values, first, live, codes, bits, state)`: decode the codes from `first` on.
+"""`(columns, values, first, live, codes, bits, extras)`: decode the codes from `first` on.
 
-Only the first `live` lanes get meaningful results. `state` holds the previous column, and the
-addresses of the next extra bytes of the gaps and of the counts. It returns the next state.
+It writes their values, and leaves their gaps in `columns` for `sum_gaps`. Only the first `live`
+lanes get meaningful results. `extras` holds the addresses of the next extra bytes of the gaps and
+of the counts, and it returns those for the next call.
+"""
+
+sum_gaps: Any = intrinsic(_sum_gaps)
+"""`(columns, first, before)`: turn the gaps from `first` on into the columns after `before`.
+
+It returns the last lane's column.
 """

@@ -1,62 +1,22 @@
 """The interface for making one attempt at one request. `RequestLoop` adds timeouts and retries.
 
-HTTP and S3 have clients of their own, because fsspec's `cat_file` hides the status and the headers.
-Those tell an object's size, and whether the server has ignored `Range`.
+HTTP, S3 and the Hub have clients of their own, because fsspec's `cat_file` hides the status and the
+headers. Those tell an object's size, how long to wait, and whether the server has ignored `Range`.
 """
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from http.client import responses
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from shardify._core.location import RemoteLocation
+from shardify._core.retries import RequestError
 
 Span = tuple[int, int] | None
 """The bytes `start:stop` of a file, or None for all of it."""
 
-FailureKind = Literal["missing", "size", "refused", "invalid", "busy", "broken"]
-
 READ_BYTES = 1 << 20
-
-
-class RequestError(Exception):
-    """Why a request failed. Only `busy` and `broken` are worth another try.
-
-    The file is `missing` or has the wrong `size`. Access is `refused`. The URL or an option is
-    `invalid`. The server is `busy`. The connection or the reply is `broken`.
-    """
-
-    def __init__(self, kind: FailureKind, cause: str) -> None:
-        super().__init__(kind, cause)
-        self.kind, self.cause = kind, cause
-
-    @classmethod
-    def of_status(cls, status: int, name: str | None = None) -> "RequestError":
-        """Classify an HTTP status. `name` is S3's error code, if there is one."""
-        cause = f"the server answers {status} {name or responses.get(status, '')}".strip()
-        if status == 416:
-            return cls("size", "is cut short")
-        if status in (404, 410):
-            return cls("invalid" if name == "NoSuchBucket" else "missing", cause)
-        if status in (401, 403, 407) or name in ("ExpiredToken", "InvalidToken"):
-            return cls("refused", cause)
-        is_temporary = status >= 500 or status in (408, 425, 429) or name == "RequestTimeout"
-        return cls("busy" if is_temporary else "invalid", cause)
-
-    @classmethod
-    def of(cls, error: BaseException) -> "RequestError":
-        """Classify any exception. The result keeps no reference to it."""
-        if isinstance(error, RequestError):
-            return cls(error.kind, error.cause)
-        cause = f"{type(error).__name__}: {error}".rstrip(": .")
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return cls("missing", cause)
-        if isinstance(error, PermissionError):
-            return cls("refused", cause)
-        is_permanent = isinstance(error, TypeError | ValueError | ImportError | NotImplementedError)
-        return cls("invalid" if is_permanent else "broken", cause)
 
 
 class Reply(NamedTuple):
@@ -82,7 +42,7 @@ class Reply(NamedTuple):
             length = "" if "content-encoding" in headers else headers.get("content-length", "")
             return cls(0, int(length) if length.isdecimal() else None, True, read)
         if status not in (200, 206):
-            raise RequestError.of_status(status)
+            raise RequestError.of_status(status, headers)
         match = re.fullmatch(r"bytes[ =](\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         if not match:
             raise RequestError("broken", "the server does not say which bytes it sends")
@@ -108,6 +68,16 @@ class Client(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+
+def reader_of(body: bytes) -> Callable[[], Awaitable[bytes]]:
+    """Return the `Reply.read` of a body that has already arrived."""
+    unread = [body]
+
+    async def read() -> bytes:
+        return unread.pop() if unread else b""
+
+    return read
 
 
 def range_header(span: Span) -> dict[str, str]:

@@ -7,7 +7,6 @@ on the loop's own thread, so the queue and the requests need no lock.
 
 import asyncio
 import os
-import random
 import selectors
 import sys
 import threading
@@ -18,17 +17,16 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from shardify._core.errors import note
+from shardify._core.retries import RANGE_TRIES, RequestError
 from shardify._core.units import counted
 from shardify._native.forks import NETWORK
-from shardify._store.remote.client import Client, RequestError
+from shardify._store.remote.client import Client, Reply
 
 WHOLE = -1
 """A `file_size` that means: size unknown, fetch the whole file. It is used for the manifest."""
 
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 30.0
-_OPENING_RETRIES = 2
-"""Retries for the manifest. If a server has never answered, its address is probably mistyped."""
+_NOTED_PAUSE = 5.0
 _PROGRESS_BYTES = 64 << 10
 """The timeout restarts after this many bytes, so only a nearly stalled download times out."""
 _JOIN_SECONDS = 5.0
@@ -86,13 +84,14 @@ class _Selector(_BaseSelector):
 class RequestLoop:
     def __init__(self, client: Client) -> None:
         self.pid = os.getpid()
-        self.ignores_ranges = False
+        self.ignores_range: set[str] = set()  # The files of which the server sends only the whole.
+        self._has_honoured_range = False
+        self._quiet_until = 0.0  # No request is sent before this time, as the server has asked.
         self._limits = client.location.limits
         self._client = client
         self._queue: deque[RangeRequest] = deque()
         self._workers: set[asyncio.Task[None]] = set()
         self._waiters: set[_Waiter] = set()
-        self._jitter = random.Random()
         self._is_closed = False
         self._closing = asyncio.Event()
         self._loop = asyncio.SelectorEventLoop(_Selector())
@@ -180,7 +179,7 @@ class RequestLoop:
             if first.is_taken:
                 continue
             group = [first]
-            if self.ignores_ranges:
+            if self._expects_whole(first.path):
                 # The server sends the whole file anyway, so one reply serves all its requests.
                 same_file = {r for r in self._queue if r.path == first.path and not r.is_taken}
                 group = sorted({first, *same_file}, key=lambda request: request.start)
@@ -189,6 +188,10 @@ class RequestLoop:
             failure = await self._fetch_with_retries(group)
             for request in group:
                 self._finish(request, failure)
+
+    def _expects_whole(self, path: str) -> bool:
+        ignored = self.ignores_range
+        return path in ignored or (bool(ignored) and not self._has_honoured_range)
 
     def _finish(self, request: RangeRequest, failure: RequestError | None) -> None:
         waiter, request.waiter = request.waiter, None
@@ -207,6 +210,8 @@ class RequestLoop:
         tries, limits = 0, self._limits
         while True:
             tries += 1
+            while (left := self._quiet_until - self._loop.time()) > 0:
+                await asyncio.sleep(left)
             try:
                 await self._fetch_once(group)
             except TimeoutError:
@@ -218,45 +223,79 @@ class RequestLoop:
                 failure = RequestError.of(error)
             else:
                 return None
-            if failure.kind not in ("busy", "broken") or self._is_closed:
-                return failure
-            is_opening = group[0].file_size == WHOLE and failure.kind == "broken"
-            if tries > limits.request_retries or (is_opening and tries > _OPENING_RETRIES):
-                suffix = f" (tried {tries} times)" if tries > 1 else ""
+            is_opening = group[0].file_size == WHOLE
+            pause = failure.pause(tries, limits.request_retries, is_first_contact=is_opening)
+            if pause is None or self._is_closed:
+                suffix = f" (tried {tries} times)" if tries > 1 and failure.is_temporary else ""
                 return RequestError(failure.kind, failure.cause + suffix)
-            pause = min(_FIRST_PAUSE * 2 ** min(tries - 1, 20), _LONGEST_PAUSE)
-            await asyncio.sleep(pause * self._jitter.uniform(0.5, 1))
+            self._keep_quiet(failure.asked_pause)
+            await asyncio.sleep(pause)
+
+    def _keep_quiet(self, seconds: float) -> None:
+        """Hold all requests back, since each would count against the server's limit."""
+        now = self._loop.time()
+        if seconds >= _NOTED_PAUSE and self._quiet_until < now:
+            note(f"The server of {self._client.location.shown()} asks to wait {seconds:.0f} s.")
+        self._quiet_until = max(self._quiet_until, now + seconds)
 
     async def _fetch_once(self, group: list[RangeRequest]) -> None:
-        """Serve sorted requests of one file, which may overlap, from one reply."""
+        """Serve sorted requests of one file, which may overlap. One reply usually does."""
         path, size, timeout = group[0].path, group[0].file_size, self._limits.request_timeout
-        span = None if size == WHOLE else (group[0].start, max(request.stop for request in group))
         for request in group:
             request.chunks = []
-        async with asyncio.timeout(timeout) as deadline, self._client.get(path, span) as reply:
-            if span and reply.file_size is not None and reply.file_size != size:
-                raise RequestError("size", f"has {counted(reply.file_size, 'byte')}, not {size:,}")
-            if reply.start > group[0].start:
-                raise RequestError("broken", "the server sends other bytes than those asked for")
-            if span and reply.is_whole and span != (0, size):
-                self.ignores_ranges = True
-            at = last_progress = reply.start
-            due = deque(group)
-            while due and (chunk := memoryview(await reply.read())):
-                end = at + len(chunk)
-                for request in due:
-                    if request.start >= end:
-                        break
-                    part = chunk[max(request.start - at, 0) : max(request.stop - at, 0)]
-                    # Copy a part, since a view of it would keep the whole chunk in memory.
-                    request.chunks.append(
-                        chunk if len(part) == len(chunk) else memoryview(bytes(part))
-                    )
-                while due and due[0].stop <= end:
-                    due.popleft()
-                at = end
-                if due and at - last_progress >= _PROGRESS_BYTES:
-                    deadline.reschedule(self._loop.time() + timeout)
-                    last_progress = at
-            if due and (span or reply.file_size not in (None, at)):
+        start, whole_replies = group[0].start, 0
+        while True:
+            span = None if size == WHOLE else (start, max(request.stop for request in group))
+            async with asyncio.timeout(timeout) as timer, self._client.get(path, span) as reply:
+                if span and reply.file_size not in (None, size):
+                    found = counted(reply.file_size or 0, "byte")
+                    raise RequestError("size", f"has {found}, not {size:,}")
+                if reply.start > start:
+                    raise RequestError("broken", "the server sends other bytes than were asked for")
+                if span and not reply.is_whole:
+                    self._range_is_honoured(group)
+                elif span and span != (0, size):
+                    whole_replies += 1
+                    if whole_replies < RANGE_TRIES and not self._expects_whole(path):
+                        continue
+                    self.ignores_range.add(path)
+                end = await self._receive(reply, group, start, timer)
+            if end >= max(request.stop for request in group):
+                return
+            if span is None and reply.file_size in (None, end):
+                return
+            if span is None or reply.is_whole or end <= start:
                 raise RequestError("broken", "the body ends early")
+            start = end  # A server may send only the first part of a range.
+
+    def _range_is_honoured(self, group: list[RangeRequest]) -> None:
+        """Keep only the group's first request, so that the bytes between them are not read."""
+        self._has_honoured_range = True
+        self.ignores_range.discard(group[0].path)
+        if others := group[1:]:
+            del group[1:]
+            for request in others:
+                request.is_taken = False
+            self._enqueue(self._queue.extendleft, others[::-1])
+
+    async def _receive(
+        self, reply: Reply, group: list[RangeRequest], start: int, timer: asyncio.Timeout
+    ) -> int:
+        """Give each request its part of the body from `start` on. Return where the reading ends."""
+        at = last_progress = reply.start
+        due = deque(group)
+        while due and (chunk := memoryview(await reply.read())):
+            end = at + len(chunk)
+            for request in due:
+                if request.start >= end:
+                    break
+                part = chunk[max(request.start, start, at) - at : max(request.stop - at, 0)]
+                # Copy a part, since a view of it would keep the whole chunk in memory.
+                request.chunks.append(chunk if len(part) == len(chunk) else memoryview(bytes(part)))
+            while due and due[0].stop <= end:
+                due.popleft()
+            at = end
+            if due and at - last_progress >= _PROGRESS_BYTES:
+                timer.reschedule(self._loop.time() + self._limits.request_timeout)
+                last_progress = at
+        return at

@@ -15,7 +15,8 @@ from typing import Any
 import fsspec
 
 from shardify._core.location import RemoteLocation
-from shardify._store.remote.client import Client, Reply, RequestError, Span
+from shardify._core.retries import RequestError
+from shardify._store.remote.client import Client, Reply, Span, reader_of
 
 _MAX_BLOCKING_CALLS = 8
 _JOIN_SECONDS = 0.5
@@ -32,12 +33,14 @@ class FsspecClient(Client):
         if not self._is_thread_safe:
             # A chain may have a cache, and two of them would see each other's partial files.
             self.max_requests = 1 if is_chain else min(self.max_requests, _MAX_BLOCKING_CALLS)
+        # A blocking file system opens the file, and would read megabytes ahead.
+        self._turns_off_read_ahead = not is_chain and not self._is_thread_safe
         self._idle: list[tuple[Any, str]] = []  # File systems not in use, each with its folder.
         self._sizes: dict[str, int] = {}
         self._threads: set[threading.Thread] = set()
 
-    def _read(self, path: str, span: Span) -> tuple[bytes, int | None]:
-        """Return the bytes, and the file's size if it is known."""
+    def _read(self, path: str, span: Span) -> Reply:
+        """Make the blocking call. Several threads may do so at once."""
         try:
             fs, folder = self._idle.pop()
         except IndexError:
@@ -47,11 +50,24 @@ class FsspecClient(Client):
         try:
             if span and path not in self._sizes:
                 self._sizes[path] = fs.size(name)
-            data = fs.cat_file(name, start=span[0], end=span[1]) if span else fs.cat_file(name)
+            data = self._read_range(fs, name, *span) if span else fs.cat_file(name)
         except KeyError:
             raise FileNotFoundError(name) from None  # Archives raise KeyError for a missing file.
         self._idle.append((fs, folder))
-        return data, self._sizes.get(path)
+        size = self._sizes.get(path)
+        is_whole = span is None or len(data) == size
+        return Reply(span[0] if span and not is_whole else 0, size, is_whole, reader_of(data))
+
+    def _read_range(self, fs: Any, name: str, start: int, end: int) -> Any:
+        if self._turns_off_read_ahead:
+            try:
+                return fs.cat_file(name, start=start, end=end, cache_type="none")
+            except TypeError as error:
+                # Some file systems, such as SMB's, pass the option on to a library that has none.
+                if "cache_type" not in str(error):
+                    raise
+                self._turns_off_read_ahead = False
+        return fs.cat_file(name, start=start, end=end)
 
     def _read_into(self, future: Future[Any], path: str, span: Span) -> None:
         if future.set_running_or_notify_cancel():
@@ -62,20 +78,13 @@ class FsspecClient(Client):
 
     @asynccontextmanager
     async def get(self, path: str, span: Span) -> AsyncIterator[Reply]:
-        future: Future[tuple[bytes, int | None]] = Future()
+        future: Future[Reply] = Future()
         thread = threading.Thread(
             target=self._read_into, args=(future, path, span), name="shardify-remote", daemon=True
         )
         thread.start()
         self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
-        data, size = await asyncio.wrap_future(future)
-        unread = [data]
-
-        async def read() -> bytes:
-            return unread.pop() if unread else b""
-
-        is_whole = span is None or len(data) == size
-        yield Reply(span[0] if span and not is_whole else 0, size, is_whole, read)
+        yield await asyncio.wrap_future(future)
 
     async def close(self) -> None:
         deadline = time.monotonic() + _JOIN_SECONDS

@@ -9,7 +9,8 @@ import numpy as np
 
 from shardify._core.errors import DamageError, InputError, warn
 from shardify._core.location import HTTP, S3, RemoteError, RemoteLocation
-from shardify._store.remote.client import Client, RequestError
+from shardify._core.retries import RequestError
+from shardify._store.remote.client import Client
 from shardify._store.remote.event_loop import WHOLE, LoopClosedError, RangeRequest, RequestLoop
 from shardify._store.storage import MANIFEST, Collect, Ranges, Storage, T
 
@@ -34,6 +35,10 @@ def _client_for(location: RemoteLocation) -> Client:
         from shardify._store.remote.s3_client import S3Client
 
         return S3Client(location)
+    if protocol == "hf":
+        from shardify._store.remote.hub_client import HubClient
+
+        return HubClient(location)
     from shardify._store.remote.fsspec_client import FsspecClient
 
     return FsspecClient(location)
@@ -136,7 +141,7 @@ class RemoteStorage(Storage):
             raise self._closed() from None
         if failure:
             raise self._error(*failure)
-        if loop.ignores_ranges and not self._has_warned:
+        if loop.ignores_range and not self._has_warned:
             self._has_warned = True
             warn(
                 f"The server of {self.url()} ignores Range requests, so every read goes through "

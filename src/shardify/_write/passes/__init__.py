@@ -1,5 +1,5 @@
 """The work on the samples themselves, and the executors that run its tasks.
 
-In order: `encode` (which uses `records` and `sparse_rows`), `layout` (which uses `tar_cuts`) and
-`write`. The prepare pass has no module here, since it only calls `Source.prepare`.
+In order: `encode` (which uses `records` and `sparse_rows`) and `write`, with the package `layout`
+between them. The prepare pass has no module here, since it only calls `Source.prepare`.
 """

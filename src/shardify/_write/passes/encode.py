@@ -5,7 +5,7 @@ fit its memory. Each segment is sorted by the samples' likely positions (`job.HI
 write pass gets the records of one tar in a few long reads. A wrong hint costs only speed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -16,18 +16,21 @@ from shardify._core.errors import DamageError, InputError, ShardifyError
 from shardify._core.units import counted
 from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
 from shardify._schema.fields import column_orders
+from shardify._sources.base import Block, Source
+from shardify._sources.stored.shards import ShardsInput
 from shardify._store.codec.decode import SLACK
 from shardify._store.codec.pieces import Piece, join
 from shardify._store.local import LocalStorage
 from shardify._store.storage import File, Ranges
-from shardify._write.job import HINTS, Job, Task, edges_of
+from shardify._write.job import HINTS, Job, Task, UnfinishedTask, edges_of
 from shardify._write.output_folder import create_file
+from shardify._write.passes import stored_inputs
 from shardify._write.passes.records import (
     Records,
     as_declared,
+    block_length,
     encode_block,
     hash_records,
-    info_dtype,
     reordered,
 )
 
@@ -43,8 +46,8 @@ LOCATION = np.dtype(
 )
 """Where a sample's record is in the spill, and what its tar needs besides the record."""
 
-_INFO_KEY = "facts"
-"""The name of the samples' info in an encode task's result file."""
+_INFO_BYTES = 256
+"""The memory that a record's info takes while a segment is sorted, all copies included."""
 
 _MAX_SEGMENT_BYTES = 512 << 20
 _WRITE_BYTES = 2 << 20
@@ -60,33 +63,24 @@ def slices_by_size(sizes: np.ndarray, limit: int) -> Iterator[slice]:
 
 
 def encode(task: Task) -> None:
-    """Spill the task's rows that may be kept. Their info, in input order, is its result."""
+    """Spill the task's rows that may be kept. Its result is the info of each segment."""
     job = task.job
-    first_rows = edges_of(job.sizes)
-    with create_file(_spill_file(job, task.number), durable=False) as stream:
-        writer = _SpillWriter(stream, min(job.memory // 3, _MAX_SEGMENT_BYTES))
+    with (
+        job.result_writer("encode", task.number) as save,
+        create_file(_spill_file(job, task.number), durable=False) as stream,
+    ):
+        writer = _SpillWriter(stream, min(job.memory // 3, _MAX_SEGMENT_BYTES), save)
         for source, start, stop in job.row_ranges[task.number]:
-            first_row = int(first_rows[source])
-            hints, done = job.load_array(HINTS, slice(first_row + start, first_row + stop)), 0
-            for records in _read_records(task, source, start, stop, hints >= 0):
-                block_hints = hints[done : done + len(records.info)]
-                done += len(records.info)
-                if done <= len(hints):
-                    writer.add(records, block_hints)
-            if done != len(hints):
-                raise InputError(
-                    f"{task.sources[source].name} gave {counted(done, 'sample')} for rows "
-                    f"{start:,} to {stop:,}. Its data and its obs must have the same length."
-                )
+            for rows, hints, records in _read_records(task, source, start, stop):
+                records.info["row"], records.info["task"] = rows, task.number
+                writer.add(records, hints)
         writer.flush()
-    info = np.concatenate([np.empty(0, info_dtype(job.fields)), *writer.written_info])
-    job.save_result("encode", task.number, **{_INFO_KEY: info})
 
 
 def _read_records(
-    task: Task, number: int, start: int, stop: int, wanted: np.ndarray
-) -> Iterator[Records]:
-    """Read rows of source `number`, and encode them one block at a time."""
+    task: Task, number: int, start: int, stop: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, Records]]:
+    """Read a range of source `number`. Yield each block's input rows, hints and records."""
     job, source = task.job, task.sources[number]
     maps = {}
     for field, map_number in job.maps[number].items():
@@ -99,38 +93,67 @@ def _read_records(
     # The fields of `--obsp` are added later, once it is known which cells are kept.
     later = [name for key in job.options.read.obsp for name in (f"{key}_rows", f"{key}_weights")]
     fields = [field for field in job.fields if field.name not in later]
-    workspace = replace(job.workspace(number), wanted=None if wanted.all() else wanted)
-    for block in source.read(start, stop, workspace):
+    if isinstance(source, ShardsInput):
+        blocks = stored_inputs.read_positions(job, number, source, start, stop)
+    else:
+        blocks = _read_rows(job, number, source, start, stop)
+    for rows, hints, block in blocks:
         task.raise_if_stopped()
         ready = reordered(as_declared(block, declared, source.name), orders)
-        yield encode_block(ready, fields, maps, job.width, source.name)
+        yield rows, hints, encode_block(ready, fields, maps, job.width, source.name)
+
+
+def _read_rows(
+    job: Job, number: int, source: Source, start: int, stop: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, Block]]:
+    """Yield the blocks of consecutive rows of a source, each after its input rows and hints."""
+    first, done = int(edges_of(job.sizes)[number]) + start, 0
+    hints = job.load_array(HINTS, slice(first, first + stop - start))
+    wanted = hints >= 0
+    workspace = replace(job.workspace(number), wanted=None if wanted.all() else wanted)
+    for block in source.read(start, stop, workspace):
+        rows = first + done + np.arange(block_length(block))
+        done += len(rows)
+        if done <= len(wanted):
+            yield rows, hints[done - len(rows) : done], block
+    if done != len(wanted):
+        raise InputError(
+            f"{source.name} gave {counted(done, 'sample')} for rows {start:,} to {stop:,}. Its "
+            "data and its obs must have the same length."
+        )
 
 
 class _SpillWriter:
-    """Collects records in a buffer, and writes the buffer as one sorted segment when it is full."""
+    """Collects records in a buffer, and writes the buffer as one sorted segment when it is full.
 
-    def __init__(self, stream: BinaryIO, capacity: int) -> None:
-        self._stream = stream
+    `save(name, info)` is given the info of each segment.
+    """
+
+    def __init__(
+        self, stream: BinaryIO, capacity: int, save: Callable[[str, np.ndarray], None]
+    ) -> None:
+        self._stream, self._save, self._capacity = stream, save, capacity
         self._buffer = np.empty(capacity, np.uint8)
         self._write_buffer = np.empty(_WRITE_BYTES, np.uint8)
-        self._used = 0
+        self._used = self._count = 0
         self._info: list[np.ndarray] = []
         self._hints: list[np.ndarray] = []
-        self.written_info: list[np.ndarray] = []
 
     def add(self, records: Records, hints: np.ndarray) -> None:
         """Add the records whose hint is not -1."""
         kept = np.flatnonzero(hints >= 0)
-        info, hints = records.info[kept], hints[kept]
+        if not len(kept):
+            return
+        info, hints = records.info.take(kept), hints[kept]
         size = int(info["size"].sum(dtype=np.int64))
-        if self._used + size > len(self._buffer):
+        if self._used + size + _INFO_BYTES * (self._count + len(kept)) > self._capacity:
             self.flush()
         if size > len(self._buffer):
             self._buffer = np.empty(size, np.uint8)
         joined = join([piece.take(kept) for piece in records.pieces], self._buffer[self._used :])
         # The offsets count from the start of the buffer, until `flush` moves them to the file.
         info["digest"], info["offset"] = hash_records(joined), joined.starts + self._used
-        self._used += size
+        self._used, self._count = self._used + size, self._count + len(kept)
         self._info.append(info)
         self._hints.append(hints)
 
@@ -140,35 +163,24 @@ class _SpillWriter:
         info, order = np.concatenate(self._info), np.concatenate(self._hints).argsort()
         records = Piece(self._buffer, info["offset"][order], info["size"][order].astype(np.int64))
         info["offset"][order] = self._stream.tell() + records.sizes.cumsum() - records.sizes
+        self._save(f"segment-at-{self._stream.tell()}", info)
         for chunk in slices_by_size(records.sizes, _WRITE_BYTES):
             self._stream.write(join([records.take(chunk)], self._write_buffer).buffer.data)
-        self.written_info.append(info)
-        self._used, self._info, self._hints = 0, [], []
+        self._used, self._count, self._info, self._hints = 0, 0, [], []
+
+
+def saved_info(job: Job, task: int) -> Iterator[np.ndarray]:
+    """Yield the info of the rows that a task has encoded, one segment at a time."""
+    return (info for _, info in job.result_arrays("encode", task))
 
 
 def is_encoded(job: Job, task: int) -> bool:
     """Whether an encode task has finished, and its spill file is still there."""
-    result = job.load_result("encode", task)
-    if result is None:
+    try:
+        spilled = sum(int(info["size"].sum(dtype=np.int64)) for info in saved_info(job, task))
+    except UnfinishedTask:
         return False
-    return _size_on_disk(job, task) == result[_INFO_KEY]["size"].sum(dtype=np.int64)
-
-
-def collect_results(job: Job) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """Return the info and the encode task of every input row, and each spill file's size.
-
-    A row that was not encoded has zeros.
-    """
-    encoded_rows = np.flatnonzero(job.load_array(HINTS) >= 0)
-    info = np.zeros(sum(job.sizes), info_dtype(job.fields))
-    tasks, spill_sizes, done = np.zeros(len(info), np.int32), [], 0
-    for task in range(len(job.row_ranges)):
-        task_info = job.require_result("encode", task)[_INFO_KEY]
-        rows = encoded_rows[done : done + len(task_info)]
-        info[rows], tasks[rows] = task_info, task
-        spill_sizes.append(int(task_info["size"].sum(dtype=np.int64)))
-        done += len(task_info)
-    return info, tasks, spill_sizes
+    return _size_on_disk(job, task) == spilled
 
 
 def read_spill(

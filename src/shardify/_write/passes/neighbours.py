@@ -11,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from shardify._core.blocks import row_type, rows_where
 from shardify._core.errors import DamageError, ShardifyError
 from shardify._resolve.graphs import field_names
+from shardify._resolve.outcome import Assignment
 from shardify._schema.columns import Arrays, SparseRows
 from shardify._schema.fields import Field
 from shardify._sources.base import Source
@@ -20,6 +22,7 @@ from shardify._sources.cells.matrices import RowMatrix, ScatteredMatrix
 from shardify._sources.cells.source import CellSource
 from shardify._sources.cells.transpose import Transposer, write_piece
 from shardify._sources.read_errors import Unusable
+from shardify._sources.stored.base import StoredInput
 from shardify._store.codec.decode import SLACK
 from shardify._store.codec.pieces import Piece, join
 from shardify._store.local import LocalStorage
@@ -28,40 +31,72 @@ from shardify._write.job import Job, edges_of
 from shardify._write.output_folder import create_file
 from shardify._write.passes.records import encode_block, hash_records
 
-_PLACE = np.dtype([(name, "<i8") for name in ("offset", "size", "payload", "members", "digest")])
+PLACE = np.dtype([(name, "<i8") for name in ("offset", "size", "payload", "members", "digest")])
 """Where a cell's two fields are in the file of one graph. See `records.info_dtype`."""
 
 
-def save_graphs(
-    job: Job, sources: Sequence[Source], rows: np.ndarray, first_row: int, order: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Save the neighbours of the kept input `rows`, the first of which becomes `first_row`.
+def places_name(number: int) -> str:
+    """Return the name of the job's array with a `PLACE` in graph `number` for each position."""
+    return f"neighbours-{number}"
 
-    For each graph, yield a `_PLACE` for each position. `order` is the stored order of `rows`.
+
+def save_graph(
+    job: Job, number: int, sources: Sequence[Source], assignment: Assignment, first_row: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Save the neighbours of the kept cells, the first of which becomes row `first_row`.
+
+    Yield some cells' input rows at a time, and the `PLACE` of each.
     """
-    for number, key in enumerate(job.options.read.obsp):
-        new_rows = np.full(sum(job.sizes), -1, np.int64)
-        new_rows[rows] = first_row + np.arange(len(rows))
-        fields = [field for name in field_names(key) for field in job.fields if field.name == name]
-        places, done = np.empty(len(rows), _PLACE), 0
-        with create_file(job.work / _file_name(number)) as stream:
-            for source, (start, stop) in zip(sources, pairwise(edges_of(job.sizes)), strict=True):
+    key, size = job.options.read.obsp[number], sum(job.sizes)
+    new_rows, row = np.full(size, -1, row_type(first_row + size)), first_row
+    for kept in rows_where(assignment.kept()):
+        new_rows[kept], row = np.arange(row, row + len(kept)), row + len(kept)
+    fields = [field for name in field_names(key) for field in job.fields if field.name == name]
+    with create_file(job.work / _file_name(number)) as stream:
+        for source, (start, stop) in zip(sources, pairwise(edges_of(job.sizes)), strict=True):
+            if isinstance(source, StoredInput):
+                blocks = _stored_renumbered(job, source, key, new_rows[start:])
+            else:
                 assert isinstance(source, CellSource)
-                for block in _renumbered(job, source, key, new_rows[start:stop]):
-                    data, info = _encode(block, fields, source.name)
-                    info["offset"] += stream.tell()
-                    places[done : done + len(info)] = info
-                    done += len(info)
-                    stream.write(data.data)
-        places = places[order]
-        job.save_array(f"neighbours-{number}", places)
-        yield places
+                blocks = _renumbered(job, source, key, new_rows[start:stop])
+            for cells, block in blocks:
+                data, places = _encode(block, fields, source.name)
+                places["offset"] += stream.tell()
+                stream.write(data.data)
+                yield start + cells, places
+
+
+def with_empty_places(places: np.ndarray) -> np.ndarray:
+    """Complete the places that are all zeros, which are those of cells without the graph."""
+    places["digest"][places["size"] == 0] = hash_records(Piece.of_bytes([b""])).view(np.int64)
+    return places
+
+
+def _stored_renumbered(
+    job: Job, source: StoredInput, key: str, new_rows: np.ndarray
+) -> Iterator[tuple[np.ndarray, SparseRows]]:
+    """`_renumbered` for a whole shard set, which is read when its first source is asked."""
+    origin = source.origin
+    if source.number or key not in origin.graphs:
+        return
+    new_rows = new_rows[: origin.edges[-1]]
+    for cells, block in origin.graph_blocks(key, new_rows >= 0, job.memory // 2):
+        if ((block.indices < 0) | (block.indices >= len(new_rows))).any():
+            raise DamageError(f"{origin.name} is damaged: {key!r} names a cell that it lacks.")
+        yield cells, _among_kept(block.indptr, block.indices, block.values, new_rows)
+
+
+def _among_kept(
+    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, new_rows: np.ndarray
+) -> SparseRows:
+    kept = np.flatnonzero(new_rows[indices] >= 0)
+    return SparseRows(kept.searchsorted(indptr), new_rows[indices[kept]], weights[kept], 0)
 
 
 def _renumbered(
     job: Job, source: CellSource, key: str, new_rows: np.ndarray
-) -> Iterator[SparseRows]:
-    """Yield the graph between the kept cells. `new_rows` has each cell's row, or -1."""
+) -> Iterator[tuple[np.ndarray, SparseRows]]:
+    """Yield some kept cells' rows and their kept neighbours. `new_rows` has -1 for the rest."""
     from scipy.sparse import csr_array
 
     if not (new_rows >= 0).any():
@@ -84,14 +119,13 @@ def _renumbered(
                     f"is damaged: obsp/{key} names a cell that it lacks. Write it again."
                 )
             block = csr_array((values, indices, indptr), shape=(len(indptr) - 1, cells))
-            block = block[np.flatnonzero(new_rows[start : start + block.shape[0]] >= 0)]
+            own = np.flatnonzero(new_rows[start : start + block.shape[0]] >= 0)
+            block, own = block[own], start + own
             start += len(indptr) - 1
             # This sorts each row. It keeps a stored zero, which may be the distance to a twin.
             block.sum_duplicates()
-            kept = np.flatnonzero(new_rows[block.indices] >= 0)
             if block.shape[0]:
-                edges = kept.searchsorted(block.indptr)
-                yield SparseRows(edges, new_rows[block.indices[kept]], block.data[kept], 0)
+                yield own, _among_kept(block.indptr, block.indices, block.data, new_rows)
 
 
 def _encode(
@@ -105,7 +139,7 @@ def _encode(
         columns[field.name] = Arrays(values.view(np.uint8), starts, shapes, values.dtype)
     records = encode_block(columns, fields, {}, 0, source)
     sections = join(records.pieces[1:])  # The first piece is the class, which the record has.
-    places = np.empty(len(shapes), _PLACE)
+    places = np.empty(len(shapes), PLACE)
     places["offset"], places["size"] = sections.starts, sections.sizes
     places["payload"], places["members"] = records.info["payload"], records.info["members"]
     places["digest"] = hash_records(sections).view(np.int64)
@@ -116,7 +150,7 @@ def with_neighbours(job: Job, records: Piece, first: int) -> Piece:
     """Add each graph's fields to `records`, whose positions start at `first`."""
     pieces, count = [records], len(records.sizes)
     for number in range(len(job.options.read.obsp)):
-        places = job.load_array(f"neighbours-{number}", slice(first, first + count))
+        places = job.load_array(places_name(number), slice(first, first + count))
         offsets, sizes = places["offset"].copy(), places["size"].copy()
         piece = Piece.of_ends(np.empty(sizes.sum() + SLACK, np.uint8), sizes.cumsum())
         path = job.work / _file_name(number)

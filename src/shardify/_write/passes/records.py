@@ -29,6 +29,7 @@ def info_dtype(fields: Sequence[Field]) -> np.dtype:
     per_sparse_field = (sum(field.kind == "sparse" for field in fields),)
     return np.dtype(
         [
+            ("row", "<i8"),  # The input row, counted through all sources.
             ("offset", "<i8"),  # Where the record starts in its spill file.
             ("payload", "<i8"),  # The bytes of the values of the fields that are not sparse.
             ("members", "<i8"),  # The bytes that those fields take in a plain tar.
@@ -36,6 +37,7 @@ def info_dtype(fields: Sequence[Field]) -> np.dtype:
             ("total", "<f8"),  # A cell's sum over its genes.
             ("mito", "<f8"),  # Its sum over the mitochondrial genes.
             ("size", "<i4"),  # The record's size in bytes.
+            ("task", "<i4"),  # The encode task whose spill file holds the record.
             ("genes", "<i4"),  # A cell's number of genes that are not zero.
             ("nonzeros", "<i4", per_sparse_field),  # Stored values, or -1 if the field is absent.
             ("needs", "u1", per_sparse_field),  # `row_codec`'s flags for the type that they need.
@@ -44,13 +46,13 @@ def info_dtype(fields: Sequence[Field]) -> np.dtype:
 
 
 class Records(NamedTuple):
-    """Pieces that `join` makes records of, and their info, without `offset` and `digest`."""
+    """Pieces that `join` makes records of, and their info as far as the block tells it."""
 
     pieces: list[Piece]
     info: np.ndarray
 
 
-def _block_length(block: Block) -> int:
+def block_length(block: Block) -> int:
     def length(column: Column) -> int:
         if isinstance(column, SparseRows):
             return len(column.indptr) - 1
@@ -115,7 +117,7 @@ def encode_block(
     `maps` takes each sparse field's columns to the `width` genes of the vocabulary. `source` is
     the name to use in errors.
     """
-    n = _block_length(block)
+    n = block_length(block)
     info = np.zeros(n, info_dtype(fields))
     info["nonzeros"] = -1
     pieces = [Piece.of_rows(np.zeros((n, CLASS_BYTES), np.uint8))]

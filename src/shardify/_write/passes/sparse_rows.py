@@ -23,16 +23,36 @@ from shardify._store.codec.pieces import Piece
 TOTAL, GENES, MITO, NONZEROS, NEEDS = range(5)
 """The columns of the measurements that `encode_rows` returns. See `records.info_dtype`."""
 
+_MAX_SMALL_COUNT = 32767
+
 
 @inner_kernel
-def _is_canonical(columns: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the columns ascend and no value is zero. Without early exits, the loops vectorise."""
-    faults = False
+def _rises_below(columns: np.ndarray, width: int) -> bool:
+    """Whether the columns ascend within the width. Without an early exit, the loop vectorises."""
+    falls = np.int32(0)
     for i in range(len(columns) - 1):
-        faults |= columns[i] >= columns[i + 1]
+        falls = np.int32(falls + (columns[i] >= columns[i + 1]))
+    return not falls and (not len(columns) or (columns[0] >= 0 and columns[-1] < width))
+
+
+@inner_kernel
+def _total_of_small_counts(values: np.ndarray) -> int:
+    """Return the sum of values that are all whole and from 1 to 32,767, as most are, or else -1."""
+    total = others = np.uint32(0)
     for i in range(len(values)):
-        faults |= values[i] == np.float32(0)
-    return not faults
+        value = values[i]
+        is_small = (value >= np.float32(1)) & (value <= np.float32(_MAX_SMALL_COUNT))
+        count = np.int32(value if is_small else np.float32(1))
+        total, others = np.uint32(total + count), np.uint32(others + (np.float32(count) != value))
+    return -1 if others or len(values) > 2**32 // _MAX_SMALL_COUNT else total  # type: ignore[return-value]
+
+
+@inner_kernel
+def _has_zero(values: np.ndarray) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= values[i] == np.float32(0)
+    return found
 
 
 @inner_kernel
@@ -50,13 +70,16 @@ def _total(values: np.ndarray) -> float:
 
 @inner_kernel
 def _measure(
-    columns: np.ndarray, values: np.ndarray, flags: np.ndarray, measured: np.ndarray
+    columns: np.ndarray, values: np.ndarray, flags: np.ndarray, known: int, measured: np.ndarray
 ) -> None:
-    """Fill in TOTAL, GENES and MITO. Empty `flags` means all genes, and none mitochondrial."""
+    """Fill in TOTAL, GENES and MITO. Empty `flags` means all genes, and none mitochondrial.
+
+    `known` is the sum of all values, or -1.
+    """
     total = mito = 0.0
     not_genes = 0
     if not len(flags):
-        total = _total(values)
+        total = _total(values) if known < 0 else known
     for i in range(len(columns) if len(flags) else 0):
         flag = flags[np.uint32(columns[i])]
         if flag & GENE:
@@ -71,19 +94,11 @@ def _measure(
 @inner_kernel
 def _needs(values: np.ndarray, integers: bool) -> int:
     """Return `row_codec`'s flags for the type that the values need. Small counts give 0."""
-    unusual, n = False, len(values)
-    for i in range(n):
-        value = values[i]
-        unusual |= (
-            (value < np.float32(0)) | (value > np.float32(32767)) | (value != np.floor(value))
-        )
-    if not unusual:
-        return 0
     low = high = 0.0
     whole = fits_float32 = True
-    for i in range(n):
+    for i in range(len(values)):
         real = np.float64(values[i])
-        low, high = min(low, real), max(high, real)
+        low, high = real if real < low else low, real if real > high else high
         whole &= integers or (real == np.floor(real) and abs(real) < 2.0**62)  # type: ignore[assignment]
         exact = abs(real) <= 2.0**24 if integers else np.float32(real) == real or real != real
         fits_float32 &= exact  # type: ignore[assignment]
@@ -117,29 +132,32 @@ def _encode(
             indices[indptr[row] : indptr[row + 1]],
             data[indptr[row] : indptr[row + 1]],
         )
-        n, outside = len(columns), False
-        for i in range(n):
-            outside |= np.uint32(columns[i]) >= np.uint32(width)  # type: ignore[assignment]
-        if outside:
-            return row
-        if not _is_canonical(columns, values):
-            n = sort_row(columns, values, spare_columns, spare_values, sorting)
-            columns, values = spare_columns[:n], spare_values[:n]
-        _measure(columns, values, flags, measured[row])
-        if len(targets):
-            n = 0
-            for i in range(len(columns)):
-                target, value = targets[np.uint32(columns[i])], values[i]
-                spare_columns[np.uint64(n)], spare_values[np.uint64(n)] = target, value
-                n += target >= 0
-            if not _is_canonical(spare_columns[:n], spare_values[:n]):
-                n = sort_row(
-                    spare_columns[:n], spare_values[:n], spare_columns, spare_values, sorting
-                )
-            columns, values = spare_columns[:n], spare_values[:n]
-        needs = _needs(values, integers)
+        total = -1
+        for is_mapped in range(2 if len(targets) else 1):
+            if is_mapped:
+                n = 0
+                for i in range(len(columns)):
+                    target, value = targets[np.uint32(columns[i])], values[i]
+                    spare_columns[np.uint64(n)], spare_values[np.uint64(n)] = target, value
+                    n += target >= 0
+                columns, values = spare_columns[:n], spare_values[:n]
+            total, limit = _total_of_small_counts(values), len(sorting[0]) if is_mapped else width
+            if not _rises_below(columns, limit) or (total < 0 and _has_zero(values)):
+                outside = False
+                for i in range(len(columns)):
+                    outside |= np.uint32(columns[i]) >= np.uint32(limit)  # type: ignore[assignment]
+                if outside:
+                    return row
+                n = sort_row(columns, values, spare_columns, spare_values, sorting)
+                # Unless repeated columns were added up, the values are the same ones.
+                total = total if n == len(columns) else -1
+                columns, values = spare_columns[:n], spare_values[:n]
+            if not is_mapped:
+                _measure(columns, values, flags, total, measured[row])
+        needs = _needs(values, integers) if total < 0 else 0
         at = row_codec.encode_row(at, columns, values, row_codec.narrowest(needs))
-        ends[row], measured[row, NONZEROS], measured[row, NEEDS] = at - address_of(out), n, needs
+        ends[row] = at - address_of(out)
+        measured[row, NONZEROS], measured[row, NEEDS] = len(columns), needs
     return -1
 
 

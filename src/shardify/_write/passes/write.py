@@ -7,7 +7,7 @@ that predict a sample's size are here too, each beside the function that makes i
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from shardify._write.passes.neighbours import with_neighbours
 
 LOCATIONS = "where"
 """A job's array with an `encode.LOCATION` for each position."""
+
+NAMES, NAME_ENDS = "names", "name-ends"
+"""For the plain encoding, a job's arrays with the bytes of all names, and where each one ends."""
 
 _JSON_START = b'{"name": "'
 _CHUNK_BYTES = 1 << 20
@@ -52,7 +55,7 @@ class TarLayout:
     tasks: list[tuple[int, int]]
 
     def save(self, job: Job) -> None:
-        write_bytes(job.work / "layout.json", json.dumps(asdict(self)).encode())
+        write_bytes(job.work / "layout.json", json.dumps(self, default=vars).encode())
 
     @classmethod
     def load(cls, job: Job) -> "TarLayout | None":
@@ -130,16 +133,10 @@ def _tar_chunks(
                 yield joined.take(slice(start, stop))
 
 
-def save_names(job: Job, names: Piece) -> np.ndarray:
-    """Save each position's name, for the plain encoding's JSON members. Return their sizes."""
-    job.save_array("names", names.buffer)
-    job.save_array("name-edges", np.concatenate([[0], names.sizes.cumsum()]))
-    return names.sizes
-
-
 def _load_names(job: Job, first: int, count: int) -> Piece:
-    edges = job.load_array("name-edges", slice(first, first + count + 1))
-    return Piece.of_ends(job.load_array("names", slice(edges[0], edges[-1])), edges[1:] - edges[0])
+    ends = job.load_array(NAME_ENDS, slice(max(first - 1, 0), first + count))
+    start, ends = (ends[0], ends[1:]) if first else (0, ends)
+    return Piece.of_ends(job.load_array(NAMES, slice(start, ends[-1])), ends - start)
 
 
 def packed_sizes(info: np.ndarray) -> np.ndarray:

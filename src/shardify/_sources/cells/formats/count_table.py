@@ -39,7 +39,12 @@ _SEPARATORS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2}(\.\d{3})+(?!\d)")
 _NO_VALUE = {"", "NA", "NaN", "nan"}
-_ANNOTATION = re.compile(r"chr|start|end|strand|(gene)?length|cluster|entrez(gene)?(id)?|geneid")
+_ANNOTATION = re.compile(
+    r"chr|chrom|chromosome|start|end|strand|width|(gene|transcript|eff(ective)?)?length"
+    r"|(seurat)?clusters?|labels?|batch|n(umi|genes?|counts?|(count|feature)rna)"
+    r"|entrez(gene)?(id)?|(gene|ncbi|cell|sample)(id|index)|unnamed\d"
+)
+"""Folded names of numbers that describe a gene or a cell, and are not its counts."""
 _SUMMARY_ROWS = ("__no_feature", "N_noFeature")  # From HTSeq and STAR.
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
@@ -187,8 +192,9 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         raise Unusable("is not a table of counts, with a header and rows of two or more numbers.")
     if not layout.header:
         raise Unusable("has no header. Add a first line that names its columns.")
-    if fold(last := layout.header[-1]) in _TOTALS:
-        raise Unusable(f"has a column {last!r}, which is no cell and no gene. Remove it.")
+    if odd_name := _first_without_counts(layout.header[layout.text_columns :]):
+        remedy = "Remove it" if fold(odd_name) in _TOTALS else "Move it to the left, or remove it"
+        raise Unusable(f"has a column {odd_name!r}, which is no cell and no gene. {remedy}.")
     texts: list[list[str]] = []
     nonzeros, dtype, sample = 0, np.dtype(np.int64), np.empty(0)
     for rows, values in _parsed_blocks(path, layout, layout.header):
@@ -205,8 +211,15 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         raise Unusable(f"has summary rows such as {summary!r}, which are no genes. Remove them.")
     if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
         texts, nonzeros = texts[:-1], nonzeros - int(np.count_nonzero(values[-1]))
+    if odd_name := _first_without_counts(row[0] for row in texts if row):
+        raise Unusable(f"has a row {odd_name!r}, which is no cell and no gene. Remove it.")
     table = pd.DataFrame(texts, columns=layout.header[: layout.text_columns], dtype=object)
     return _TableScan(layout, layout.header, table, nonzeros, dtype, sample, has_totals)
+
+
+def _first_without_counts(names: Iterable[str]) -> str | None:
+    """The first name of totals or of an annotation, whose numbers would pass for counts."""
+    return next((n for n in names if (f := fold(n)) in _TOTALS or _ANNOTATION.fullmatch(f)), None)
 
 
 def _lines(path: Path) -> Iterator[_Line]:

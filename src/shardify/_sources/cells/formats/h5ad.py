@@ -1,6 +1,6 @@
 """AnnData's layout on disk, old and new. zarr stores and backed AnnData objects share it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import pandas as pd
 
+from shardify._core import blocks
 from shardify._sources.cells.arrays import Array, SlicedArray
 from shardify._sources.cells.containers import (
     LAYER,
@@ -23,7 +24,9 @@ from shardify._sources.cells.formats.elements import (
     attribute,
     attribute_list,
     child,
+    count_rows,
     is_group,
+    read_blocks,
     read_frame,
     read_values,
 )
@@ -49,21 +52,38 @@ class StoredAnnData(FileContainer):
 
     def matrix(self, key: str) -> Matrix:
         if key == NO_MATRIX:
-            return empty_matrix(len(self.cell_names(key)))
+            return empty_matrix(sum(map(len, self.name_blocks(key))))
         return stored_matrix(key, self._node(key), self._array)
 
     def obs(self, key: str) -> pd.DataFrame:
         return read_frame(self._root["obs"], self._root)
 
+    def obs_blocks(self, key: str) -> Iterator[pd.DataFrame]:
+        obs, names = self._root["obs"], self._stored_names()
+        is_small = names is not None and names.size <= blocks.ROWS
+        rows = None if is_small else count_rows(obs)
+        return read_blocks(obs, rows) if rows else super().obs_blocks(key)
+
     def var(self, key: str) -> pd.DataFrame:
         return read_frame(self._raw("var") if key == RAW else self._root["var"], self._root)
 
     def cell_names(self, key: str) -> pd.Index:
+        names = self._stored_names()
+        return super().cell_names(key) if names is None else text_index(read_values(names))
+
+    def name_blocks(self, key: str) -> Iterator[pd.Index]:
+        names = self._stored_names()
+        if names is None:
+            return (block.index for block in self.obs_blocks(key))
+        if names.size <= blocks.ROWS:
+            return super().name_blocks(key)
+        return (text_index(read_values(names, rows)) for rows in blocks.row_blocks(names.shape[0]))
+
+    def _stored_names(self) -> Node | None:
+        """The index of obs, if it is a plain array."""
         obs = self._root["obs"]
         index = child(obs, attribute(obs, "_index") or "_index")
-        if index is None or is_group(index):
-            return super().cell_names(key)
-        return text_index(read_values(index))
+        return None if index is None or is_group(index) else index
 
     def obsm_keys(self) -> list[str]:
         obsm = child(self._root, "obsm")
@@ -83,6 +103,10 @@ class StoredAnnData(FileContainer):
     def obsp_keys(self) -> list[str]:
         obsp = child(self._root, "obsp")
         return [] if obsp is None else sorted(obsp)
+
+    def element(self, *names: str) -> Node | None:
+        """The group or array at this path, or None."""
+        return child(self._root, *names)
 
     def organism(self) -> str | None:
         nodes = (child(self._root, "uns", name) for name in ORGANISM_KEYS)

@@ -1,5 +1,6 @@
 """MuData's `.h5mu` files, which hold an AnnData for each modality and a top `obs` of all cells."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -99,6 +100,9 @@ class H5muFile(StoredAnnData):
                     table = table.convert_dtypes(convert_string=False, convert_floating=False)
                 columns |= {c: v for c, v in table.reindex(picks).items() if c not in columns}
         return pd.DataFrame({name: values.array for name, values in columns.items()}, own.index)
+
+    def obs_blocks(self, key: str) -> Iterator[pd.DataFrame]:
+        yield self.obs(key)  # The modalities may list the cells in any order.
 
     def obsm_keys(self) -> list[str]:
         # The top obsm has a mask of the cells of each modality, under its name.

@@ -93,7 +93,10 @@ class MtxFiles(FileContainer):
         return MtxMatrix(key, self._parts[key], cells_in_rows=self._orientation[0] == "rows")
 
     def obs(self, key: str) -> pd.DataFrame:
-        return mtx_lists.read_cells(self._lists.cells)
+        cells = mtx_lists.read_cells(self._lists.cells)
+        if len(cells) != (expected := self.matrix(X).shape[0]):
+            raise _wrong_length(counted(expected, "cell"), self._lists.cells[0], len(cells))
+        return cells
 
     def var(self, key: str) -> pd.DataFrame:
         return self._genes[: len(self._genes) // 3] if self._parts[X].thirds else self._genes
@@ -126,7 +129,11 @@ class MtxFiles(FileContainer):
         with _open(self._path) as file:
             _, (rows, columns, _) = _header(file)
         genes, usual = len(self._genes), mtx_lists.usual_orientation(self._lists)
-        if (genes == rows) != (genes == columns):
+        if genes not in (rows, columns):
+            raise _wrong_length(
+                f"{rows:,} rows and {columns:,} columns", self._lists.genes[0], genes
+            )
+        if rows != columns:
             found = "columns" if genes == rows else "rows"
             if self.cells_in not in (None, found):
                 raise Unusable(
@@ -137,12 +144,12 @@ class MtxFiles(FileContainer):
             return found, "judging by the lengths of the lists"
         if self.cells_in:
             return self.cells_in, "as --cells-in says"
-        if usual is None and genes == rows:
+        if usual is None:
             raise Unusable(
                 f"has {rows:,} rows and as many columns, so the lengths of its lists do not show "
                 f"which are its cells. {orientation.FLAGS}"
             )
-        return usual or "columns", "judging by the names of the files (--cells-in overrides that)"
+        return usual, "judging by the names of the files (--cells-in overrides that)"
 
 
 class MtxMatrix(ScatteredMatrix):
@@ -225,6 +232,13 @@ class MtxMatrix(ScatteredMatrix):
             f"is damaged: it has {than} entries than the {self._stored:,} that its header "
             "states. Copy or write it again."
         )
+
+
+def _wrong_length(size: str, names: Path, length: int) -> Unusable:
+    return Unusable(
+        f"has {size}, but {names.name} has {counted(length, 'name')}. Remove any title or header "
+        "from that list, or use the list that belongs to this matrix."
+    )
 
 
 def _next_lines(lines: pd.io.parsers.TextFileReader, count: int) -> pd.DataFrame | None:

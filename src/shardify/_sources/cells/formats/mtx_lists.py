@@ -17,7 +17,7 @@ from shardify._sources.cells.containers import text_index
 from shardify._sources.read_errors import Unusable
 from shardify._sources.records.common import numbers_if_exact
 from shardify._tables.text import read_lines
-from shardify._tables.user_tables import find_column, read_table
+from shardify._tables.user_tables import find_column, fold, read_table
 
 _CELL_WORDS = {"barcodes", "barcode", "cells", "cell"}
 _GENE_WORDS = {"features", "feature", "genes", "gene"}
@@ -158,15 +158,19 @@ def _read_agreed(copies: list[Path], id_columns: tuple[str, ...]) -> pd.DataFram
 
 
 def _read(path: Path, id_columns: tuple[str, ...]) -> pd.DataFrame:
-    """A list, indexed by its names. Only a CSV file has a header: other columns are numbered."""
-    if path.name.lower().endswith((".csv", ".csv.gz")):
-        table = read_table(path, expect=id_columns)
-        column = find_column(table, id_columns, path, required=False) or table.columns[0]
-        names = table.pop(column)
-        table = table.drop(columns="column 1", errors="ignore")  # Row numbers, from R or pandas.
+    """A list, indexed by its names. Without a header, its other columns are numbered."""
+    lines = [line for line in read_lines(path) if line.strip()]
+    corners = ("", *map(fold, id_columns))
+    has_header = bool(lines) and fold(re.split("[\t,;]", lines[0])[0]) in corners
+    if has_header or path.name.lower().endswith((".csv", ".csv.gz")):
+        table = read_table(path, expect=id_columns, header=has_header or None)
+        # R and pandas write the rows' names first, without a header. They may be only numbers.
+        if "column 1" in list(table)[:-1] and text_index(table["column 1"]).str.isdecimal().all():
+            table = table.drop(columns="column 1")
+        column = find_column(table, ("column 1", *id_columns), path, required=False)
+        names = table.pop(column or table.columns[0])
         table = pd.DataFrame({name: numbers_if_exact(table[name]) for name in table}, table.index)
     else:
-        lines = (line for line in read_lines(path) if line.strip())
         table = pd.DataFrame([[c.strip().strip('"') for c in line.split("\t")] for line in lines])
         names = table.pop(0) if len(table) else pd.Series()
     return table.set_axis(text_index(names))

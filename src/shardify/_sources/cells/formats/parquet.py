@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardify._core.errors import InputError, listing, note, suggest
@@ -20,8 +19,8 @@ from shardify._core.units import counted
 from shardify._core.urls import UrlPath, as_path
 from shardify._sources import folders
 from shardify._sources.base import Genes, Source
-from shardify._sources.cells.containers import RAW, Container, X, text_index
-from shardify._sources.cells.formats import parquet_tables
+from shardify._sources.cells.containers import RAW, Container, X
+from shardify._sources.cells.formats import parquet_obs, parquet_tables
 from shardify._sources.cells.formats.parquet_lists import (
     MARKER_NUMBER,
     MARKER_VALUE,
@@ -39,7 +38,6 @@ _TAHOE = ("expressions", "genes")
 _LAYOUTS = (_TAHOE, ("gene_expression", "gene_token_id"), ("X", None))
 """The columns of values and of gene numbers in Tahoe-100M, Orion and scTab."""
 
-_CELL_NAMES = ("BARCODE_SUB_LIB_ID", "cell_barcode")
 _READ_BYTES = 1 << 16
 _SEEKABLE_VALUES = 1 << 24
 
@@ -111,33 +109,16 @@ class ParquetContainer(Container):
         return self.genes.var
 
     def obs(self, key: str) -> pd.DataFrame:
-        schema = self._file.schema_arrow
-        table = self._file.read([c.name for c in schema if not pa.types.is_nested(c.type)])
-        saved_index = (schema.pandas_metadata or {}).get("index_columns", [])
-        names = [name for name in (*saved_index, *_CELL_NAMES) if name in table.column_names]
-        index = min(names, key=lambda name: pa.types.is_integer(table[name].type), default=None)
-        rows = pd.RangeIndex(self._file.metadata.num_rows)
-        obs = pd.DataFrame({n: _series(table[n]) for n in table.column_names if n != index}, rows)
-        for name, path in self._source.lookups.items():
-            obs[name] = parquet_tables.named_labels(obs[name], path)
-        if self._source.split:
-            obs["split"] = constant(self._source.split, len(obs))
-        if index is None:
-            return obs.set_axis(text_index(rows.astype(str)))
-        is_unnamed = index.startswith("__")  # Such as pandas' `__index_level_0__`.
-        return obs.set_axis(text_index(table[index].to_pandas(), None if is_unnamed else index))
+        first, *others = self.obs_blocks(key)
+        return pd.concat([first, *others]) if others else first
 
-
-def _series(column: pa.ChunkedArray) -> pd.Series:
-    """Text that repeats becomes categorical, as in an h5ad file. Integers with gaps stay exact."""
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        if pc.count_distinct(column).as_py() < len(column):
-            column = column.dictionary_encode()
-            series = column.to_pandas()
-            return series.cat.reorder_categories(series.cat.categories.sort_values())
-    elif column.null_count and (pa.types.is_integer(column.type) or column.type == pa.bool_()):
-        return pd.Series(pd.array(column.to_pylist()))
-    return column.to_pandas()
+    def obs_blocks(self, key: str) -> Iterator[pd.DataFrame]:
+        for obs in parquet_obs.obs_blocks(self._file):
+            for name, path in self._source.lookups.items():
+                obs[name] = parquet_tables.named_labels(obs[name], path)
+            if self._source.split:
+                obs["split"] = constant(self._source.split, len(obs))
+            yield obs
 
 
 @contextmanager

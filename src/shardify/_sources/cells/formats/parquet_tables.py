@@ -1,5 +1,6 @@
 """The tables beside parquet files of cells: the genes, and scTab's names for integer labels."""
 
+import re
 import threading
 from collections.abc import Hashable
 from functools import lru_cache
@@ -26,6 +27,7 @@ _HEADERS = (
     *("gene", "genes", "gene_name", "gene_names", "gene_symbol", "gene_symbols", "symbol"),
     *("symbols", "feature", "features", "feature_name", "name", "x"),
 )
+_HEADER_WORD = re.compile(r"|V1|\D*(?i:gene|symbol|name|feature|hgnc|ensembl|index)\D*")
 _MAX_GENE_NUMBER = 1 << 27
 _ROW_NAMES = "column 1"
 """What `read_table` calls an index that has no name."""
@@ -58,6 +60,8 @@ class ParquetGenes:
     def __init__(self, path: str, indices: str | None) -> None:
         self.path = path
         self.described: dict[tuple[object, ...], Genes] = {}
+        if path.lower().endswith((".json", ".jsonl")):
+            raise Unusable("is JSON. Give --var the genes as parquet, CSV or TSV.")
         table = read_table(as_path(path), expect=(*_HEADERS, *_NUMBER_COLUMNS))
         if 0 in table.columns:
             if _starts_with_header(table):
@@ -70,6 +74,8 @@ class ParquetGenes:
         numbers, self.numbering = np.arange(len(table)), "its rows are numbered from 0"
         if indices and (named := _number_column(table, indices, path)):
             numbers, self.numbering = _gene_numbers(table.pop(named)), f"numbers from {named!r}"
+        elif indices:
+            _refuse_other_numbering(table, indices)
         self.columns = np.full(numbers.max() + 2, -1, np.int32)
         self.columns[numbers] = np.arange(len(numbers))
         self.var = _indexed_by_gene(table)
@@ -93,13 +99,38 @@ def _starts_with_header(table: pd.DataFrame) -> bool:
     A bare list or a features.tsv has none. A wrong answer would shift every gene by one.
     """
     first = text_index(table.iloc[0]).tolist()
-    if stable_ids(first).any():
+    below = [text_index(column) for _, column in table.iloc[1:].items()]
+    if first[0] in ("", "0") and all(name.isdecimal() for name in first[1:]):  # As pandas writes.
+        return len(first) > 1 or not below[0].str.isdecimal().all()
+    if stable_ids(first).any() or any(name.isdecimal() for name in first):
         return False
+    if "Gene Expression" in first or first[:1] == first[1:2]:
+        return False
+    for name, values in zip(first, below, strict=True):
+        if len(values) and ((stable_ids(values) != "") | values.str.isdecimal()).all():
+            return True
+        if _HEADER_WORD.fullmatch(name) and not all(map(_HEADER_WORD.fullmatch, values)):
+            return True
     if len(first) > 1:
-        return first[0] not in ("0", "1", first[1]) and "Gene Expression" not in first
-    rest = text_index(table.iloc[1:, 0])
-    is_pandas_default = first[0] == "0" and not rest.str.isdecimal().all()
-    return is_pandas_default or bool(len(rest) and (stable_ids(rest) != "").all())
+        raise Unusable(
+            f"starts with {listing(first, 3)}, which may be a header or a gene. Give it a header "
+            "in which the column of genes is called 'gene'."
+        )
+    return False
+
+
+def _refuse_other_numbering(table: pd.DataFrame, indices: str) -> None:
+    """Refuse to number the rows from 0 if a column numbers them in another way."""
+    rows = np.arange(len(table))
+    for name, column in table.items():
+        if len(rows) > 2 and (texts := text_index(column)).str.fullmatch("[0-9]{1,9}").all():
+            numbers = texts.to_numpy().astype(int)
+            if (np.sort(numbers) == rows + numbers.min()).all() and (numbers != rows).any():
+                raise Unusable(
+                    f"numbers its genes {listing(numbers[:3].tolist())}, ... in {name!r}. If the "
+                    f"cells use those numbers, call that column {indices!r}. If they count the "
+                    "rows from 0, remove it."
+                )
 
 
 def _number_column(table: pd.DataFrame, indices: str, path: str) -> Hashable | None:

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import row_blocks
 from shardify._core.errors import listing, note, require, suggest, warn
 from shardify._core.lazy import cached_property
 from shardify._core.urls import UrlPath, as_path
@@ -203,6 +204,12 @@ class SomaExperiment(FileContainer):
 
     def obs(self, key: str) -> pd.DataFrame:
         return _table(self._source.member("obs"), self._selection.cells, ["obs_id"])
+
+    def obs_blocks(self, key: str) -> Iterator[pd.DataFrame]:
+        obs, cells = self._source.member("obs"), self._selection.cells
+        if obs.index_column_names[0] != _ID or not len(cells):  # Each read would scan the table.
+            return super().obs_blocks(key)
+        return (_table(obs, cells[rows], ["obs_id"]) for rows in row_blocks(len(cells)))
 
     def var(self, key: str) -> pd.DataFrame:
         var = self._source.member("ms", self._measurement_of(key), "var")

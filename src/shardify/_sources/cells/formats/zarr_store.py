@@ -15,6 +15,7 @@ from shardify._sources.cells.arrays import SlicedArray
 from shardify._sources.cells.containers import RAW
 from shardify._sources.cells.formats.elements import is_group
 from shardify._sources.cells.formats.h5ad import StoredAnnData
+from shardify._sources.read_errors import Unusable
 
 
 class ZarrStore(StoredAnnData):
@@ -30,6 +31,10 @@ class ZarrStore(StoredAnnData):
                 store.path = stack.enter_context(path.open("rb"))
         root = zarr.open_group(store, path=inside, mode="r", use_consolidated=False)
         stack.callback(store.close)
+        if root.attrs.get("encoding-type") == "MuData":  # Its obsm holds only masks of cells.
+            raise Unusable(
+                "is MuData. Save it as .h5mu, or give the folder of one modality in mod."
+            )
         super().__init__(root, SlicedArray)
 
     @staticmethod

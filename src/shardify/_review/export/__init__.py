@@ -1,0 +1,1 @@
+"""`shardify export`. `writer.py` is the entry point."""

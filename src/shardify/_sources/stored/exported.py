@@ -1,0 +1,112 @@
+"""An h5ad file that `export` wrote, which converts as the shard set that it was made from.
+
+The file may have been edited since. Its obs, its genes and its values always count as they are now.
+It keeps the stored classes unless a label was edited, and the cells' totals unless X was.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from shardify._core.errors import InputError, note, warn
+from shardify._core.lazy import cached_property
+from shardify._schema.fields import Field
+from shardify._sources.base import Block, Source, Workspace
+from shardify._sources.cells.containers import LAYER, X
+from shardify._sources.cells.source import CellFile, CellSource
+from shardify._sources.options import ReadOptions
+from shardify._sources.stored import export_record
+from shardify._sources.stored.base import StoredInput
+from shardify._sources.stored.export_origin import EditedError, ExportOrigin, element_of, record_in
+
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
+_open_origins: "WeakValueDictionary[str, ExportOrigin]" = WeakValueDictionary()
+"""By the JSON of their arguments, so that the sources of one file share what was read of it."""
+
+
+def read_options(source: CellSource, options: ReadOptions) -> ReadOptions | None:
+    """For an exported file, return the options that read all that was exported. Else None."""
+    if not isinstance(source, CellFile) or source.format != "h5ad":
+        return None
+    with source.open() as container:
+        if element_of(container, "uns", export_record.KEY) is None:
+            return None
+        try:
+            record = record_in(container)
+            fields = [Field.from_json(item) for item in record.schema["fields"]]
+            graphs = record.provenance["options"]["obsp"]
+        except _MALFORMED as error:
+            _warn_of_ordinary(source, f'its uns["{export_record.KEY}"] cannot be read ({error})')
+            return None
+        layers = [f.name for f in fields if LAYER + f.name in container.matrices()]
+        arrays = [f for f in fields if f.kind == "array" and f.name in container.obsm_keys()]
+        is_intact = record.matrix == export_record.matrix_fingerprint(element_of(container, X))
+        return replace(
+            options,
+            counts=options.counts or (X if is_intact and record.matrix else None),
+            layer=tuple(dict.fromkeys([*layers, *options.layer])),
+            obsm=tuple(dict.fromkeys([*(f.name for f in arrays), *options.obsm])),
+            obsp=tuple(
+                dict.fromkeys([*(k for k in graphs if k in container.obsp_keys()), *options.obsp])
+            ),
+        )
+
+
+def open_sources(surveyed: CellFile, options: ReadOptions) -> Sequence[Source]:
+    """Return a source for each original input, or `surveyed` if the file no longer tells them."""
+    state = {name: getattr(surveyed, name) for name in CellFile.__dataclass_fields__}
+    cells, graphs = json.loads(json.dumps(state)), list(options.obsp)
+    try:
+        origin = ExportOrigin(cells, graphs)
+    except EditedError as error:
+        _warn_of_ordinary(surveyed, str(error))
+        return [surveyed]
+    except InputError:
+        raise
+    except _MALFORMED as error:
+        _warn_of_ordinary(surveyed, f'it does not fit its uns["{export_record.KEY}"] ({error})')
+        return [surveyed]
+    if not origin.has_totals and origin.findings[0].get("genes_left_out"):
+        note(f"{origin.name} has other cells or values than were exported, so totals are new.")
+    _open_origins[json.dumps([cells, graphs])] = origin
+    sources = [
+        ExportedInput(path=surveyed.path, number=number, cells=cells, graphs=graphs)
+        for number in range(len(origin.inputs))
+    ]
+    for source in sources:
+        vars(source)["origin"] = origin
+    return sources
+
+
+def _warn_of_ordinary(source: CellSource, cause: str) -> None:
+    warn(
+        f"{source.name} was exported from a shard set, but {cause}. So it is converted like any "
+        "h5ad: classes get new codes, and every gene counts as measured."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedInput(StoredInput):
+    """The cells of one original input in an exported file. `ExportOrigin` has the details."""
+
+    cells: Mapping[str, Any] = field(hash=False)
+    graphs: Sequence[str] = field(hash=False)
+
+    @cached_property
+    def origin(self) -> ExportOrigin:
+        key = json.dumps([self.cells, self.graphs])
+        origin = _open_origins.get(key) or ExportOrigin(self.cells, self.graphs)
+        return _open_origins.setdefault(key, origin)
+
+    def files(self) -> Sequence[Path]:
+        return self.origin.files()
+
+    def read(self, start: int, stop: int, workspace: Workspace) -> Iterator[Block]:
+        return self.origin.read(self.rows.start + start, self.rows.start + stop, workspace)
+
+
+SOURCES = (ExportedInput,)

@@ -1,0 +1,1 @@
+"""Reading several shard sets as one, or one in the genes and codes of another."""

@@ -1,0 +1,255 @@
+"""Whatever no option changes is kept, and what a filter drops leaves no trace."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import files_of, make_adata, run_cli
+from other_inputs import write_chunk, write_files
+from stored_cases import assert_same_schema, by_name, quietly, rich_adata, tars_and_tables
+
+from shardify import DamageError, InputError, ShardifyWarning, annotate, convert, open_shards
+
+
+@pytest.fixture
+def notes(caplog):
+    caplog.set_level(logging.INFO, "shardify")
+    return caplog
+
+
+def manifest_of(shards):
+    return json.loads(Path(shards.path, "manifest.json").read_text())
+
+
+def test_without_options_every_byte_is_kept_also_through_the_other_encoding(atlas, tmp_path, notes):
+    plain = convert(atlas.shards, tmp_path / "plain", encoding="plain")
+    assert manifest_of(plain)["parts"][0]["encoding"] == "plain"
+    packed = convert(plain.path, tmp_path / "packed", encoding="packed", from_="shards")
+    for new in packed, convert(packed, tmp_path / "same"):
+        assert tars_and_tables(new) == tars_and_tables(atlas.shards)
+        assert (
+            manifest_of(new)["parts"][0]["sources"]
+            == (manifest_of(atlas.shards)["parts"][0]["sources"])
+        )
+    assert "renumbered" not in notes.text and "replaced" not in notes.text
+
+
+def records(folder):
+    write_files(folder / "photos", ["train/cat/0.png", "train/dog/1.jpg", "test/dog/2.png"])
+    return {"inputs": folder / "photos"}
+
+
+def arrays(folder):
+    write_chunk(folder / "chunk.npz")
+    return {"inputs": folder / "chunk.npz", "no_label": True}
+
+
+def optional_fields(folder):
+    samples = [{"label": 0, "a": np.arange(3), "b": b"text"}, {"label": 1, "a": np.arange(5)}]
+    return {"inputs": samples}
+
+
+def large_values(folder):
+    adata = make_adata((3, 2))
+    adata.X = adata.X.astype(np.int64) * (2**55 + 1)
+    adata.layers["scaled"] = adata.X.astype(np.float64) / 7
+    return {"inputs": adata, "layer": "scaled", "label": ["cell_type", "donor_id"]}
+
+
+def organisms_and_antibodies(folder):
+    human, mouse = make_adata((3, 2), genes=4), make_adata((2, 2), genes=3, seed=1)
+    human.var.index, mouse.var.index = ["CD4", "ACTB", "H19", "CD4"], ["Cd4", "Actb", "H19"]
+    human.var["feature_types"] = ["Gene Expression"] * 3 + ["Antibody Capture"]
+    human.var["chr"], human.var["start_position"] = "1", [10, 50_000, 20, 5]
+    human.obs["organism"], mouse.obs["organism"] = "human", "mouse"
+    return {"inputs": [human, mouse], "genes": "union"}
+
+
+def like_without_labels(folder):
+    table = pd.DataFrame({"gene": make_adata().var_names[5:25], "embedding": [[1.0, 2.0]] * 20})
+    table.to_parquet(folder / "genes.parquet")
+    quietly(make_adata(), folder / "model", genes=folder / "genes.parquet")
+    query = make_adata((3, 2), genes=20, seed=1)
+    del query.obs["cell_type"]
+    return {"inputs": query, "like": folder / "model"}
+
+
+def renamed(folder):
+    (folder / "renames.csv").write_text("old,new\ntype 0,type 1\ntype 1,z\ntype 2,unknown\n")
+    return {"inputs": make_adata(), "rename_labels": folder / "renames.csv", "seed": 5}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        records,
+        arrays,
+        optional_fields,
+        large_values,
+        organisms_and_antibodies,
+        like_without_labels,
+        renamed,
+    ],
+)
+def test_other_kinds_of_shard_sets_are_kept_byte_for_byte(tmp_path, case):
+    old = quietly(out=tmp_path / "old", **case(tmp_path))
+    new = quietly(old, tmp_path / "new")
+    assert_same_schema(new, old)
+    assert tars_and_tables(new) == tars_and_tables(old)
+
+
+def test_a_donor_is_removed_in_place_and_all_codes_stay(atlas, tmp_path, notes):
+    out, donor = shutil.copytree(atlas.shards.path, tmp_path / "out"), "donor 1/2"
+    assert run_cli("stats", out).status == 0
+    where = f"donor_id != '{donor}' and cell_type != 'type 0' and _source != 'in0.h5ad'"
+    new = quietly(out, out, overwrite=True, where=where, encoding="plain")
+    assert_same_schema(new, atlas.shards)
+    assert new.counts("all")["type 0"] == 0 and "renumbered" not in notes.text
+    assert donor not in new.obs["donor_id"].cat.categories
+    assert new.schema.statistics is None and "`shardify stats` again" in notes.text
+
+    gone = atlas.shards.obs.index.difference(new.obs.index)
+    assert set(gone) == set(atlas.shards.obs.query(f"not ({where})").index)
+    files = files_of(out)
+    listed = manifest_of(new)["shardlist"] + list(manifest_of(new)["parts"][0]["files"].values())
+    assert files.keys() == {"manifest.json", *(file["url"] for file in listed)}
+    everything = b"".join(files.values())
+    assert f'"{new.obs.index[0]}"'.encode() in everything
+    assert not [name for name in gone if f'"{name}"'.encode() in everything]
+    assert run_cli("verify", out).status == 0
+
+
+@pytest.mark.filterwarnings("ignore:The splits were made by")
+def test_columns_that_are_replaced_by_their_codes_leave_no_name_and_give_the_same_batches(tmp_path):
+    adata, columns = make_adata(), ["donor_id", "remark"]
+    adata.obs["donor_id"] = adata.obs["donor_id"].cat.rename_categories({"donor 1": "Ann Lee"})
+    adata.obs["remark"] = pd.Categorical([f"from {name}" for name in adata.obs["donor_id"]])
+    adata.obs.loc["cell0", "remark"] = None
+    old = quietly(adata, out := tmp_path / "out", val=0.25, split_by="donor_id")
+    before = old.take(np.flatnonzero(old.obs["donor_id"] != "Ann Lee"), obs=columns)["obs"]
+    codes = {name: old.schema.encoders[name].encode(old.obs[name]) for name in columns}
+    annotate(out, pd.DataFrame(codes, old.obs.index), quiet=True)
+    where = f"donor_id != {old.schema.encoders['donor_id'].code('Ann Lee')}"
+    new = quietly(out, out, overwrite=True, where=where)
+    after = new.take(range(len(new)), obs=columns)["obs"]
+    assert all(after[name].equal(before[name]) for name in columns)
+    assert b"Ann Lee" not in b"".join(files_of(out).values())
+    assert "Ann Lee" not in new.obs.to_csv()
+
+
+@pytest.mark.parametrize(
+    ("table", "classes", "is_renumbered"),
+    [
+        ("type 0,zebra", ["zebra", "type 1", "type 2", "type 3"], False),
+        ("type 1,type 0", ["type 0", "type 2", "type 3"], True),
+        ("type 3,unknown", ["type 0", "type 1", "type 2"], True),
+    ],
+)
+def test_renaming_keeps_the_codes_that_it_can(
+    atlas, tmp_path, notes, table, classes, is_renumbered
+):
+    (tmp_path / "renames.csv").write_text(f"old,new\n{table}\n")
+    new = quietly(atlas.shards, tmp_path / "new", rename_labels=tmp_path / "renames.csv")
+    assert new.classes == classes
+    assert ("renumbered" in notes.text) == is_renumbered
+
+
+def test_corrected_labels_are_renamed_as_before_and_label_reads_obs_again(tmp_path, notes):
+    old = quietly(out=tmp_path / "old", **renamed(tmp_path))
+    fixed = old.obs[["cell_type"]].astype(str)
+    fixed.iloc[0] = "a new type"
+    fixed.to_csv(tmp_path / "fixed.csv")
+    new = quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")
+    assert new.classes == [*old.classes, "a new type"] and "renumbered" not in notes.text
+    assert new.labels.tolist() == [len(old.classes), *old.labels[1:]]
+    undone = quietly(old, tmp_path / "undone", label="cell_type")
+    assert undone.classes == [f"type {n}" for n in range(4)] and "renumbered" in notes.text
+
+
+def test_totals_outlast_the_genes(atlas, tmp_path):
+    few = quietly(atlas.shards, tmp_path / "few", genes="intersection")
+    new = quietly(few, tmp_path / "new", min_counts=25)
+    expected = atlas.shards.obs.query("_total_counts >= 25")["_total_counts"]
+    assert {name: cell["total"] for name, cell in by_name(new).items()} == expected.to_dict()
+
+
+def test_the_first_set_of_a_merge_keeps_its_codes_and_genes(atlas, tmp_path, notes):
+    other = rich_adata(7)
+    other.obs["cell_type"] = other.obs["cell_type"].cat.rename_categories({"type 3": "a type"})
+    other = quietly(other, tmp_path / "other")
+    new = quietly([atlas.shards, other], tmp_path / "new")
+    assert new.classes == [*atlas.shards.classes, "a type"]
+    assert new.var.index[: len(atlas.shards.var)].equals(atlas.shards.var.index)
+    for column, encoder in atlas.shards.schema.encoders.items():
+        assert new.schema.encoders[column].values[: len(encoder)] == encoder.values
+    assert f"classes of {other.path}" in notes.text
+    assert new[-1]["knn_rows"] is None and new[0]["knn_rows"] is not None
+    with pytest.raises(InputError, match="labels differ"):
+        convert([atlas.shards, quietly(other, tmp_path / "by", label="tissue")], tmp_path / "no")
+
+
+def test_a_set_and_its_copy_are_merged_with_a_warning_and_not_appended(atlas, tmp_path):
+    copy = shutil.copytree(atlas.shards.path, tmp_path / "copy")
+    with pytest.warns(ShardifyWarning) as caught:
+        assert len(convert([atlas.shards, copy], tmp_path / "both")) == 2 * len(atlas.shards)
+    assert any("will be stored twice" in str(warning.message) for warning in caught)
+    with pytest.raises(InputError, match="is already in"):
+        quietly(atlas.shards, copy, append=True)
+
+
+def test_an_append_still_inherits_the_first_options(tmp_path):
+    options = renamed(tmp_path) | {"where": "age > 25", "val": 0.2, "min_genes": 10}
+    out = quietly(out=tmp_path / "out", **options).path
+    quietly(out, out, overwrite=True, where="donor_id != 'donor 1'")
+    first = len(open_shards(out))
+    added = quietly(make_adata(seed=1, prefix="new"), out, append=True).obs[first:]
+    assert added["age"].min() > 25 and added["_n_genes"].min() >= 10
+    assert "donor 1" not in set(added["donor_id"]) and "val" in set(added["_split"])
+    assert open_shards(out).classes == ["type 1", "type 3", "z"]
+
+
+def test_an_append_can_do_without_a_where_that_only_a_shard_set_can_answer(tmp_path, notes):
+    out, more = quietly(make_adata(), tmp_path / "out").path, make_adata(seed=1, prefix="new")
+    first = len(quietly(out, out, overwrite=True, where="_n_genes > 10"))
+    with pytest.raises(InputError, match="shard set's --where '_n_genes > 10' needs it"):
+        quietly(more, out, append=True)
+    assert len(quietly(more, out, append=True, where="")) == first + len(more)
+    assert "--where '_n_genes > 10' is replaced" in notes.text
+
+
+@pytest.mark.parametrize("change", ["append", "annotate"])
+def test_a_set_that_was_opened_earlier_does_not_undo_a_change_in_place(tmp_path, change):
+    earlier = quietly(make_adata(), out := tmp_path / "out")
+    if change == "append":
+        quietly(make_adata(seed=1, prefix="new"), out, append=True)
+    else:
+        annotate(out, (earlier.obs["age"] > 50).rename("is_old"))
+    before = files_of(out)
+    with pytest.raises(InputError, match="has changed since it was opened"):
+        quietly(earlier, out, overwrite=True)
+    assert files_of(out) == before
+    assert len(quietly(open_shards(out), out, overwrite=True)) >= len(earlier)
+
+
+@pytest.mark.parametrize("name", ["*.tar", "obs.parquet", "index.bin", "var.parquet", "panels.bin"])
+def test_damage_is_refused_and_the_set_is_left_as_it_was(atlas, tmp_path, name):
+    out = shutil.copytree(atlas.shards.path, tmp_path / "out")
+    file = min(out.rglob(name))
+    data = bytearray(file.read_bytes())
+    data[min(600, len(data) - 1)] ^= 1
+    file.write_bytes(data)
+    before = files_of(out)
+    with pytest.raises(DamageError, match=file.name):
+        quietly(out, out, overwrite=True)
+    assert files_of(out).items() >= before.items()
+
+
+def test_an_edit_of_obs_in_memory_is_not_ignored(atlas, tmp_path):
+    shards = open_shards(atlas.shards.path)
+    shards.obs["fixed"] = 1
+    with pytest.raises(InputError, match="only in memory"):
+        convert(shards, tmp_path / "new")

@@ -1,0 +1,1 @@
+"""Converting, appending to and training on a large drug screen. `docs/scale.md` has the results."""
