@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from shardify._collate.collators import as_collator
+from shardify._collate.sparse import Sparse
+from shardify._collate.tokens.collator import Tokens
 from shardify._core.errors import InputError, ShardifyWarning, require, warn
 from shardify._load import wds_loader
 from shardify._loading.options import checked_names
@@ -103,12 +106,18 @@ class ScviDataModule(ShardDataModule):
                 for name in categorical
             ],
             continuous_keys=list(continuous),
-            continuous=covariates.continuous_values(continuous),
+            continuous=covariates.continuous_values(
+                continuous, continuous.empty or self._is_used()
+            ),
             proteins=protein_expression_obsm_key,
         )
         self._labelled_options = dict(labelled or {})
         self._check_names(self._labelled_options)
         for own in self._options.values():
+            if own.get("sets") is not None or own.get("output", "torch") != "torch":
+                raise InputError(
+                    "scvi-tools takes tensors with a row for each cell. Drop sets= and output=."
+                )
             own["transform"] = scvi_batches.AsScvi(own.get("transform"), inputs)
             if inputs.proteins or inputs.counts != MATRIX:
                 fields = [
@@ -249,6 +258,14 @@ class ScviDataModule(ShardDataModule):
             else pd.DataFrame(index=range(len(self.shards)))
         )
 
+    def _is_used(self) -> np.ndarray:
+        """Return a mask of the cells that pass the `where` of some loader."""
+        is_used = np.zeros(len(self.shards), bool)
+        for own in self._options.values():
+            where = own.get("where")
+            is_used |= True if where is None else mask_of(self.shards, where)
+        return is_used
+
     def _read_labels(self, keys: Keys, unlabelled: Any) -> covariates.Categories:
         if keys is not None:
             categories = covariates.categories_of(self._obs("labels_key", keys))
@@ -278,6 +295,10 @@ class ScviDataModule(ShardDataModule):
 
     def _adopt(self, model: Any) -> None:
         """Check that the model fits, and make it save what loading it on an AnnData needs."""
+        for own in self._options.values():
+            collator = as_collator(own.get("collate"), self.shards.fields)
+            if isinstance(collator, Sparse | Tokens) and not own["transform"].before:
+                raise InputError("scvi-tools' models take dense counts. Leave out collate=.")
         is_scanvi = isinstance(model, _scvi.model.SCANVI)
         uses_labels = is_scanvi or getattr(model.module, "dispersion", None) == "gene-label"
         if is_scanvi:
@@ -340,4 +361,11 @@ class ScviDataModule(ShardDataModule):
         # A shard set in a mix may have no labels, and could not fill its share of these batches.
         catalog = copy.copy(catalog_of(self.shards))
         catalog.shares = None
-        return wds_loader(ShardSet(catalog), **{**ranks, **options, **own, **labelled})
+        try:
+            return wds_loader(ShardSet(catalog), **{**ranks, **options, **own, **labelled})
+        except InputError as error:
+            raise InputError(
+                "SCANVI needs a second loader, which draws a batch of labelled cells for every "
+                "step, and the training options do not fit it. Give it options of its own, such "
+                f"as labelled={{'ratios': 'natural'}}. Its error is: {error}"
+            ) from error

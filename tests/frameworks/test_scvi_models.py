@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scvi.model import SCANVI, SCVI, TOTALVI
 
-from shardify import InputError, ShardifyWarning, convert
+from shardify import InputError, MaxRepeats, Sets, ShardifyWarning, convert
 from shardify.scvi import ScviDataModule
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -20,7 +20,7 @@ SMALL = {"n_hidden": 16, "n_latent": 3}
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "max_epochs": 1}
 COVARIATES = {
     "batch_key": "donor_id",
-    "categorical_covariate_keys": ["lane"],
+    "categorical_covariate_keys": ["lane", "sex"],
     "continuous_covariate_keys": ["age"],
 }
 LABELS = {"labels_key": "known", "unlabeled_category": "to do"}
@@ -32,7 +32,9 @@ def cells(seed=0, donor="donor"):
     obs, counts = adata.obs, adata.X.toarray()
     counts[np.arange(80), obs["cell_type"].cat.codes] = 200
     obs["donor_id"] = np.repeat([f"{donor} b", f"{donor} a"], 40)  # Not in sorted order.
-    obs["lane"], obs["age"] = 7 - np.arange(80) % 2, obs["age"] / 100
+    obs["lane"], obs["age"] = pd.Categorical(7 - np.arange(80) % 2), obs["age"] / 100
+    obs["sex"] = pd.Categorical(np.resize(["male", "male", "female"], 80))  # Nor are these.
+    obs["day"] = np.resize(pd.to_datetime(["2021-02-02", "2020-01-01"]), 80)
     obs["known"] = obs["cell_type"].astype(str).where(np.arange(80) % 4 == 0, "to do")
     proteins = np.random.default_rng(seed).poisson(20, (80, 4)).astype(np.float32)
     proteins[40:, 3] = 0
@@ -84,6 +86,31 @@ def test_scvi_has_the_registry_of_setup_anndata_and_loads_on_the_anndata(shards,
     query = cells(1, "new")
     del query.obs["cell_type"]
     map_query(SCVI, tmp_path / "model", query)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_querys_covariates_get_the_codes_that_the_model_records(shards, tmp_path, is_prepared):
+    data = ScviDataModule(shards, batch_key="day", categorical_covariate_keys=["sex", "donor_id"])
+    model = data.create_model(SCVI, **SMALL)
+    model.is_trained = True
+    model.save(tmp_path / "model")
+    query = cells(1, "new")
+    given = data.prepare_anndata(query) if is_prepared else query.copy()
+    mapped = SCVI.load_query_data(given, str(tmp_path / "model"), accelerator="cpu")
+    codes = mapped.adata_manager.get_from_registry("extra_categorical_covs")
+    for key, names in mapped.get_state_registry("extra_categorical_covs").mappings.items():
+        assert list(names[codes[key].to_numpy()]) == list(query.obs[key])
+    assert list(codes["sex"][:3]) == [0, 0, 1] and mapped.summary_stats.n_batch == 2
+
+
+def test_a_continuous_covariate_may_be_missing_in_cells_that_are_left_out(tmp_path):
+    adata = make_adata()
+    adata.obs["dose"] = np.where(adata.obs["cell_type"] == "type 0", np.nan, 0.5)
+    shards, treated = convert(adata, tmp_path / "out", quiet=True), "cell_type != 'type 0'"
+    data = ScviDataModule(shards, continuous_covariate_keys="dose", where=treated)
+    assert next(iter(data.inference_dataloader()))["extra_continuous_covs"].eq(0.5).all()
+    with pytest.raises(InputError, match="'dose' is missing"):
+        ScviDataModule(shards, continuous_covariate_keys="dose", train={"where": treated})
 
 
 def test_an_anndata_is_prepared_for_two_batch_keys_and_chosen_genes(shards, tmp_path):
@@ -259,6 +286,11 @@ def test_a_model_that_would_train_wrongly_is_refused(shards):
     half = ScviDataModule(shards, subset=0.5, **LABELS)
     with pytest.raises(InputError, match="which of them subset= allows"):
         half.train_model(half.create_model(SCANVI), **QUIET)
+    capped = ScviDataModule(shards, ratios=MaxRepeats(1), **LABELS)
+    with pytest.raises(InputError, match=r"second loader.* labelled=\{'ratios': 'natural'\}"):
+        capped.train_model(capped.create_model(SCANVI), **QUIET)
+    with pytest.raises(InputError, match="take dense counts"):
+        ScviDataModule(shards, collate="sparse").create_model(SCVI)
     with pytest.raises(InputError, match="use_observed_lib_size"):
         plain.create_model(SCVI, use_observed_lib_size=False)
     adata = cells()
@@ -283,6 +315,8 @@ def test_a_model_that_would_train_wrongly_is_refused(shards):
         ({"protein_expression_obsm_key": "ADT"}, "Did you mean 'adt'"),
         ({"unlabeled_category": "to do"}, "Give both"),
         ({"labelled": {"ratio": "balanced"}}, "Did you mean 'ratios'"),
+        ({"sets": Sets(4)}, "a row for each cell"),
+        ({"predict": {"output": "numpy"}}, "takes tensors"),
     ],
 )
 def test_wrong_keys_are_named(shards, keys, message):

@@ -42,8 +42,8 @@ class Categories:
         """Give the unknown value and `category` the last code, as SCANVI does, even if unused."""
         category = self.unknown if category is None else category
         unlabelled = (text(category), text(self.unknown))
-        is_known = np.array([text(name) not in unlabelled for name in self.names], bool)
-        names = [*self.names[is_known].tolist(), category]
+        is_known = np.array([text(name) not in unlabelled for name in _as_list(self.names)], bool)
+        names = [*_as_list(self.names[is_known]), category]
         if len({isinstance(name, str) for name in names}) > 1:  # scvi-tools must sort them.
             names = list(map(text, names))
         recode = np.where(is_known, is_known.cumsum() - 1, len(names) - 1)
@@ -51,15 +51,17 @@ class Categories:
         return replace(self, codes=codes, names=_as_array(names), unknown=names[-1])
 
     def column_for(self, obs: pd.DataFrame) -> pd.Categorical:
-        """Return the column `key` for another table. Our names come first, and then new ones."""
-        theirs = categories_of(obs[list(self.columns)])
-        ours = {text(name): name for name in self.names.tolist()}
-        ours[text(theirs.unknown)] = self.unknown
-        names = [ours.get(text(name), name) for name in theirs.names.tolist()]
-        categories = list(dict.fromkeys([*self.names.tolist(), *names]))
-        if isinstance(categories[0], str):
-            names, categories = list(map(text, names)), list(map(text, categories))
-        return pd.Categorical(names, categories)[theirs.codes]
+        """Return the column `key` for another table.
+
+        Our names come first, and then the new ones, sorted. scArches numbers them in that order.
+        """
+        theirs, known = categories_of(obs[list(self.columns)]), _as_list(self.names)
+        ours = {text(name): name for name in known} | {text(theirs.unknown): self.unknown}
+        names = [ours.get(text(name), name) for name in _as_list(theirs.names)]
+        if isinstance(known[0], str):
+            names = list(map(text, names))
+        new = sorted({*names} - {*known}, key=lambda name: (isinstance(name, str), name))
+        return pd.Categorical(names, [*known, *new])[theirs.codes]
 
 
 def categories_of(frame: pd.DataFrame, argument: str | None = None) -> Categories:
@@ -91,13 +93,18 @@ def _as_array(names: list[Any]) -> np.ndarray:
     return pd.Series(names, dtype=object).infer_objects().to_numpy()
 
 
+def _as_list(names: np.ndarray) -> list[Any]:
+    """NumPy's own `tolist` would turn dates into integers."""
+    return pd.Series(names).tolist()
+
+
 def comparable(names: Any) -> list[str]:
     """Return categories' names as text, with one spelling for the unknown."""
     return [UNKNOWN_NAME if is_placeholder(text(name), "") else text(name) for name in names]
 
 
-def continuous_values(frame: pd.DataFrame) -> np.ndarray:
-    """Return the columns as a float32 matrix, if every value is a finite number."""
+def continuous_values(frame: pd.DataFrame, is_used: np.ndarray | bool) -> np.ndarray:
+    """Return the columns as a float32 matrix, if they are finite numbers in the rows `is_used`."""
     values = np.empty(frame.shape, np.float32)
     for number, (name, column) in enumerate(frame.items()):
         if not pd.api.types.is_numeric_dtype(column):
@@ -106,10 +113,11 @@ def continuous_values(frame: pd.DataFrame) -> np.ndarray:
                 "continuous_covariate_keys to categorical_covariate_keys."
             )
         values[:, number] = column.to_numpy(np.float32, na_value=np.nan)
-        if missing := int(np.count_nonzero(~np.isfinite(values[:, number]))):
+        if missing := int(np.count_nonzero(~np.isfinite(values[:, number]) & is_used)):
             raise InputError(
                 f"The continuous covariate {name!r} is missing or infinite for "
                 f"{counted(missing, 'cell')}, which would make the loss NaN. Fill it in with "
-                "`shardify annotate`, or leave it out of continuous_covariate_keys."
+                "`shardify annotate`, leave those cells out with where=, or leave it out of "
+                "continuous_covariate_keys."
             )
     return values

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._frameworks.scvi_covariates import Categories, comparable
@@ -91,7 +92,7 @@ def build_registry(inputs: ModelInputs, genes: np.ndarray, cells: int, version: 
     """Return what `SCVI.setup_anndata` would, with the `unlabeled_category` that SCANVI needs."""
     labels = _categorical_field("labels", inputs.labels)
     labels["state_registry"]["unlabeled_category"] = inputs.labels.unknown
-    mappings = {one.key: one.names for one in inputs.categorical}
+    mappings = covariate_mappings(inputs)
     categorical = {
         "mappings": mappings,
         "field_keys": list(mappings),
@@ -116,6 +117,16 @@ def build_registry(inputs: ModelInputs, genes: np.ndarray, cells: int, version: 
             CONTINUOUS: _joint_field(CONTINUOUS, continuous, len(inputs.continuous_keys)),
         },
     }
+
+
+def covariate_mappings(inputs: ModelInputs) -> dict[str | None, Any]:
+    """Return the names of each categorical covariate's codes, in one of pandas' nullable types.
+
+    scvi-tools numbers an AnnData's column with `astype`, to unordered categories. pandas skips that
+    cast if the column has the same categories of the same type, in whatever order, and the codes
+    are then the column's own. Since an AnnData's categories have plain types, this forces the cast.
+    """
+    return {one.key: pd.array(one.names) for one in inputs.categorical}
 
 
 def _field(data: dict[str, Any], state: dict[str, Any], summary: dict[str, int]) -> dict[str, Any]:

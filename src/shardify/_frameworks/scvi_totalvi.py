@@ -8,7 +8,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, note, suggest
 from shardify._frameworks.scvi_anndata import model_anndata
-from shardify._frameworks.scvi_registry import ModelInputs
+from shardify._frameworks.scvi_registry import CATEGORICAL, ModelInputs, covariate_mappings
 from shardify._load import wds_loader
 from shardify._store.shard_set import ShardSet
 
@@ -46,6 +46,9 @@ def create(
     sample.obsm[key] = pd.DataFrame(cells[key], obs.index, names) if names else cells[key]
     model_class.setup_anndata(sample, key, **inputs.setup_args())
     model = model_class(sample, **arguments)
+    if inputs.categorical:
+        state = model.registry_["field_registries"][CATEGORICAL]["state_registry"]
+        state["mappings"] = covariate_mappings(inputs)
     # Forget the sample, or a method that is given no data would silently use it.
     model._adata = model._adata_manager = None
     return model
