@@ -172,7 +172,7 @@ class ShardTrainer(transformers.Trainer):
             self._evaluation = None
         if output.metrics and f"{metric_key_prefix}_loss" in output.metrics:
             output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
-        predictions, labels = dataloader.in_row_order([output.predictions, output.label_ids])
+        predictions, labels = dataloader.in_epoch_order([output.predictions, output.label_ids])
         return output._replace(
             predictions=predictions, label_ids=labels, num_samples=dataloader.samples
         )

@@ -185,6 +185,7 @@ def test_evaluation_counts_each_cell_once(hf, folder, two):
     tokens, mask, labels = whole_split(hf.PLAIN, False)
     model = hf.bert(BertForSequenceClassification, num_labels=hf.CLASSES, initializer_range=1.0)
     want = model.eval()(tokens, mask, labels=labels)
+    stored = model(*whole_split(hf.PLAIN, "stored")[:2]).logits
     tokens, mask, hidden = whole_split(hf.MASKED, "stored")
     masked = hf.bert(hf.BertForMaskedLM, initializer_range=1.0).eval()(tokens, mask, labels=hidden)
 
@@ -193,8 +194,28 @@ def test_evaluation_counts_each_cell_once(hf, folder, two):
         assert found["test_rows"] == found["test_losses"] == len(labels) == 11
         assert found["labels"] == labels.tolist()
         np.testing.assert_allclose(found["logits"], want.logits.detach(), atol=1e-4)
+        both = torch.stack([want.logits, stored]).detach()
+        np.testing.assert_allclose(found["without index"], both, atol=1e-4)
         assert found["test_loss"] == pytest.approx(want.loss.item(), rel=1e-4)
         assert found["masked"] == pytest.approx([masked.loss.item()] * 2, rel=1e-4)
+
+
+class CellModel(torch.nn.Linear):
+    def forward(self, x, labels):
+        logits = super().forward(x.log1p())
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.ravel())
+        return {"loss": loss, "logits": logits}
+
+
+@pytest.mark.parametrize("short", ["repeat", "pad"])
+def test_evaluation_leaves_out_the_fillers_of_sets(hf, folder, tmp_path, short):
+    trainer = hf.ShardTrainer(CellModel(hf.GENES, hf.CLASSES), hf.arguments(tmp_path))
+    cells, sets = (
+        trainer.predict(wds_loader(folder / "out", shuffle=False, batch_size=3, sets=sets))
+        for sets in (None, Sets(8, short=short))
+    )
+    assert sets.label_ids.size > np.count_nonzero(sets.label_ids >= 0) == len(cells.label_ids)
+    assert sets.metrics["test_loss"] == pytest.approx(cells.metrics["test_loss"], rel=1e-5)
 
 
 class Linear(torch.nn.Linear):

@@ -70,6 +70,10 @@ def train(folder, name, resume=None, loader=None, callbacks=(), **options):
     }
 
 
+def only_inputs(batch):
+    return {name: batch[name] for name in ("genes", "mask", "label")}
+
+
 def evaluate(folder, **ranks):
     """Score the 11 val cells, which two ranks share unequally."""
     from transformers import BertForSequenceClassification
@@ -82,11 +86,17 @@ def evaluate(folder, **ranks):
     model = bert(BertForSequenceClassification, num_labels=CLASSES, initializer_range=1.0)
     trainer = ShardTrainer(model, args, compute_metrics=score)
     output = trainer.predict(wds_loader(folder / "out", shuffle=False, collate=PLAIN, **options))
+    in_pairs = options | {"batch_size": 2, "collate": PLAIN, "transform": only_inputs}
+    without_index = [
+        trainer.predict(wds_loader(folder / "out", shuffle=order, **in_pairs)).predictions.tolist()
+        for order in (False, "stored")
+    ]
     masked = wds_loader(folder / "out", shuffle="stored", collate=MASKED, **options)
     trainer = ShardTrainer(bert(BertForMaskedLM, initializer_range=1.0), args, eval_dataset=masked)
     return output.metrics | {
         "logits": output.predictions.tolist(),
         "labels": output.label_ids.tolist(),
+        "without index": without_index,
         "masked": [trainer.evaluate()["eval_loss"] for _ in range(2)],
     }
 

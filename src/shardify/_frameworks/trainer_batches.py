@@ -5,7 +5,7 @@ Nothing here imports transformers, which takes seconds.
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -145,18 +145,19 @@ class EvaluationBatches:
         _rewind(loader)
         self._length = len(loader)
         self.is_last, self.samples, self._size = False, 0, 0
-        self._rows: list[torch.Tensor] = []
+        self._batch_of_sample: list[torch.Tensor] = []
         self._loss_and_weight, self._loss_is_next = np.zeros(2), False
 
-        rank, self._world_size = loader._epochs._rank_and_world_size()
+        rank, world_size = loader._epochs._rank_and_world_size()
+        plan = loader._epochs.cursor.plan()
+        self._batch_numbers = plan.batch_numbers(0, rank, world_size)
         ranks = self._from_all_processes(rank).tolist()
         # Of the processes that have the same batches, only the first is counted.
         self._is_counted = torch.tensor(
             [r not in ranks[:process] for process, r in enumerate(ranks)]
         )
         summary = loader.summary()
-        drops = loader._epochs.cursor.plan().sampling.drop_last
-        if drops or (summary["draws"] != summary["size"]).any():
+        if plan.sampling.drop_last or (summary["draws"] != summary["size"]).any():
             warn(
                 "This loader does not give each sample once, so the evaluation's scores are not "
                 "those of its split. Leave out ratios, epoch_size and drop_last."
@@ -167,12 +168,13 @@ class EvaluationBatches:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for step, batch in enumerate(self.loader, 1):
-            inputs = self._to_inputs(batch)
+            inputs = _without_fillers(self._to_inputs(batch), batch.get("valid"))
             self._size = len(batch.get("index", next(iter(inputs.values()))))
-            self.samples += int(self._from_all_processes(self._size)[self._is_counted].sum())
+            sizes = self._from_all_processes(self._size) * self._is_counted
+            numbers = self._from_all_processes(self._batch_numbers[step - 1])
+            self._batch_of_sample.append(numbers.repeat_interleave(sizes))
+            self.samples += int(sizes.sum())
             self.is_last = step == self._length
-            if self._world_size > 1 and "index" in batch:
-                self._rows.append(self.gather(batch["index"].to(self._accelerator.device)).cpu())
             yield inputs
 
     def _from_all_processes(self, number: int) -> torch.Tensor:
@@ -196,8 +198,7 @@ class EvaluationBatches:
 
     def add_loss(self, loss: torch.Tensor, labels: Any) -> None:
         """Add a batch's mean loss. It weighs as many as the batch has labels, or else samples."""
-        is_coded = isinstance(labels, torch.Tensor) and not labels.is_floating_point()
-        if weight := int((labels != IGNORED).sum()) if is_coded else self._size:
+        if weight := int((labels != IGNORED).sum()) if _is_coded(labels) else self._size:
             self._loss_and_weight += float(loss) * weight, weight
         self._loss_is_next = True
 
@@ -208,13 +209,27 @@ class EvaluationBatches:
         loss, weight = each[self._is_counted].sum(0)
         return float(loss / weight)
 
-    def in_row_order(self, data: Any) -> Any:
-        """Sort arrays that were gathered from several ranks by their samples' rows of `obs`."""
-        if not self._rows:
+    def in_epoch_order(self, data: Any) -> Any:
+        """Put arrays that were gathered step by step into the order of the epoch's batches."""
+        if self._is_counted.sum() == 1:
             return data
-        rows = torch.cat(self._rows).reshape(self.samples, -1)[:, 0]
-        order = rows.argsort(stable=True).numpy()
+        order = torch.cat(self._batch_of_sample).argsort(stable=True).numpy()
         return _map_arrays(lambda array: array[order] if len(array) == len(order) else array, data)
+
+
+def _without_fillers(inputs: dict[str, Any], valid: Any) -> dict[str, Any]:
+    """Make the loss ignore the fillers of `Sets`, if there are labels for each cell of a set."""
+    labels = inputs.get("labels")
+    if not isinstance(valid, torch.Tensor) or not _is_coded(labels):
+        return inputs
+    if valid.ndim != 2 or labels.shape[:2] != valid.shape:
+        return inputs
+    is_filler = ~valid.reshape(*valid.shape, *[1] * (labels.ndim - 2))
+    return inputs | {"labels": labels.masked_fill(is_filler, IGNORED)}
+
+
+def _is_coded(labels: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(labels, torch.Tensor) and not labels.is_floating_point()
 
 
 def _rewind(loader: Loader) -> None:

@@ -130,6 +130,13 @@ class Plan:
             offsets = edges_of(np.array([len(batch.entries) for batch in together]))
             yield epoch.window(Draws.join(together), offsets)
 
+    def batch_numbers(self, epoch: int, rank: int, world_size: int) -> list[int]:
+        """Return where each batch that `windows` gives a rank comes among those of all ranks."""
+        steps = self._steps(Progress(epoch), world_size)
+        full, closing = steps.full * world_size, steps.closing * world_size
+        own = range(rank * steps.full, (rank + 1) * steps.full)
+        return [*own, *range(full + rank, full + closing, world_size)]
+
     def identity(self, epoch: int = 0) -> dict[str, Any]:
         """Return what a state saved in that epoch must match.
 
