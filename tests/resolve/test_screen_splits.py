@@ -165,6 +165,17 @@ def test_controls_may_be_a_pair_of_control_guides(convert):
     check_combinations(convert(source, test=0.3, **options).obs)
 
 
+def test_controls_may_be_pairs_of_different_control_guides(convert):
+    controls = ["neg1+neg0", "neg2+neg0"]
+    singles = [f"{gene}+neg{guide}" for gene in "ABCDEF" for guide in (0, 1)]
+    source = samples(condition=[*controls, *singles, "A+B", "C+D", "A+E"] * 3)
+    options = GENES | {"train_where": f"condition in {controls}"}
+    for seed in range(3):
+        obs = convert(source, test=0.3, seed=seed, **options).obs
+        obs["condition"] = obs["condition"].str.replace(r"neg\d", "ctrl", regex=True)
+        check_combinations(obs)
+
+
 def test_a_real_screen(convert, shared_data):
     options = GENES | {"train_where": "condition == 'control'", "counts": "X"}
     obs = convert(shared_data / "other/perturbench.h5ad", val=0.1, test=0.2, **options).obs

@@ -17,18 +17,22 @@ class Combinations:
 
     Args:
         values: The distinct values of the `--split-by` column.
-        controls: The values that are no members. `ctrl+ctrl` stands for `ctrl`.
+        controls: The values whose parts are no members, such as `ctrl` or `guide1+guide2`. But in
+            a combination, a part that some other value has as its only member stays a member.
 
     Attributes:
         group_of_value: The group of each of `values`.
         members: Each group's members. A control's group has none.
     """
 
-    def __init__(self, values: Iterable[str], separator: str, controls: Collection[str]) -> None:
+    def __init__(self, values: Collection[str], separator: str, controls: Collection[str]) -> None:
         def parts(value: str) -> set[str]:
             return {part.strip() for part in value.split(separator)} - {""}
 
         no_members = set[str]().union(*(some for some in map(parts, controls) if len(some) == 1))
+        others = [parts(value) - no_members for value in {*values} - {*controls}]
+        singles = set[str]().union(*(some for some in others if len(some) == 1))
+        no_members |= set[str]().union(*map(parts, controls)) - singles
         by_value = [tuple(sorted(parts(value) - no_members)) for value in values]
         self.members = sorted(set(by_value))
         numbers = {members: group for group, members in enumerate(self.members)}
