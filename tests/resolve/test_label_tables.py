@@ -57,6 +57,12 @@ def test_names_that_are_numbers_are_told_from_labels_that_are_numbers(convert, s
     source = Rows(pd.DataFrame(index=["0", "1", "2"]))
     shards = convert(source, labels=saved("cluster,cell\n1,0\n1,1\n0,2\n"))
     assert class_names(shards) == ["1", "1", "0"]
+    with pytest.warns(ShardifyWarning, match="2 of 3 samples"):
+        shards = convert(source, labels=saved("rank,cell\n2,0\n0,1\n1,7\n"))
+    assert class_names(shards) == ["2", "0", None]
+    with pytest.warns(ShardifyWarning, match="joined on 'id', whose numbers could"):
+        shards = convert(source, labels=saved("kind,id\na,2\nb,1\nb,0\n"))
+    assert class_names(shards) == ["b", "b", "a"]
 
 
 def test_other_columns_serve_filters_and_splits_and_are_not_taken_for_the_label(convert, saved):

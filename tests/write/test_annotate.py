@@ -149,6 +149,23 @@ def test_a_shared_name_needs_its_source_or_the_order_of_obs(tmp_path):
     assert annotate(shards, by_stem).obs["number"].tolist() == list(range(12, 24))
 
 
+def test_numbers_are_taken_for_names_only_where_names_belong(tmp_path):
+    adata = make_adata((6, 6), prefix="")
+    out, saved = tmp_path / "out", tmp_path / "t.csv"
+    obs = shardify.convert(adata[::-1][:10].copy(), out, label="cell_type", quiet=True).obs
+    given = pd.DataFrame({"score": np.arange(10) / 7, "rank": np.roll(np.arange(2, 12), 3)})
+    with pytest.raises(InputError, match=r"numbers in 'rank'.*by chance.*set_axis"):
+        annotate(out, given)
+    given = given.set_axis(obs.index)
+    with pytest.raises(InputError, match="'column 1', 'rank' could hold the samples' names"):
+        annotate(out, SAVERS["csv"](given, saved))
+    fewer = given.rename({"2": "0"})  # Now `rank` holds more of the names than the index does.
+    for named in given, fewer, SAVERS["csv"](fewer.rename_axis("cell"), saved):
+        assert_frame_equal(annotate(out, named).obs[given.columns], given)
+    whole = open_shards(out).obs.assign(flag=True)
+    assert_frame_equal(annotate(out, SAVERS["csv"](whole, saved)).obs, whole)
+
+
 def test_obs_saved_with_one_more_column_changes_only_that(out, obs, size, tmp_path):
     obs.assign(flag=True).to_csv(tmp_path / "obs.csv")
     assert_frame_equal(annotate(out, tmp_path / "obs.csv").obs, obs.assign(flag=True))

@@ -32,6 +32,7 @@ _SPACES = " "
 _SEPARATORS = ("\t", ",", ";", "|", _SPACES)
 _SEP_LINE = re.compile(r'\s*"?sep=([^\n"])"?[,;\t ]*(?=\n)', re.IGNORECASE)  # As Excel writes it.
 _R_VECTOR = re.compile(r'"[^"\n]*"\n"[^"\n]*" "')  # How write.table starts one column of text.
+_UNNAMED = re.compile(r"column [0-9]+|Unnamed: [0-9]+")
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 50
 _MAX_COLUMNS = 100_000
@@ -150,6 +151,11 @@ def find_column(
         wanted = " or ".join(map(repr, names[:4]))
         raise InputError(f"{path} has no column {wanted}. {suggest(names[0], frame.columns)}")
     return None
+
+
+def is_unnamed(column: str) -> bool:
+    """Whether a column had no header, as the row numbers that pandas and R write have none."""
+    return bool(_UNNAMED.fullmatch(column))
 
 
 def fold(name: Hashable) -> str:

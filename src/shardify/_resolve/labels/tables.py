@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -19,7 +19,7 @@ from shardify._resolve.diagnostics import Diagnostics
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._tables.block_table import BlockColumn, looked_up
 from shardify._tables.numbers import with_numbers
-from shardify._tables.user_tables import find_column, fold, read_table
+from shardify._tables.user_tables import find_column, fold, is_unnamed, read_table
 
 NAME_HEADERS = ("cell", "cell_id", "cell_name", "barcode", "obs_names", "index", "name", "_source")
 _LABEL_HEADERS = ("cell_type", "label")
@@ -45,6 +45,11 @@ def join_table(
     named = [*label, *other_columns]
     codes, names = pd.factorize(samples.obs.whole_index().astype(str))
     table, key = _read_label_table(path, names, named, label)
+    if key != "_name" and not is_name_header(key) and are_numbers(names_in(table[key], names)):
+        diagnostics.warn(
+            f"{path} is joined on {key!r}, whose numbers could equal the samples' names by chance. "
+            "Check that, and call the column of names 'cell'."
+        )
     entries = _match_rows(table, key, samples, codes, names, path).astype(code_type(len(table)))
     if ours := [c for c in table.columns if c in OWN_COLUMNS and c != "_source"]:
         diagnostics.note(f"{path}: not joined, since shardify uses the name: {listing(ours)}.")
@@ -107,25 +112,49 @@ def _read_label_table(
     return with_named_headers(table, named, path, key).drop_duplicates(), key
 
 
-def find_name_column(table: pd.DataFrame, names: pd.Index, path: str) -> str:
-    """Return the column that holds the most distinct sample names."""
+def is_name_header(column: str) -> bool:
+    """Whether a column has a usual header for names, or none, as an index that was saved."""
+    return is_unnamed(column) or fold(column) in map(fold, NAME_HEADERS)
 
-    def matches(column: str) -> float:
-        found = names.get_indexer(table[column].dropna().astype(str).unique()) >= 0
+
+def names_in(column: pd.Series, names: pd.Index) -> np.ndarray:
+    """Return the distinct sample `names` that a column holds."""
+    values = np.asarray(column.dropna().astype(str).unique())
+    return values[names.get_indexer(values) >= 0]
+
+
+def are_numbers(names: Iterable[str]) -> bool:
+    """Whether names are like anndata's default ones, which a column of ranks or counts has too."""
+    return all(map(str.isdecimal, names))
+
+
+def find_name_column(
+    table: pd.DataFrame, names: pd.Index, path: str, headers: Collection[str] = ()
+) -> str:
+    """Return the column that holds the most distinct sample names.
+
+    Numbers may equal names by chance, so they count last, unless their header says that they are
+    names. `headers` are more such headers.
+    """
+    usual = {fold(header) for header in (*NAME_HEADERS, *headers)}
+
+    def score(column: str) -> tuple[bool, float]:
+        found = names_in(table[column], names)
+        # pandas also calls its row numbers `index`.
+        is_sure = fold(column) in usual - {"index"} or not are_numbers(found)
         # In a table without a header, the column's "name" is a sample too.
-        return int(found.sum()) + (column in names) / 2
+        return is_sure and len(found) > 0, len(found) + (column in names) / 2
 
     columns = [column for column in table.columns if column != "_source"]
-    scores = [matches(column) for column in columns]
-    if not any(scores):
-        table_names = listing(table[columns[0]].dropna().iloc[:3]) if columns else ""
+    scores = [score(column) for column in columns]
+    if not any(count for _, count in scores):
+        table_names = listing(table[columns[0]].dropna().iloc[:3].astype(str)) if columns else ""
         raise InputError(
             f"No name in {path} is a sample's name. The table has {table_names or 'none'}, and "
             f"the inputs have {listing(names[:3])}. Give it a column that holds the names in obs."
         )
-    best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
-    usual = [column for column in best if fold(column) in map(fold, NAME_HEADERS)]
-    first, *others = usual or best
+    best = [column for column, own in zip(columns, scores, strict=True) if own == max(scores)]
+    first, *others = [column for column in best if fold(column) in usual] or best
     if rivals := [column for column in others if not table[column].equals(table[first])]:
         raise InputError(
             f"{path}: each of the columns {listing([first, *rivals])} could hold the samples' "

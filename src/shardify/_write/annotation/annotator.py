@@ -18,11 +18,11 @@ from shardify._resolve.obs import OWN_COLUMNS
 from shardify._store.obs.table import StoredObs
 from shardify._store.shard_set import obs_of, open_shard_set
 from shardify._tables.merging import family
-from shardify._tables.user_tables import fold
+from shardify._tables.user_tables import fold, is_unnamed
 from shardify._write.annotation.columns import NewColumn, make_column
 from shardify._write.annotation.matching import Match, match_rows
 from shardify._write.annotation.publishing import stage
-from shardify._write.annotation.table import GivenTable, is_unnamed
+from shardify._write.annotation.table import GivenTable
 from shardify._write.annotation.values import ColumnReader
 from shardify._write.conversion import tidy_published_job
 from shardify._write.job import JOB_FILE

@@ -13,14 +13,20 @@ from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics
 from shardify._resolve.labels.obs_tables import find_key_column, match_keys, source_names
-from shardify._resolve.labels.tables import NAME_HEADERS, find_name_column, find_sources
+from shardify._resolve.labels.tables import (
+    are_numbers,
+    find_name_column,
+    find_sources,
+    is_name_header,
+    names_in,
+)
 from shardify._store.obs.codes import numbered_texts, recoded
 from shardify._store.obs.table import StoredObs
 from shardify._tables.parquet import BLOCK_ROWS
-from shardify._tables.user_tables import fold
+from shardify._tables.user_tables import is_unnamed
 from shardify._tables.values import text
 from shardify._write.annotation.keys import Joined, are_same, as_keys, join, with_prefix
-from shardify._write.annotation.table import GivenTable, is_unnamed
+from shardify._write.annotation.table import GivenTable
 from shardify._write.annotation.values import MANY_VALUES, first_distinct
 
 _SAMPLE_ROWS = 2000
@@ -56,7 +62,7 @@ def match_rows(obs: StoredObs, table: GivenTable, on: str | None, scratch: Path)
     if on is None and used_rows < matched:
         raise _ambiguous(obs, table, match.entries, matched - used_rows)
     message = f"{matched:,} of {counted(len(obs), 'sample')} have a row in {table.name}"
-    message += f", by {match.keys[0]!r}." if on or not _is_name_header(match.keys[0]) else "."
+    message += f", by {match.keys[0]!r}." if on or not is_name_header(match.keys[0]) else "."
     if unused := len(table) - used_rows - len(match.repeats):
         message += f" It has {counted(unused, 'row')} for no sample."
     if matched == len(obs):
@@ -102,10 +108,6 @@ def _by_name(obs: StoredObs, table: GivenTable, scratch: Path) -> Match:
     return Match([key, *["_source"] * has_source], *joined)
 
 
-def _is_name_header(column: str) -> bool:
-    return is_unnamed(column) or fold(column) in map(fold, NAME_HEADERS)
-
-
 def _name_column(obs: StoredObs, table: GivenTable) -> str:
     """Return the column that holds the samples' names, judging by the table's first rows."""
     head = table.head.iloc[:_SAMPLE_ROWS].drop(columns="_source", errors="ignore")
@@ -117,13 +119,31 @@ def _name_column(obs: StoredObs, table: GivenTable) -> str:
     for _, frame in obs.blocks([], index=True):
         is_there = pc.is_in(as_keys(frame.index), cells).to_numpy(False)
         found.update(frame.index[is_there].astype(str))
-    if not found:  # The first rows may be those of samples that were filtered out.
-        return str(next(filter(_is_name_header, head.columns), head.columns[0]))
+    headers = [*table.index, *filter(None, [frame.index.name])]
+    meant = [column for column in head if column in headers or is_name_header(column)]
+    names = pd.Index(sorted(found), dtype=object)
     texts = head.astype(object).map(text, na_action="ignore")
-    key = find_name_column(texts, pd.Index(sorted(found), dtype=object), table.name)
-    if key in found and not _is_name_header(key):
+    # Numbers that obs has a column for, such as `_row`, are no rivals of a column meant for names.
+    stored = [c for c in head if meant and c in obs.columns and c not in meant]
+    texts = texts.drop(columns=[c for c in stored if are_numbers(names_in(texts[c], names))])
+    if any(len(names_in(column, names)) or name in found for name, column in texts.items()):
+        key = find_name_column(texts, names, table.name, headers)
+        values = names_in(texts[key], names)
+    else:  # The first rows may be those of samples that were filtered out.
+        key = (meant or head.columns)[0]
+        values = texts[key].dropna().to_numpy()
+    if key in meant:
+        return key
+    if key in found:
         raise InputError(
             f"{table.name} starts with the sample {key!r}, not with a header. Add one."
+        )
+    if len(values) and are_numbers(values):
+        raise InputError(
+            f"The numbers in {key!r} of {table.name} could equal samples' names by chance, so rows "
+            "are not matched by them. Put the names in a column called 'cell', or in a "
+            "DataFrame's index, as set_axis(shards.obs.index) does for rows in the order of obs. "
+            "Or join with --on COL."
         )
     return key
 

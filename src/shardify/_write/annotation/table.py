@@ -5,7 +5,6 @@ A small one is held whole. A large one is read from parquet, into which text is 
 
 import contextlib
 import os
-import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -18,13 +17,12 @@ import pyarrow.parquet as pq
 from shardify._core.errors import InputError, listing
 from shardify._core.urls import is_url
 from shardify._tables.arrow import TEXT
+from shardify._tables.merging import family
 from shardify._tables.parquet import BLOCK_ROWS
-from shardify._tables.user_tables import is_parquet, read_table, read_text_table
+from shardify._tables.user_tables import is_parquet, is_unnamed, read_table, read_text_table
 
 TEXT_BLOCK = 4 << 20
 """The characters of a text file that are parsed at once."""
-
-_UNNAMED = re.compile(r"column [0-9]+|Unnamed: [0-9]+")
 
 
 class GivenTable:
@@ -35,6 +33,7 @@ class GivenTable:
         head: Its first rows, or all of them if it `is_whole`.
         is_frame: Whether it was given in memory.
         is_text: Whether it was saved as text, so that its columns have no types yet.
+        index: The columns made of an index that has a name or holds text, unlike row numbers.
     """
 
     def __init__(self, given: Any, expected: Collection[str], scratch: Path) -> None:
@@ -57,6 +56,16 @@ class GivenTable:
             raise InputError(
                 f"There are several columns called {listing(repeated)} in {self.name}. Rename one."
             )
+        levels = self.head.shape[1] - pd.DataFrame(given).shape[1] if self.is_frame else 0
+        self.index = [
+            name
+            for place, (name, column) in enumerate(self.head.items())
+            if (
+                not self.is_text and family(column) == "text"
+                if is_unnamed(name)
+                else place < levels
+            )
+        ]
 
     def __len__(self) -> int:
         return len(self.head) if self._file is None else int(self._file.metadata.num_rows)
@@ -124,11 +133,6 @@ class GivenTable:
             raise InputError(
                 f"{self.name} is a damaged parquet file ({error}). Save it again."
             ) from None
-
-
-def is_unnamed(column: str) -> bool:
-    """Whether a column had no header, as the row numbers that pandas and R write have none."""
-    return bool(_UNNAMED.fullmatch(column))
 
 
 def _header(name: object) -> str:
