@@ -42,6 +42,12 @@ def test_parquet_joins_on_its_index(convert, tmp_path):
     assert class_names(shards) == ["8", None, "7"]
 
 
+def test_a_float_is_the_one_that_was_saved(convert, saved):
+    rows = "cell,kind,score\nc0,a,0.04097352393619469\nc1,a,-0.0\nc2,b,0.0\n"
+    shards = convert(THREE, labels=saved(rows), label="kind")
+    assert shards.obs["score"].tolist() == [0.04097352393619469, 0, 0]
+
+
 def test_the_match_rate_is_reported(convert, saved):
     with pytest.warns(ShardifyWarning, match=r"1 of 3 samples \(33.3%\).*2 rows for no sample"):
         shards = convert(THREE, labels=saved("cell,kind\nc1,a\nx,b\ny,b\n"))

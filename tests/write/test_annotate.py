@@ -171,6 +171,22 @@ def test_obs_saved_with_one_more_column_changes_only_that(out, obs, size, tmp_pa
     assert_frame_equal(annotate(out, tmp_path / "obs.csv").obs, obs.assign(flag=True))
 
 
+def test_numbers_in_text_are_read_exactly(out, obs, size, tmp_path):
+    steps = np.arange(len(obs))
+    columns = {
+        "score": np.random.default_rng(0).random(len(obs)),
+        "rounded": np.resize([0.0, -0.0, 0.5], len(obs)),
+        "long": pd.array([None, *(2**53 + steps[1:])], "Int64"),
+        "hash": steps.astype("uint64") + np.uint64(2**63),
+        "time": 1.7e15 + steps,
+    }
+    given = pd.DataFrame(columns, obs.index)
+    found = annotate(out, SAVERS["csv"](given, tmp_path / "t.csv")).obs
+    assert_frame_equal(found[given.columns], given, check_exact=True)
+    found = annotate(out, SAVERS["csv"](given[["long"]].iloc[1:3] + 1, tmp_path / "t.csv")).obs
+    assert found["long"].iloc[1:4].tolist() == [2**53 + 2, 2**53 + 3, 2**53 + 3]
+
+
 @pytest.mark.parametrize(
     ("content", "on", "message"),
     [

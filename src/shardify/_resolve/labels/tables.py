@@ -251,8 +251,13 @@ def to_obs_column(values: pd.Series, *, as_text: bool) -> Any:
     blank = spellings.str.fullmatch(_NOT_A_NUMBER) & ("." in "".join(spellings))
     if not (spellings.str.fullmatch(PLAIN_NUMBER) | blank).all():
         return text
-    numbers = pd.Index(pd.to_numeric(spellings.astype(object).where(~blank)))
-    if not numbers.dropna().is_unique:
+    # `float` gives the nearest value, which `pd.to_numeric` often misses.
+    is_whole = spellings.str.fullmatch("-?[0-9]+").all()
+    plain = spellings.to_numpy(object, copy=True)
+    plain[blank] = "nan"
+    numbers = pd.Index(plain.astype(np.int64 if is_whole else np.float64))
+    # Comparing the bits keeps 0.0 and -0.0 apart, which rounded scores both have.
+    if not pd.Index(numbers[~blank].to_numpy().view(np.int64)).is_unique:
         return text
     return pd.array(numbers).take(text.codes, allow_fill=True)
 

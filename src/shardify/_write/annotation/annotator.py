@@ -13,7 +13,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, ShardifyError, listing, note, warn
 from shardify._core.units import by_number, counted
-from shardify._resolve.labels.tables import NAME_HEADERS, to_obs_column
+from shardify._resolve.labels.tables import NAME_HEADERS
 from shardify._resolve.obs import OWN_COLUMNS
 from shardify._store.obs.table import StoredObs
 from shardify._store.shard_set import obs_of, open_shard_set
@@ -23,7 +23,7 @@ from shardify._write.annotation.columns import NewColumn, make_column
 from shardify._write.annotation.matching import Match, match_rows
 from shardify._write.annotation.publishing import stage
 from shardify._write.annotation.table import GivenTable
-from shardify._write.annotation.values import ColumnReader
+from shardify._write.annotation.values import ColumnReader, looks_like_text
 from shardify._write.conversion import tidy_published_job
 from shardify._write.job import JOB_FILE
 from shardify._write.output_folder import OutputFolder
@@ -131,10 +131,7 @@ def _stays_text(obs: StoredObs, name: str, is_partial: bool) -> bool:
     names of clusters do.
     """
     old = next(obs.blocks([name]))[1][name]
-    if family(old) != "text":
-        return False
-    typed = to_obs_column(old.dropna().astype(object), as_text=False)
-    return is_partial or not isinstance(typed.dtype, pd.CategoricalDtype)
+    return family(old) == "text" and (is_partial or not looks_like_text(old))
 
 
 def _cannot_change(

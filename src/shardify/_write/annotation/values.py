@@ -5,6 +5,7 @@ are `True` or `False`. Those rules look at the distinct values, of which a colum
 millions. Such a column is judged by its first values, and Arrow then checks and parses them all.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ Take = Callable[[np.ndarray], pd.Series]
 """Returns a column's values in these rows of the table. The row -1 gives a missing value."""
 
 _BOOLEANS = {"true": True, "false": False}
+_WHOLE = "-?(?:0|[1-9][0-9]*)"
+# The dtypes and spellings of numbers with more digits than `PLAIN_NUMBER` allows.
+_LONG = {"Int64": _WHOLE, "UInt64": _WHOLE, "Float64": rf"{PLAIN_NUMBER}|-?[1-9][0-9]{{15}}\.[0-9]"}
 
 
 def first_distinct(blocks: Iterable[pd.Series]) -> pd.Series:
@@ -110,9 +114,10 @@ class ColumnReader:
         pattern = f"^(?:{number_pattern(*marks) if marks else PLAIN_NUMBER})$"
         numbers, start, are_whole = np.empty(len(self._table)), 0, True
         for block in self._blocks(name):
-            texts = _arrow_text(block)
-            texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
+            texts = _without_missing(block)
             if len(odd := texts.filter(pc.invert(pc.match_substring_regex(texts, pattern)))):
+                if (long := _long_numbers(lambda: self._blocks(name))) is not None:
+                    return _taker(long)
                 if start:  # `number_formats` has reported on the first values.
                     warn(
                         f"{self._table.name}: column {name!r} stays text, because it has "
@@ -131,14 +136,43 @@ class ColumnReader:
         return (lambda rows: take(rows).astype("Int64")) if are_whole else take
 
 
+def looks_like_text(values: pd.Series) -> bool:
+    """Whether text that is saved and read again is still text."""
+    return isinstance(_typed(values.dropna().drop_duplicates().astype(object)), pd.Categorical)
+
+
 def _typed(texts: pd.Series) -> Any:
     """Return booleans or numbers, among which R's `NA` is missing, or else categories."""
     known = texts[~texts.isin(MISSING)]
     if len(known) and known.str.lower().isin(_BOOLEANS).all():
         typed = known.str.lower().map(_BOOLEANS)
     elif isinstance(typed := to_obs_column(known, as_text=False), pd.Categorical):
-        return pd.Categorical(texts)
+        is_long = len(known) and known.str.contains("[0-9]{16}").any()
+        long = _long_numbers(lambda: [texts]) if is_long else None
+        return pd.Categorical(texts) if long is None else long
     return pd.array(np.asarray(typed)).take(known.index.get_indexer(texts.index), allow_fill=True)
+
+
+def _long_numbers(blocks: Callable[[], Iterable[pd.Series]]) -> Any:
+    """Parse numbers of over 15 digits. Return None unless one dtype holds them all exactly."""
+    for name, pattern in _LONG.items():
+        dtype, parsed = pd.api.types.pandas_dtype(name), []
+        with contextlib.suppress(pa.ArrowInvalid):  # A number is too large for the dtype.
+            for texts in map(_without_missing, blocks()):
+                if not pc.all(
+                    pc.match_substring_regex(texts, f"^(?:{pattern})$"), min_count=0
+                ).as_py():
+                    break
+                parsed.append(texts.cast(pa.from_numpy_dtype(dtype.numpy_dtype)))
+            else:
+                return dtype.__from_arrow__(pa.concat_arrays(parsed))
+    return None
+
+
+def _without_missing(block: pd.Series) -> pa.Array:
+    texts = _arrow_text(block)
+    texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
+    return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
 
 
 def _arrow_text(block: pd.Series) -> pa.Array:
