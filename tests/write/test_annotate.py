@@ -166,9 +166,30 @@ def test_numbers_are_taken_for_names_only_where_names_belong(tmp_path):
     assert_frame_equal(annotate(out, SAVERS["csv"](whole, saved)).obs, whole)
 
 
+@pytest.mark.parametrize(
+    "size", ["small", pytest.param("large", marks=pytest.mark.slow)], indirect=True
+)
 def test_obs_saved_with_one_more_column_changes_only_that(out, obs, size, tmp_path):
-    obs.assign(flag=True).to_csv(tmp_path / "obs.csv")
-    assert_frame_equal(annotate(out, tmp_path / "obs.csv").obs, obs.assign(flag=True))
+    awkward = {
+        "drug": ["Erdafitinib ", "DMSO", "DMSO ", "", "cafe\u0301\xa0x"],
+        "flags": ["TRUE", "false", "NA"],
+        "doses": ["1,000", "2,500.5"],
+        "day": pd.date_range("2020", periods=3),
+        "wait": pd.to_timedelta([1, 36], "h"),
+    }
+    given = {name: np.resize(np.asarray(own), len(obs)) for name, own in awkward.items()}
+    given["note"] = [f" note {number}" for number in range(len(obs))]
+    before = annotate(out, pd.DataFrame(given, obs.index))
+    expected = before.obs.assign(flag=True)
+    after = annotate(out, SAVERS["csv"](expected, tmp_path / "obs.csv"))
+    assert_frame_equal(after.obs, expected, check_exact=True)
+    assert after.schema.encoders == before.schema.encoders
+
+    edited = expected[["drug", "flags", "note"]].astype(object)
+    edited.iloc[1] = ["Erdafitinib ", "TRUE", "another"]
+    after = annotate(out, SAVERS["csv"](edited, tmp_path / "obs.csv"))
+    assert_frame_equal(after.obs[edited.columns].astype(object), edited)
+    assert after.schema.encoders["drug"] == before.schema.encoders["drug"]
 
 
 def test_numbers_in_text_are_read_exactly(out, obs, size, tmp_path):

@@ -125,6 +125,13 @@ def read_text_table(
         line += part.count("\n")
 
 
+def as_read(text: str) -> str:
+    """Return what `read_table` makes of a cell that was saved as this text."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return normalize(text.replace("\ufeff", "")).strip()
+
+
 def is_parquet(path: str | os.PathLike[str]) -> bool:
     return next(read_bytes(path), b"").startswith(b"PAR1\x15")
 

@@ -19,9 +19,10 @@ from shardify._store.obs.table import StoredObs
 from shardify._store.shard_set import obs_of, open_shard_set
 from shardify._tables.merging import family
 from shardify._tables.user_tables import fold, is_unnamed
-from shardify._write.annotation.columns import NewColumn, make_column
+from shardify._write.annotation.columns import NewColumn, check_repeats, make_column
 from shardify._write.annotation.matching import Match, match_rows
 from shardify._write.annotation.publishing import stage
+from shardify._write.annotation.saved_text import is_unchanged
 from shardify._write.annotation.table import GivenTable
 from shardify._write.annotation.values import ColumnReader, looks_like_text
 from shardify._write.conversion import tidy_published_job
@@ -86,9 +87,11 @@ def _changed_columns(
     if fixed == names:
         raise _cannot_change(obs, fixed[0], table, match, on)
     table.blank_rows_without(match.keys[0])
+    unchanged = [name for name in names if _is_saved_as_stored(obs, name, table, match)]
+    names = [name for name in names if name not in unchanged]
     is_partial = bool(match.entries.min() < 0)
     as_text = [name for name in names if name in obs.columns and _stays_text(obs, name, is_partial)]
-    reader, changed, unchanged = ColumnReader(table, names, as_text), [], []
+    reader, changed = ColumnReader(table, names, as_text), []
     for number, name in enumerate(sorted(names, key=lambda name: name not in fixed)):
         file = scratch / f"column-{number}.parquet"
         column = make_column(obs, name, reader.load(name), table, match, file)
@@ -122,6 +125,18 @@ def _value_columns(table: GivenTable, match: Match, on: str | None) -> list[str]
     if len(unnamed) == len(others):
         raise InputError(f"There is no column to store in {table.name}, only keys. Add one.")
     return [name for name in others if name not in unnamed]
+
+
+def _is_saved_as_stored(obs: StoredObs, name: str, table: GivenTable, match: Match) -> bool:
+    """Whether a text file has a stored column as it is. Numbers are compared once parsed."""
+    if not table.is_text or name not in obs.columns:
+        return False
+    if next(obs.blocks([name]))[1][name].dtype.kind in "biuf":
+        return False
+    take = ColumnReader(table, [name], as_text=[name]).load(name)
+    if is_same := is_unchanged(obs, name, take, match.entries):
+        check_repeats(name, take, table, match)
+    return is_same
 
 
 def _stays_text(obs: StoredObs, name: str, is_partial: bool) -> bool:

@@ -17,6 +17,7 @@ from shardify._tables.merging import family
 from shardify._tables.parquet import FrameReader, FrameWriter
 from shardify._write.annotation.keys import as_keys
 from shardify._write.annotation.matching import Match
+from shardify._write.annotation.saved_text import with_stored_spellings
 from shardify._write.annotation.table import GivenTable
 from shardify._write.annotation.values import Take
 
@@ -50,13 +51,14 @@ def make_column(
     obs: StoredObs, name: str, take: Take, table: GivenTable, match: Match, file: Path
 ) -> NewColumn:
     """Write the column `name` to `file`. `take` gives the table's values."""
-    _check_repeats(name, take, table, match)
+    check_repeats(name, take, table, match)
     entries, edges = match.entries, obs.catalog.part_edges
-    kept = sum(int((old.notna() & (entries[rows] < 0)).sum()) for rows, old in _old(obs, name))
+    if table.is_text and name in obs.columns:
+        take, entries = with_stored_spellings(obs, name, take, entries)
     digests: dict[int, tuple[Any, Any]] = {}
     changed, has_gaps = set[int](), False
     with FrameWriter(file) as writer:
-        for rows, old, new in _old_and_new(obs, name, take, table, entries, kept):
+        for rows, old, new in _old_and_new(obs, name, take, table, entries):
             writer.write(new.to_frame(name))
             has_gaps = has_gaps or new.hasnans
             part = int(edges.searchsorted(rows.start, "right")) - 1
@@ -69,6 +71,7 @@ def make_column(
     plain = getattr(new.dtype, "numpy_dtype", None) if new.dtype.kind in "biuf" else None
     dtype = plain if plain is not None and (plain.kind == "f" or not has_gaps) else new.dtype
     short = {p: (digests[p][0].hexdigest()[:16], digests[p][1].hexdigest()[:16]) for p in changed}
+    kept = _count_kept(obs, name, match.entries)
     return NewColumn(name, file, dtype, old.dtype if name in obs.columns else None, short, kept)
 
 
@@ -78,15 +81,22 @@ def _old(obs: StoredObs, name: str) -> Iterator[tuple[slice, pd.Series]]:
         yield rows, frame[name] if name in frame else pd.Series(np.nan, frame.index)
 
 
+def _count_kept(obs: StoredObs, name: str, entries: np.ndarray) -> int:
+    """Count the stored values of the samples that have no row."""
+    if name not in obs.columns or entries.min() >= 0:
+        return 0
+    return sum(int((old.notna() & (entries[rows] < 0)).sum()) for rows, old in _old(obs, name))
+
+
 def _old_and_new(
-    obs: StoredObs, name: str, take: Take, table: GivenTable, entries: np.ndarray, kept: int
+    obs: StoredObs, name: str, take: Take, table: GivenTable, entries: np.ndarray
 ) -> Iterator[tuple[slice, pd.Series, pd.Series]]:
     """Yield blocks of both columns. A sample that has no row in the table keeps its old value."""
     first_old, first_new = next(_old(obs, name))[1], take(entries[entries.argmax() :][:1])
     if _fits_order(first_old, first_new):
         take = _cast(take, first_old.dtype)
         first_new = first_new.astype(first_old.dtype)
-    if not kept:
+    if not (kept := _count_kept(obs, name, entries)):
         yield from ((rows, old, take(entries[rows])) for rows, old in _old(obs, name))
         return
     old_kind, new_kind = (_KINDS.get(family(column)) for column in (first_old, first_new))
@@ -121,7 +131,7 @@ def _cast(take: Take, dtype: Any) -> Take:
     return lambda rows: take(rows).astype(dtype)
 
 
-def _check_repeats(name: str, take: Take, table: GivenTable, match: Match) -> None:
+def check_repeats(name: str, take: Take, table: GivenTable, match: Match) -> None:
     later, first = (take(rows) for rows in match.repeats.T)
     if not later.equals(first):
         differs = as_keys(later).to_numpy(False) != as_keys(first).to_numpy(False)

@@ -116,7 +116,8 @@ class ColumnReader:
         for block in self._blocks(name):
             texts = _without_missing(block)
             if len(odd := texts.filter(pc.invert(pc.match_substring_regex(texts, pattern)))):
-                if (long := _long_numbers(lambda: self._blocks(name))) is not None:
+                long = None if marks else _long_numbers(lambda: self._blocks(name))
+                if long is not None:
                     return _taker(long)
                 if start:  # `number_formats` has reported on the first values.
                     warn(
