@@ -4,6 +4,7 @@ import json
 import pickle
 import shlex
 import shutil
+import sys
 
 import numpy as np
 import pandas as pd
@@ -231,6 +232,34 @@ def test_a_bad_table_is_refused_and_changes_nothing(out, original, content, on, 
     with pytest.raises(InputError, match=message):
         annotate(out, tmp_path / "t.csv", on)
     assert files_of(out) == files_of(original)
+
+
+@pytest.mark.slow
+def test_a_new_term_gets_the_place_that_a_conversion_gives_it(tmp_path, monkeypatch):
+    adata, column = make_adata((3, 3)), "kind_ontology_term_id"
+    adata.obs[column] = pd.Categorical(["CL:0000084", "CL:0000236"] * 3)
+    shards = shardify.convert(adata, tmp_path / "out", label="cell_type", quiet=True)
+    given = pd.Series("CL:0000625", adata.obs_names[:1], name=column)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Install shardify"):
+        patch.setitem(sys.modules, "cellxgene_ontology_guide.supported_versions", None)
+        annotate(shards, given)
+    shards = annotate(shards, given)
+    adata.obs[column] = shards.obs[column].array
+    expected = shardify.convert(adata, tmp_path / "direct", label="cell_type", quiet=True).schema
+    assert "CL:0000084" in shards.schema.hierarchies[column].ancestors("CL:0000625")
+    assert shards.schema.hierarchies == expected.hierarchies
+    assert shards.schema.encoders[column] == expected.encoders[column]
+
+
+def test_a_value_that_a_stored_hierarchy_lacks_is_reported_with_the_remedy(tmp_path):
+    out, file = tmp_path / "out", tmp_path / "sites.csv"
+    file.write_text("child,parent\nnew,Oslo\n" + "".join(f"donor {k},Oslo\n" for k in range(4)))
+    options = {"hierarchy": {"donor_id": file}, "quiet": True}
+    shardify.convert(make_adata((6, 6)), out, label="cell_type", **options)
+    with pytest.warns(ShardifyWarning, match="no term: 'new'.*again with --hierarchy donor_id="):
+        annotate(out, pd.Series("new", ["cell0"], name="donor_id"))
+    shards = shardify.convert(out, out, overwrite=True, **options)
+    assert shards.schema.hierarchies["donor_id"].ancestors("new") == ("Oslo",)
 
 
 def test_an_unfinished_append_must_be_finished_first(out, results, tmp_path):

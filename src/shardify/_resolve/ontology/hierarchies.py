@@ -21,7 +21,13 @@ from shardify._resolve.ontology.encoders import (
 )
 from shardify._resolve.ontology.obo import read_hierarchy
 from shardify._resolve.ontology.term_matching import HierarchyBuilder
-from shardify._resolve.ontology.terms import GuideOntology, Ontology, ontologies_of, open_guide
+from shardify._resolve.ontology.terms import (
+    GuideOntology,
+    Ontology,
+    ontologies_among,
+    ontologies_of,
+    open_guide,
+)
 from shardify._resolve.options import LabelOptions
 from shardify._schema.encoders import Encoder
 from shardify._schema.hierarchy import Hierarchy
@@ -98,6 +104,31 @@ def add_encoders_and_hierarchies(
             paired[column].unpaired.append(name)
     encoders = with_names_and_ids(encoders, hierarchies, paired)
     return replace(schema, encoders=encoders, hierarchies=hierarchies), _report(builders, paired)
+
+
+def place_new_values(column: str, encoder: Encoder, stored: Hierarchy) -> tuple[Encoder, Hierarchy]:
+    """Place the values that a column of a finished shard set has gained, and name them.
+
+    They are looked up in the stored terms, and in the package if the hierarchy came from there.
+    """
+    lacking = _values_not_in(stored, encoder, {})
+    from_guide = ontologies_among(stored.releases) if lacking else ()
+    with open_guide() if from_guide else nullcontext() as guide:
+        if from_guide and guide is None:
+            # A value that is stored without a place is not looked up again later.
+            raise InputError(
+                f"The hierarchy of {column!r} comes from {listing(from_guide)}, and lacks "
+                f"{listing(lacking, 4)}. Install shardify[ontology] and run the same command "
+                "again, or give the column another name."
+            )
+        builder = HierarchyBuilder(GuideOntology(guide, from_guide) if guide else None, stored)
+        for value in encoder.values:
+            builder.place(value)
+    _report_values(
+        column, builder, f"Converting the shard set again with --hierarchy {column}=FILE"
+    )
+    hierarchy = builder.hierarchy(encoder.values)
+    return with_names_and_ids({column: encoder}, {column: hierarchy}, {})[column], hierarchy
 
 
 def _guide_ontologies(
@@ -191,22 +222,31 @@ def _report(
         findings[column] = {key: value for key in keys if (value := getattr(builder, key))}
         if column in id_columns:
             continue
-        origin = ", ".join(map(" ".join, sorted(builder.releases.items())))
+        origin = _origin(builder)
         summary.append(f"{column} ({origin})" if origin else column)
-        if replaced := _arrows(builder.replaced):
-            note(f"{column}: obsolete terms follow their replacements: {replaced}.")
-        if inexact := _arrows(builder.inexact):
-            note(f"{column}: matched by a synonym or another spelling: {inexact}.")
-        if builder.obsolete:
-            warn(f"{column}: obsolete terms have no replacement: {listing(builder.obsolete, 4)}.")
-        if builder.unplaced:
-            warn(
-                f"{column}: not found in {origin or 'its hierarchy'}, and so under no term: "
-                f"{listing(builder.unplaced, 4)}. --hierarchy {column}=FILE can place such values."
-            )
+        _report_values(column, builder, f"--hierarchy {column}=FILE")
     if builders:
         note(f"Hierarchies: {', '.join(summary)}.")
     return {"hierarchies": findings} if findings else {}
+
+
+def _report_values(column: str, builder: HierarchyBuilder, remedy: str) -> None:
+    """Report the values that were not matched exactly. `remedy` can place those without a term."""
+    if replaced := _arrows(builder.replaced):
+        note(f"{column}: obsolete terms follow their replacements: {replaced}.")
+    if inexact := _arrows(builder.inexact):
+        note(f"{column}: matched by a synonym or another spelling: {inexact}.")
+    if builder.obsolete:
+        warn(f"{column}: obsolete terms have no replacement: {listing(builder.obsolete, 4)}.")
+    if builder.unplaced:
+        warn(
+            f"{column}: not found in {_origin(builder) or 'its hierarchy'}, and so under no term: "
+            f"{listing(builder.unplaced, 4)}. {remedy} can place such values."
+        )
+
+
+def _origin(builder: HierarchyBuilder) -> str:
+    return ", ".join(map(" ".join, sorted(builder.releases.items())))
 
 
 def _arrows(moves: Mapping[str, str]) -> str:

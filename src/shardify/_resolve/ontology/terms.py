@@ -109,6 +109,11 @@ def ontologies_of(column: str, values: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
+def ontologies_among(releases: Iterable[str]) -> tuple[str, ...]:
+    """Return the package's ontologies among a hierarchy's `releases`. The others are files."""
+    return tuple(name for name in releases if name in _BY_PREFIX.values())
+
+
 class Guide:
     """The ontologies of cellxgene-ontology-guide, each loaded when first asked about."""
 

@@ -16,6 +16,7 @@ import pandas as pd
 
 from shardify._core.errors import note
 from shardify._native.crc import crc32
+from shardify._resolve.ontology.hierarchies import place_new_values
 from shardify._schema.encoders import Encoder
 from shardify._schema.schema import Schema
 from shardify._stats.variable_genes import has_ranks
@@ -121,10 +122,10 @@ def _with_encoders(schema: Schema, columns: Sequence[NewColumn]) -> Schema:
                 blocks = reader.blocks(None, 0, len(reader), index=False)
                 values = pd.concat([block[name].drop_duplicates() for block in blocks])
             encoders[name] = Encoder.of(values, previous)
-            if name in hierarchies:
-                known = hierarchies[name].values
-                added = [value for value in encoders[name].values if value not in known]
-                hierarchies[name] = hierarchies[name].over([*known, *added])
+            if name in hierarchies and encoders[name] != previous:
+                encoders[name], hierarchies[name] = place_new_values(
+                    name, encoders[name], hierarchies[name]
+                )
         else:
             encoders.pop(name, None)
             hierarchies.pop(name, None)
