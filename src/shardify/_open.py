@@ -181,7 +181,7 @@ def _mix(
     _warn_of_repeats(catalogs)
     schemas = [_with_fields(read_schema(catalog), fields) for catalog in catalogs]
     like = model.schema if isinstance(model, ShardSet) else model
-    common, labels, columns = align(schemas, names, like)
+    common, labels, columns = align(schemas, names, like, fields)
     check_member_names(catalogs, fields)
     named = tuple(zip(names, shares, strict=True)) if shares else catalogs[0].shares
     sources = source_names(schemas)

@@ -114,6 +114,24 @@ def test_shards_that_do_not_fit_the_model_are_refused(model, tmp_path):
         wds_loader(model, like=adata)
 
 
+def test_a_field_with_its_columns_in_another_order_is_left_out_or_converted(tmp_path):
+    adata = make_adata((4, 4))
+    proteins = pd.DataFrame({"CD3": 1.0, "CD4": 2.0}, adata.obs_names)
+    adata.obsm["protein"] = proteins
+    model = converted(adata, tmp_path / "model", obsm="protein")
+    adata.obsm["protein"] = proteins[["CD4", "CD3"]]
+    query = converted(adata, tmp_path / "query", obsm="protein", encoding="packed")
+    with pytest.raises(InputError, match=r"fields=.*`shardify \S*query OUT --like MODEL`"):
+        wds_loader(query, like=model, fields=["x", "protein"])
+    expected = gathered(wds_loader(model, **IN_ORDER), "x")
+    for shards, like in (query, model), ([query, model], None):
+        found = gathered(wds_loader(shards, like=like, fields=["x"], **IN_ORDER), "x")
+        assert np.array_equal(found[:8], expected)
+    again = converted(query, tmp_path / "again", like=model)
+    loader = wds_loader(again, like=model, fields=["protein"], **IN_ORDER)
+    assert gathered(loader, "protein").tolist() == [[1, 2]] * 8
+
+
 def test_a_mix_or_an_aligned_set_is_never_taken_for_its_folder(sets, inputs, model, tmp_path):
     for shards in (open_shards(sets[:2]), open_shards(sets[1], like=model)):
         with pytest.raises(InputError, match=r"like.schema.save"):

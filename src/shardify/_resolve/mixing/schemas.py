@@ -42,8 +42,16 @@ class Alignment(NamedTuple):
     columns: list[np.ndarray]
 
 
-def align(schemas: Sequence[Schema], names: Sequence[str], like: Schema | None) -> Alignment:
-    """Return the union of the schemas, or with `like` that schema's genes and codes."""
+def align(
+    schemas: Sequence[Schema],
+    names: Sequence[str],
+    like: Schema | None,
+    loaded: Sequence[str] | None,
+) -> Alignment:
+    """Return the union of the schemas, or with `like` that schema's genes and codes.
+
+    `loaded` names the fields that will be loaded, if not all may be.
+    """
     base, base_name = (like, "like=") if like else (schemas[0], names[0])
     for schema, name in zip(schemas, names, strict=True):
         if schema.values != base.values:
@@ -53,7 +61,7 @@ def align(schemas: Sequence[Schema], names: Sequence[str], like: Schema | None) 
                 f"{_HOLDS[base.values]}. "
                 f"{remedy if schema.values and base.values else 'Load them separately'}."
             )
-    fields = _common_fields(schemas, names, like)
+    fields = _common_fields(_without_unfit_fields(schemas, like, loaded), names, like)
     var, columns = (None, []) if base.var is None else align_genes(schemas, names, like)
     label, classes = _common_classes(schemas, names, like)
     code_of = {name: code for code, name in enumerate(classes)}
@@ -82,6 +90,20 @@ def source_names(schemas: Sequence[Schema]) -> list[dict[str, str]]:
     return maps
 
 
+def _without_unfit_fields(
+    schemas: Sequence[Schema], like: Schema | None, loaded: Sequence[str] | None
+) -> Sequence[Schema]:
+    """Leave out the fields that will not be loaded and whose named columns differ."""
+    if loaded is None:
+        return schemas
+    versions = defaultdict(set)
+    for schema in [*schemas, like] if like else schemas:
+        for field in schema.fields:
+            versions[field.name].add(field.columns)
+    fit = {name for name, columns in versions.items() if name in loaded or len(columns) == 1}
+    return [replace(s, fields=tuple(f for f in s.fields if f.name in fit)) for s in schemas]
+
+
 def _common_fields(
     schemas: Sequence[Schema], names: Sequence[str], like: Schema | None
 ) -> tuple[Field, ...]:
@@ -104,7 +126,8 @@ def _common_fields(
         if field.columns and stored.columns != field.columns:
             raise InputError(
                 f"{field.name!r} has other columns in {owner} than in like=, or another order of "
-                "them. Convert that set again with --like."
+                "them. Name only the other fields in the loader's fields=, or have the columns "
+                f"matched by name: `shardify {owner} OUT --like MODEL`."
             )
     return merge_fields((name, schema.fields) for schema, name in zip(schemas, names, strict=True))
 
