@@ -138,6 +138,13 @@ def test_a_table_from_r_with_a_row_of_units_has_booleans_and_numbers(out, tmp_pa
     assert as_objects(found).to_numpy().tolist() == [[True, None, 1], [None, 7, 2.5]]
 
 
+def test_a_sparse_column_is_stored_and_unmatched_numbers_are_shown_plainly(out, obs):
+    given = pd.Series(np.arange(len(obs)) % 2, obs.index, name="hit")
+    assert annotate(out, given.astype("Sparse[int]")).obs["hit"].equals(given)
+    with pytest.raises(InputError, match=r"The table has '0\.5', and"):
+        annotate(out, pd.Series([0.5], name="score"))
+
+
 def test_a_shared_name_needs_its_source_or_the_order_of_obs(tmp_path):
     for name, seed in ("a", 0), ("b", 1):
         make_adata((3, 3), seed=seed).write_h5ad(tmp_path / f"{name}.h5ad")

@@ -21,6 +21,11 @@ def text(value: object) -> str:
     return str(value)
 
 
+def dense(series: pd.Series) -> pd.Series:
+    """Return a sparse column as an ordinary one, which Arrow can take, and any other as it is."""
+    return series.sparse.to_dense() if isinstance(series.dtype, pd.SparseDtype) else series
+
+
 def distinct(series: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Return `(codes, values)`, such that row `i` holds `values[codes[i]]`. -1 means missing."""
     if isinstance(series.dtype, pd.CategoricalDtype):

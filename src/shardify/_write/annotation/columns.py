@@ -15,6 +15,7 @@ from shardify._store.obs.table import StoredObs
 from shardify._tables.conforming import Conformer, concatenate
 from shardify._tables.merging import family
 from shardify._tables.parquet import FrameReader, FrameWriter
+from shardify._tables.values import text
 from shardify._write.annotation.keys import as_keys
 from shardify._write.annotation.matching import Match
 from shardify._write.annotation.saved_text import with_stored_spellings
@@ -138,7 +139,7 @@ def check_repeats(name: str, take: Take, table: GivenTable, match: Match) -> Non
         keys = table.column(match.keys[0]).iloc[match.repeats[differs, 0]].unique()
         raise InputError(
             f"There are rows in {table.name} that disagree about the {name!r} of "
-            f"{listing(keys, 3)}. Keep one row for each."
+            f"{listing(map(text, keys), 3)}. Keep one row for each."
         )
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardify._native.kernels import kernel
-from shardify._tables.values import distinct, text
+from shardify._tables.values import dense, distinct, text
 
 ROWS_PER_FILE = 1 << 18
 _MAX_FILES = 200  # They are all open at once, and some systems allow a process only 256.
@@ -28,7 +28,7 @@ Keys = Iterable[pa.Array]
 
 def as_keys(values: pd.Series | pd.Index) -> pa.Array:
     """Return each value's text as bytes. A missing or empty value gives null."""
-    series = pd.Series(values.array, dtype=values.dtype, copy=False)
+    series = dense(pd.Series(values.array, dtype=values.dtype, copy=False))
     keys = None
     if series.dtype.kind in "iu" or pd.api.types.infer_dtype(series) == "string":
         with contextlib.suppress(UnicodeError):

@@ -56,8 +56,8 @@ def match_rows(obs: StoredObs, table: GivenTable, on: str | None, scratch: Path)
         remedy = "Spell them alike" if on else "Give it the names in obs, or join with --on COL"
         raise InputError(
             f"No sample's {repr(on) if on else 'name'} has a row in {table.name}. The table has "
-            f"{listing(theirs.dropna().unique()[:3]) or 'none'}, and the shard set has "
-            f"{listing(ours.dropna().unique()[:3]) or 'none'}. {remedy}."
+            f"{_examples(theirs)}, and the shard set has "
+            f"{_examples(ours)}. {remedy}."
         )
     if on is None and used_rows < matched:
         raise _ambiguous(obs, table, match.entries, matched - used_rows)
@@ -69,9 +69,13 @@ def match_rows(obs: StoredObs, table: GivenTable, on: str | None, scratch: Path)
         note(message)
     else:
         first = obs.read([on] if on else [], np.array([has_row.argmin()]), index=True)
-        whose = f", whose {on!r} is {listing(first[on])}" if on else ""
+        whose = f", whose {on!r} is {_examples(first[on])}" if on else ""
         warn(f"{message} The first without one is {listing(first.index)}{whose}.")
     return match
+
+
+def _examples(keys: pd.Series | pd.Index) -> str:
+    return listing(map(text, keys.dropna().unique()[:3])) or "none"
 
 
 def _by_name(obs: StoredObs, table: GivenTable, scratch: Path) -> Match:

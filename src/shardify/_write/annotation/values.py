@@ -20,6 +20,7 @@ from shardify._tables.conforming import concatenate
 from shardify._tables.merging import compact, family
 from shardify._tables.numbers import MISSING, number_formats, number_pattern, parse_numbers
 from shardify._tables.parquet import without_index
+from shardify._tables.values import dense
 from shardify._write.annotation.table import GivenTable
 
 MANY_VALUES = 1 << 16
@@ -76,7 +77,7 @@ class ColumnReader:
         return (block[name] for block in self._table.blocks([name]))
 
     def _typed_column(self, name: str) -> Any:
-        column = self._table.column(name)
+        column = dense(self._table.column(name))
         if column.dtype == object and not all(map(pd.api.types.is_scalar, column)):
             raise InputError(
                 f"The column {name!r} of {self._table.name} holds lists. Give each item a column "
