@@ -7,6 +7,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from numbers import Number
 from types import ModuleType
 
 from shardify._core.public import public
@@ -105,8 +106,13 @@ def warn(message: str) -> None:
 def listing(values: Iterable[object], most: int = 8) -> str:
     """Quote the first `most` values for a message: `'a', 'b' and 3 more`."""
     items = list(values)
-    shown = ", ".join(repr(str(v) if isinstance(v, str) else v) for v in items[:most])
+    shown = ", ".join(repr(str(v)) if isinstance(v, str) else _plain(v) for v in items[:most])
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def _plain(value: object) -> str:
+    """Show a number as `0.5`, where NumPy's `repr` gives `np.float64(0.5)`."""
+    return str(value) if isinstance(value, Number) else repr(value)
 
 
 def suggest(name: object, names: Iterable[object]) -> str:
