@@ -16,7 +16,7 @@ import tiledbsoma as soma
 import tiledbsoma.io
 from builders import make_adata, run_cli
 from scipy import sparse
-from servers import BUCKET, SECRET, s3_server, upload
+from servers import BUCKET, SECRET, Answer, Proxy, s3_server, upload
 
 from shardify import InputError, ShardifyWarning, convert, wds_loader
 from shardify._sources.base import Workspace
@@ -188,6 +188,26 @@ def test_a_query_gives_what_its_own_reader_gives(census, tmp_path):
     assert np.array_equal(dense(cells.X)[order], dense(theirs.X))
     assert np.array_equal(cells.varm["measured"].T, [PRESENT[name][2:9] for name in "bac"])
     assert pickle.loads(pickle.dumps(source)).obs().equals(source.obs())
+
+
+def test_a_query_takes_the_options_of_an_experiment_and_inherits_them(tmp_path):
+    for name, seed in ("old", 0), ("new", 1):
+        adata = make_adata(seed=seed, prefix=name)
+        adata.layers["spliced"] = adata.X * 2
+        tiledbsoma.io.from_anndata(str(tmp_path / name), adata, "RNA")
+    convert(tmp_path / "old", tmp_path / "out", counts="spliced", quiet=True)
+    with soma.open(str(tmp_path / "new")) as experiment:
+        for out, options in ("out", {"append": True}), ("own", {"counts": "spliced"}):
+            shards = convert(experiment.axis_query("RNA"), tmp_path / out, quiet=True, **options)
+            stored = shards.take(range(len(shards))[-len(adata) :], output="numpy")["x"]
+            assert np.array_equal(stored, dense(adata.layers["spliced"]))
+
+
+def test_an_http_address_is_refused_before_tiledb_sees_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(soma, "open", lambda *_, **__: pytest.fail("TileDB was called"))
+    index = Answer(200, {"Content-Type": "text/html"}, b'<a href="__group/">__group/</a>')
+    with Proxy(lambda *_: index) as server, pytest.raises(InputError, match="download the folder"):
+        convert(f"{server.url}/cells.soma/", tmp_path / "out")
 
 
 def test_only_the_wanted_cells_are_read_in_any_memory(census, tmp_path, monkeypatch):

@@ -193,7 +193,7 @@ def _identify(
     elif is_anndata(item):
         yield FoundInput(item, registry.ANNDATA)
     elif soma.is_query(item):
-        yield FoundInput(item, soma.QUERY)
+        yield FoundInput(item, registry.SOMA_QUERY)
     elif isinstance(item, str | os.PathLike):
         with errors.catching():
             for path in expand(os.fsdecode(item)):

@@ -156,6 +156,7 @@ MODULE_FORMATS = [entry for entry in _ENTRIES if isinstance(entry, ModuleFormat)
 
 # Inputs that are Python objects. `--from` cannot name these.
 ANNDATA = Format("AnnData", _ANNDATA)
+SOMA_QUERY = Format("soma", FORMATS["soma"].options)
 SOURCE = Format("Source")
 CELL_SOURCE = Format("sparse Source", ("gene_ids",))
 EXPORT = Format("export", (), "stored.exported")

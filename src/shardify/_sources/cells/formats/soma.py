@@ -36,14 +36,13 @@ from shardify._sources.cells.matrices import DenseMatrix, Matrix
 from shardify._sources.cells.source import CellFile
 from shardify._sources.options import ReadOptions
 from shardify._sources.read_errors import Unusable, reading
-from shardify._sources.registry import Format
-
-QUERY = Format("soma")
-"""The format of an `ExperimentAxisQuery`. Having the same name, it takes the same options."""
 
 _ID, _DATASET, _PRESENCE = "soma_joinid", "dataset_id", "feature_dataset_presence_matrix"
 _SMALL_BUFFERS = {"soma.init_buffer_bytes": 4 << 20}
 """By default, each read allocates a gigabyte for each column."""
+
+_URI_PREFIXES = ("s3://", "gs://", "gcs://", "azure://", "tiledb://")
+"""The stores that TileDB reads. It would take an HTTP address for one of Amazon S3."""
 
 _S3_SETTINGS = {
     "key": "aws_access_key_id",
@@ -275,6 +274,11 @@ def open_sources(value: Any, name: str, options: ReadOptions) -> list[Any]:
 
 
 def _stored_source(path: Path, name: str) -> SomaSource:
+    if isinstance(path, UrlPath) and not str(path).startswith(_URI_PREFIXES):
+        raise Unusable(
+            f"is SOMA, which TileDB reads only from a disk or from {', '.join(_URI_PREFIXES)}. "
+            "Give such an address, or download the folder."
+        )
     store = Store()
     found = list(_experiments(store, path))
     if not found:
