@@ -58,7 +58,10 @@ def join_obs_tables(
                 diagnostics.warn(f"{message}, so they get none of its columns.")
             else:
                 offered = [c for c in samples.obs.columns if c != "_row"]
-                raise InputError(f"{message}. {suggest(column, offered)}")
+                raise InputError(
+                    f"{message}. {suggest(column, offered)} To join on the samples' names, which "
+                    "are no column, give the table to --labels."
+                )
     return samples
 
 

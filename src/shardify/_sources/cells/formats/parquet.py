@@ -200,8 +200,8 @@ def _source(
         counts, indices = _choose_columns(schema, options)
         if genes is None:
             raise Unusable(
-                "has no table of genes beside it, such as metadata/gene_metadata.parquet or "
-                "var.parquet. Give one with --var."
+                "has no table of genes beside it that can be read, such as "
+                "metadata/gene_metadata.parquet or var.parquet. Give one with --var."
             )
         integers = {column.name for column in schema if pa.types.is_integer(column.type)}
         nested = [column.name for column in schema if pa.types.is_nested(column.type)]
