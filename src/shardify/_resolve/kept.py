@@ -1,8 +1,7 @@
 """What a conversion keeps from the shard sets among its inputs: their classes and their codes.
 
-A stored class need not be the value in obs, since `--rename-labels` and `--roll-up` leave obs as it
-is. So the samples keep the classes that they have, and those options then apply to the classes. If
-`--label` is given, or a table replaces the label's column, the classes are read from obs again.
+The samples keep the classes that they have (see `labels/stored_classes.py`), and `--rename-labels`
+and `--roll-up` then apply to those. If `--label` is given, the classes are read from obs again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,14 +15,13 @@ from shardify._core.options import pairs
 from shardify._core.placeholders import is_placeholder
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics
-from shardify._resolve.obs import InputSamples
 from shardify._resolve.options import ResolveOptions, SplitOptions
 from shardify._schema.classes import ClassName, display
 from shardify._schema.merging import with_merged_annotations
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
-from shardify._sources.stored.base import Origin, StoredInput, origins_of
-from shardify._tables.block_table import BlockColumn, BlockTable, sliced
+from shardify._sources.stored.base import Origin, origins_of
+from shardify._tables.block_table import BlockColumn, BlockTable
 
 
 def earlier_moves(origin: Origin) -> dict[str, str]:
@@ -45,7 +43,7 @@ class Kept:
 
     def __init__(self, sources: Sequence[Source], options: ResolveOptions) -> None:
         self.origins = origins_of(sources)
-        self._sources, self._options = sources, options
+        self._options = options
         self._aliases = pairs(options.labels.obs_alias)
 
     def label(self) -> tuple[str, ...] | None:
@@ -72,25 +70,10 @@ class Kept:
             schemas.append(replace(schema, label=label, encoders=encoders, hierarchies=hierarchies))
         return with_merged_annotations(schemas) if schemas else None
 
-    def with_classes(
-        self, samples: InputSamples, label: tuple[str, ...], replaced: Sequence[str]
-    ) -> InputSamples:
-        """Return the samples with the stored classes in the label's columns.
-
-        Args:
-            replaced: The columns that a table has changed.
-        """
-        keeping = [origin for origin in self.origins if self._label_of(origin) == label]
-        if self._options.labels.label or not keeping:
-            return samples
-        columns = {
-            column: sliced(self._class_column(samples, keeping, place, column, column in replaced))
-            for place, column in enumerate(label)
-        }
-        has_them = [isinstance(s, StoredInput) and s.origin in keeping for s in self._sources]
-        own = zip(samples.columns, has_them, strict=True)
-        having = tuple((*names, *label) if has else names for names, has in own)
-        return replace(samples.with_columns(columns), columns=having)
+    def with_label(self, label: tuple[str, ...]) -> list[Origin]:
+        """Return the origins whose samples keep their classes."""
+        same = [origin for origin in self.origins if self._label_of(origin) == label]
+        return [] if self._options.labels.label else same
 
     def classes(self, label: tuple[str, ...], moves: Mapping[str, str]) -> list[ClassName]:
         """Return the classes that come first, even without samples. `moves` rename their parts."""
@@ -167,34 +150,6 @@ class Kept:
             else:
                 names.append(parts[0] if isinstance(name, str) else tuple(parts))
         return names
-
-    def _class_column(
-        self, samples: InputSamples, keeping: list[Origin], place: int, column: str, is_new: bool
-    ) -> pd.Categorical:
-        """Return one column of the label, with the stored classes' part for the stored samples."""
-        codes, texts = np.full(len(samples.obs), -1, np.int32), list[str]()
-        if column in samples.obs.columns:
-            text = samples.obs.text(column)
-            codes[:], texts = text.codes, text.categories.tolist()
-        code_of = {name: code for code, name in enumerate(texts)}
-        first = 0
-        for source, size in zip(self._sources, samples.sizes, strict=True):
-            if isinstance(source, StoredInput) and not source.number and source.origin in keeping:
-                origin = source.origin
-                if from_obs := is_new or not origin.has_classes:
-                    moves = earlier_moves(origin)
-                    names = [moves.get(name, name) for name in texts]
-                else:
-                    names = [_parts(name)[place] for name in origin.schema.classes]
-                new = np.array([*(code_of.setdefault(name, len(code_of)) for name in names), -1])
-                stop = first + int(origin.edges[-1])
-                for rows in samples.obs.row_blocks():
-                    if rows.start < stop and first < rows.stop:
-                        own = slice(max(first - rows.start, 0), stop - rows.start)
-                        old = codes[rows] if from_obs else samples.obs.series("_label", rows).array
-                        codes[rows][own] = new[np.asarray(old[own], np.int32)]
-            first += size
-        return pd.Categorical.from_codes(codes, pd.Index(list(code_of), dtype=object))
 
 
 def _parts(name: ClassName) -> tuple[str, ...]:

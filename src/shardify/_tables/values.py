@@ -58,3 +58,10 @@ def text_of(series: pd.Series) -> pd.Categorical:
     smallest_type = np.min_scalar_type(-len(names) - 1)
     recode = np.array([*(code_of.get(name, -1) for name in texts), -1], smallest_type)
     return pd.Categorical.from_codes(recode[codes], pd.Index(names, dtype=object), validate=False)
+
+
+def differs(one: pd.Series, other: pd.Series) -> np.ndarray:
+    """Return a bool for each row: whether `text_of` gives the two columns different values."""
+    ours, theirs = text_of(one), text_of(other.rename(one.name))
+    places = ours.categories.get_indexer(theirs.categories)
+    return ours.codes != np.append(np.where(places < 0, -2, places), -1)[theirs.codes]

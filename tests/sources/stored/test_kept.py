@@ -5,6 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
+import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
@@ -158,7 +159,7 @@ def test_renaming_keeps_the_codes_that_it_can(
     assert ("renumbered" in notes.text) == is_renumbered
 
 
-def test_corrected_labels_are_renamed_as_before_and_label_reads_obs_again(tmp_path, notes):
+def test_only_corrected_labels_change_class_and_label_reads_obs_again(tmp_path, notes):
     old = quietly(out=tmp_path / "old", **renamed(tmp_path))
     fixed = old.obs[["cell_type"]].astype(str)
     fixed.iloc[0] = "a new type"
@@ -168,6 +169,55 @@ def test_corrected_labels_are_renamed_as_before_and_label_reads_obs_again(tmp_pa
     assert new.labels.tolist() == [len(old.classes), *old.labels[1:]]
     undone = quietly(old, tmp_path / "undone", label="cell_type")
     assert undone.classes == [f"type {n}" for n in range(4)] and "renumbered" in notes.text
+
+
+def classes_of(shards):
+    return [shards.classes[code] if code >= 0 else None for code in shards.labels]
+
+
+@pytest.fixture(scope="module")
+def half_swapped(tmp_path_factory):
+    """A merge in which only one set has two of its labels swapped."""
+    folder = tmp_path_factory.mktemp("swapped")
+    (folder / "swap.csv").write_text("old,new\ntype 0,type 1\ntype 1,type 0\n")
+    plain = quietly(make_adata((4, 3, 2)), folder / "a")
+    other = make_adata((4, 3, 2), seed=1, prefix="b")
+    swapped = quietly(other, folder / "b", rename_labels=folder / "swap.csv")
+    return quietly([swapped, plain], folder / "merged")
+
+
+@pytest.mark.parametrize("route", ["table", "export"])
+@pytest.mark.parametrize("copy_of", ["column", "classes"])
+def test_a_correction_is_taken_as_written_and_moves_no_other_sample(
+    half_swapped, tmp_path, copy_of, route
+):
+    old, expected = half_swapped, classes_of(half_swapped)
+    labels = old.obs["cell_type"].tolist() if copy_of == "column" else list(expected)
+    corrections = {expected.index("type 2"): "type 0"}
+    if copy_of == "classes":
+        corrections[expected.index("type 1")] = "type 0"  # This is the value that obs has.
+    for row, label in corrections.items():
+        labels[row] = expected[row] = label
+    if route == "table":
+        pd.Series(labels, old.obs.index, name="cell_type").to_csv(tmp_path / "fixed.csv")
+        arguments = {"inputs": old, "labels": tmp_path / "fixed.csv"}
+    else:
+        run_cli("export", old.path, path := tmp_path / "a.h5ad")
+        adata, arguments = ad.read_h5ad(path), {"inputs": path}
+        adata.obs["cell_type"] = labels
+        adata.write_h5ad(path)
+    with pytest.warns(ShardifyWarning, match="--rename-labels or --roll-up"):
+        new = convert(out=tmp_path / "new", quiet=True, **arguments)
+    assert classes_of(new) == expected and new.classes == old.classes
+
+
+def test_a_sample_gets_a_joint_class_when_its_missing_value_is_filled_in(tmp_path):
+    adata = make_adata((2, 2))
+    adata.obs[["cell_type"]].to_csv(tmp_path / "fixed.csv")
+    expected = list(zip(adata.obs["cell_type"], adata.obs["donor_id"], strict=True))
+    adata.obs.loc["cell0", "cell_type"] = None
+    old = quietly(adata, tmp_path / "old", label=["cell_type", "donor_id"])
+    assert classes_of(quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")) == expected
 
 
 def test_totals_outlast_the_genes(atlas, tmp_path):

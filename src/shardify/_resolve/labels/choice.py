@@ -12,6 +12,7 @@ from shardify._resolve.diagnostics import Diagnostics, Problems
 from shardify._resolve.inherited import Inherited
 from shardify._resolve.labels.classes import MAX_CLASSES
 from shardify._resolve.labels.obs_tables import join_obs_tables
+from shardify._resolve.labels.stored_classes import with_stored_classes
 from shardify._resolve.labels.tables import join_table
 from shardify._resolve.obs import OWN_COLUMNS, InputSamples
 from shardify._resolve.options import ResolveOptions
@@ -59,6 +60,7 @@ def choose_label(
     if not (previous or given.label or given.no_label):
         with problems.tolerated():
             label = (kept_label := inherited.kept.label()) or ()
+    before = samples.obs
     other_columns, joined = _columns_of_other_options(options), list[str]()
     if given.labels:
         with problems.tolerated():
@@ -73,7 +75,8 @@ def choose_label(
             label = _guess_label(samples, sources, [c for c in joined if c not in other_columns])
     tables = diagnostics.findings.get("obs_tables", ())
     joined += [column for table in tables for column in table["columns"]]
-    labelled = inherited.kept.with_classes(samples, label, joined)
+    origins = inherited.kept.with_label(label)
+    labelled = with_stored_classes(samples, before, sources, origins, label, joined, diagnostics)
     if inherited.frozen and not given.label:
         # Inputs that are converted `--like` a model are often unlabelled.
         for column in label:

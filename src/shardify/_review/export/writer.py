@@ -25,6 +25,7 @@ from shardify._sources.stored.export_record import ExportRecord
 from shardify._sources.stored.shards import ShardsOrigin
 from shardify._store.reader import block_samples, read_block
 from shardify._store.shard_set import ShardSet, catalog_of, mask_of, obs_of
+from shardify._tables.values import differs
 from shardify._write.kept_options import kept_provenance
 from shardify._write.options import RunOptions
 from shardify._write.private_paths import hidden, hidden_provenance
@@ -52,10 +53,14 @@ def export(
     chosen = _chosen_rows(shards, where, splits)
     cells = int(np.count_nonzero(chosen))
     check_fields(origin)
+    copies = _label_copies(shards)
 
     def obs_blocks(columns: list[str] | None) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
-        blocks = obs_of(shards).blocks(columns, index=columns is None)
-        return ((block, chosen[rows]) for rows, block in blocks)
+        originals = {copy: name for name, copy in copies.items()}
+        stored = columns and list(dict.fromkeys(originals.get(name, name) for name in columns))
+        for rows, block in obs_of(shards).blocks(stored, index=columns is None):
+            own = {copy: block[name] for name, copy in copies.items() if name in block}
+            yield block.assign(**own) if own else block, chosen[rows]
 
     with whole_hdf5(path) as (file, check):
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
@@ -69,11 +74,7 @@ def export(
         sizes = [int(np.count_nonzero(part)) for part in np.split(chosen, origin.edges[1:-1])]
         _write_measured_genes(file, origin, np.flatnonzero(sizes))
         _write_fields(file, origin, chosen, memory_for_all_tasks(run or RunOptions()), check, quiet)
-        label = [
-            name for name in (*shards.schema.label, "_label") if name in obs_of(shards).columns
-        ]
-        labels = (block[kept] for block, kept in obs_blocks(label))
-        record = _record(origin, sizes, file, labels, changes)
+        record = _record(origin, sizes, file, copies, changes)
         anndata.io.write_elem(file, f"uns/{export_record.KEY}", record.to_text())
     return cells
 
@@ -89,6 +90,23 @@ def _chosen_rows(shards: ShardSet, where: str | None, splits: Sequence[str]) -> 
         among = f" of the split {' or '.join(splits)}" if splits else ""
         raise InputError(f"--where holds for no cell{among} in {shards.path}. Loosen it.")
     return chosen
+
+
+def _label_copies(shards: ShardSet) -> dict[str, str]:
+    """Name a copy of each of the label's columns, if some cell's class is not its value there."""
+    schema, obs = shards.schema, obs_of(shards)
+    label = [name for name in schema.label if name in obs.columns]
+    names = [[name] if isinstance(name, str) else name for name in schema.classes]
+    classes = pd.DataFrame([*names, [None] * len(schema.label)] if label else [], dtype=object)
+    for _, block in obs.blocks([*label, "_label"]) if label else ():
+        for name in label:
+            parts = classes[schema.label.index(name)].astype("category")
+            if differs(block[name], parts.take(block["_label"].to_numpy())).any():
+                copies = {one: f"_exported_{one}" for one in label}
+                while set(copies.values()) & set(obs.columns):
+                    copies = {one: f"{copy}_" for one, copy in copies.items()}
+                return copies
+    return {}
 
 
 def _write_measured_genes(file: h5py.File, origin: ShardsOrigin, inputs: np.ndarray) -> None:
@@ -132,10 +150,10 @@ def _record(
     origin: ShardsOrigin,
     sizes: Sequence[int],
     file: h5py.File,
-    labels: Iterator[pd.DataFrame],
+    label_copies: dict[str, str],
     changes: dict[str, dict[str, dict[str, str]]],
 ) -> ExportRecord:
-    """`sizes` has the number of each input's cells in the file, and `labels` their labels."""
+    """`sizes` has the number of each input's cells in the file."""
     schema = origin.schema
     inputs = [record for record, size in zip(origin.inputs, sizes, strict=True) if size]
     return ExportRecord(
@@ -150,6 +168,6 @@ def _record(
         provenance=hidden_provenance(kept_provenance(origin)),
         encoding=origin.encoding,
         matrix=export_record.matrix_fingerprint(file.get("X")),
-        labels=sorted(map(list, export_record.label_combinations(labels, schema.label))),
+        label_copies=label_copies,
         changed_columns=changes,
     )

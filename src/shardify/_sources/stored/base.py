@@ -40,7 +40,6 @@ class Origin(ABC):
         has_training_only: Whether every sample is in the training split.
         sample_bytes: The mean size of a decoded sample.
         has_totals: Whether `_total_counts` and `_n_genes` in obs can be trusted.
-        has_classes: Whether `_label` can be. If not, the label's columns give the classes.
     """
 
     name: str
@@ -50,7 +49,7 @@ class Origin(ABC):
     encoding: str
     has_training_only: bool
     sample_bytes: int
-    has_totals = has_classes = True
+    has_totals = True
     _paused: tuple[int, tuple[str, ...] | None, pd.DataFrame, Iterator[pd.DataFrame]] | None = None
     """The next row of `obs_blocks`, its columns, the rest of its block, and the later blocks."""
 
@@ -69,6 +68,10 @@ class Origin(ABC):
     @abstractmethod
     def graph_blocks(self, key: str, wanted: np.ndarray, memory: int) -> Iterator[GraphBlock]:
         """Yield the graph of `--obsp KEY`, in any order, for the `wanted` rows that have it."""
+
+    def edited_labels(self, column: str) -> np.ndarray:
+        """Return a bool for each row: whether its class comes from `column`, and not `_label`."""
+        return np.zeros(self.edges[-1], bool)
 
     @cached_property
     def edges(self) -> np.ndarray:

@@ -26,6 +26,7 @@ from shardify._sources.stored.base import GraphBlock, Origin
 from shardify._sources.stored.export_record import ExportRecord
 from shardify._store.manifest import InputRecord
 from shardify._tables.frames import merge_frames, with_default_text
+from shardify._tables.values import differs
 
 _OBS_COLUMNS = {"_source", "_row", "_split", "_label"}
 _VAR_COLUMNS = {"symbol", "is_gene", "mito"}
@@ -109,11 +110,16 @@ class ExportOrigin(Origin):
         return self._panels.get(self.inputs[number].name, np.ones(len(self._schema.var), bool))
 
     def read_obs(self, start: int, columns: Sequence[str] | None) -> Iterator[pd.DataFrame]:
-        for block in self._file.obs_blocks():
-            if start < len(block):
-                own = export_record.restored(block[start:], self._record.changed_columns["obs"])
-                yield own if columns is None else own[list(columns)]
-            start = max(start - len(block), 0)
+        copies = list(self._record.label_copies.values())
+        for block in self._restored_obs(start):
+            yield block.drop(columns=copies) if columns is None else block[list(columns)]
+
+    def edited_labels(self, column: str) -> np.ndarray:
+        copy = self._record.label_copies.get(column)
+        if copy is None or column not in self._columns:
+            # Without a copy, the classes were the values, and so can be read from them again.
+            return np.full(self.edges[-1], column in self._columns)
+        return np.concatenate([differs(b[column], b[copy]) for b in self._restored_obs(0)])
 
     def graph_blocks(self, key: str, wanted: np.ndarray, memory: int) -> Iterator[GraphBlock]:
         from scipy.sparse import csr_array
@@ -149,6 +155,12 @@ class ExportOrigin(Origin):
 
     def files(self) -> Sequence[Path]:
         return self._file.files()
+
+    def _restored_obs(self, start: int) -> Iterator[pd.DataFrame]:
+        for block in self._file.obs_blocks():
+            if start < len(block):
+                yield export_record.restored(block[start:], self._record.changed_columns["obs"])
+            start = max(start - len(block), 0)
 
     def _value_kind(self, file: CellFile) -> str:
         """The conversion has seen every value, and the survey of the file only some."""
@@ -198,23 +210,22 @@ class ExportOrigin(Origin):
         return fields
 
     def _examine_obs(self) -> None:
-        """Find the inputs' rows, and whether the labels and the splits are still the same."""
-        runs, labels, splits = list[tuple[str, int]](), set[tuple[str, ...]](), set[str]()
-        for block in self.read_obs(0, None):
-            if not set(block.columns) >= _OBS_COLUMNS:
+        """Find the inputs' rows, and which columns and splits there still are."""
+        runs, splits = list[tuple[str, int]](), set[str]()
+        for block in self._restored_obs(0):
+            self._columns = set(block.columns)
+            if not self._columns >= {*_OBS_COLUMNS, *self._record.label_copies.values()}:
                 raise EditedError("its obs has lost shardify's columns")
-            self.has_totals &= set(block.columns) >= {"_total_counts", "_n_genes"}
+            self.has_totals &= self._columns >= {"_total_counts", "_n_genes"}
             codes, names = pd.factorize(block["_source"], use_na_sentinel=False)
             firsts = np.flatnonzero(np.diff(codes, prepend=-1))
             if len(firsts) > len(names):
                 raise EditedError("its cells are no longer grouped by _source")
             runs += zip(names, np.diff(firsts, append=len(codes)).tolist(), strict=True)
-            labels |= export_record.label_combinations([block], self._schema.label)
             splits.update(block["_split"].unique())
         known = {item["name"]: InputRecord(**item) for item in self._record.inputs}
         sizes = [(name, sum(n for _, n in run)) for name, run in groupby(runs, lambda run: run[0])]
         if not sizes or len(dict(sizes)) < len(sizes) or dict(sizes).keys() - known.keys():
             raise EditedError("its cells are no longer grouped by their inputs' names in _source")
         self.inputs = [replace(known[name], samples=size) for name, size in sizes]
-        self.has_classes = labels <= set(map(tuple, self._record.labels))
         self.has_training_only = splits == {"train"}

@@ -7,7 +7,7 @@ to tell which of its parts still hold.
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 from shardify._tables.frames import read_frame, write_frame
-from shardify._tables.values import text_of
 
 KEY = "shardify"
 _VERSION = 1
@@ -31,7 +30,8 @@ class ExportRecord:
         inputs: The inputs that have a cell in the file, as in a manifest.
         provenance: The options and findings that a conversion of the shard set would keep.
         matrix: The `matrix_fingerprint` of X as it was written.
-        labels: The `label_combinations` of obs as it was written.
+        label_copies: If a cell's class is not its label in obs, each of the label's columns has a
+            copy, which tells later which cells' labels were edited. These are the copies' names.
         changed_columns: For `obs` and `var`, what `restored` needs to know of each column that
             had to change its name or type.
     """
@@ -41,7 +41,7 @@ class ExportRecord:
     provenance: dict[str, Any]
     encoding: str
     matrix: list[Any]
-    labels: list[list[Any]]
+    label_copies: dict[str, str]
     changed_columns: dict[str, dict[str, dict[str, str]]]
 
     def to_text(self) -> str:
@@ -61,18 +61,6 @@ def matrix_fingerprint(group: Any) -> list[Any]:
         return []
     first = np.nan_to_num(group["data"][:_SUMMED_VALUES].astype(np.float64), posinf=0, neginf=0)
     return [*map(int, group.attrs["shape"]), len(group["data"]), float(first.sum())]
-
-
-def label_combinations(
-    blocks: Iterable[pd.DataFrame], label: Sequence[str]
-) -> set[tuple[str, ...]]:
-    """Return each class code together with the values of the label's columns that it has."""
-    found = set[tuple[str, ...]]()
-    for block in blocks:
-        columns = [text_of(block[name]) for name in (*label, "_label") if name in block]
-        distinct = pd.DataFrame(dict(enumerate(columns))).drop_duplicates().astype(str)
-        found.update(distinct.itertuples(index=False, name=None))
-    return found
 
 
 def packed_values(values: pd.Series) -> str:

@@ -1,7 +1,7 @@
 """An h5ad file that `export` wrote, which converts as the shard set that it was made from.
 
 The file may have been edited since. Its obs, its genes and its values always count as they are now.
-It keeps the stored classes unless a label was edited, and the cells' totals unless X was.
+A cell keeps its stored class unless its label was edited, and its totals unless X was.
 """
 
 import json
