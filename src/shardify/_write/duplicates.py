@@ -3,8 +3,10 @@
 Before any sample is read, `leave_out_stored` recognises whole inputs by their files. After the
 encode pass, `layout/new_samples.py` recognises samples by their content.
 
-For both, the manifest records a digest of each input, of the form `SAMPLES-FILES`. The hash of
-its samples matches even if the input was saved again in another form. The hash of its files
+A merge of a shard set with other inputs gets a warning instead, from `warn_of_repeats`.
+
+For all of these, the manifest records a digest of each input, of the form `SAMPLES-FILES`. The hash
+of its samples matches even if the input was saved again in another form. The hash of its files
 matches even if the input is now filtered differently.
 """
 
@@ -112,6 +114,38 @@ def _files_hash(source: Source) -> str:
 
 def already_stored_error(name: str, old: InputRecord, out: object) -> InputError:
     return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
+
+
+def warn_of_repeats(sources: Sequence[Source], records: Sequence[InputRecord] = ()) -> None:
+    """Warn of the inputs that a shard set among the `sources` was made from.
+
+    They are known by their files at first. Once the samples are encoded, the sources' new `records`
+    show the inputs that were saved again or are Python objects.
+    """
+    stored = [source for source in sources if isinstance(source, StoredInput)]
+    by_samples = {s.record.digest.partition("-")[0]: s for s in stored}
+    by_files = {s.record.digest.partition("-")[2]: s for s in stored}
+    by_path = {location_and_size(s)[0]: s for s in stored if s.record.path}
+    by_files.pop("", None)
+    repeats = {}
+    for number, source in enumerate(sources) if stored else ():
+        if isinstance(source, StoredInput):
+            continue
+        if isinstance(source, FilesSource):
+            old = by_path.get(location_and_size(source)[0])
+        else:
+            old = by_files.get(_files_hash(source))
+        if records:
+            old = None if old else by_samples.get(records[number].digest.partition("-")[0])
+        if old:
+            repeats[source.name] = old
+    if repeats:
+        first = next(iter(repeats.values()))
+        warn(
+            f"{first.origin.name} was already made from {listing(repeats, 3)}, so the samples that "
+            "it has kept will be stored twice. Leave such inputs out, or drop the copies "
+            "afterwards with --where on _source."
+        )
 
 
 def leave_out_stored(

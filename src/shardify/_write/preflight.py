@@ -139,6 +139,8 @@ class Preflight:
     def resolve(self) -> Resolver:
         """Read obs and var, and decide the genes, the classes and the splits."""
         sources, scratch = self.discovery.sources, self._scratch()
+        if not self.options.run.append:
+            duplicates.warn_of_repeats(sources)
         with explain_os_errors(scratch):
             resolver = make_resolver(sources, self.options, self._output, scratch, self._problems)
         if self._output and self.manifest and self.options.run.append:

@@ -251,6 +251,20 @@ def test_a_set_and_its_copy_are_merged_with_a_warning_and_not_appended(atlas, tm
         quietly(atlas.shards, copy, append=True)
 
 
+@pytest.mark.parametrize("kind", ["file", "object"])
+def test_an_input_that_the_set_holds_is_merged_with_one_warning(tmp_path, kind):
+    again = adata = make_adata((3, 2))
+    adata.write_h5ad(tmp_path / "a.h5ad")
+    where = "age > 30" if kind == "file" else None
+    old = quietly(tmp_path / "a.h5ad", tmp_path / "out", where=where)
+    if kind == "file":
+        again = shutil.move(tmp_path / "a.h5ad", tmp_path / "moved.h5ad")
+    with pytest.warns(ShardifyWarning, match="will be stored twice") as caught:
+        convert([old, again, make_adata(seed=1, prefix="new")], old.path, overwrite=True)
+    (message,) = (str(one.message) for one in caught if "stored twice" in str(one.message))
+    assert "AnnData 2" not in message
+
+
 def test_an_append_still_inherits_the_first_options(tmp_path):
     options = renamed(tmp_path) | {"where": "age > 25", "val": 0.2, "min_genes": 10}
     out = quietly(out=tmp_path / "out", **options).path

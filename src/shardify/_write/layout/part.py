@@ -30,7 +30,7 @@ from shardify._store import manifest as manifests
 from shardify._store.manifest import InputRecord, Manifest, Part, StoredFile
 from shardify._store.obs.checked_file import checksum_list, checksums_key
 from shardify._tables.frames import write_frame
-from shardify._write.duplicates import input_digest, location_and_size
+from shardify._write.duplicates import input_digest, location_and_size, warn_of_repeats
 from shardify._write.job import HINTS, Job, edges_of
 from shardify._write.kept_options import with_earlier_record
 from shardify._write.layout import stored_order, tar_cuts
@@ -59,6 +59,8 @@ def lay_out(
     inputs = _input_records(job, resolver, sources, outcome, encoded)
     if previous:
         check_samples_are_new(job, previous, inputs, outcome, encoded)
+    else:
+        warn_of_repeats(sources, inputs)
 
     # 2. Put them in stored order, with each one's size in its tar. Meanwhile, write the tables.
     first_row = sum(part.samples for part in previous.parts) if previous else 0
