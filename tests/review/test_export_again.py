@@ -17,7 +17,7 @@ from stored_cases import (
     write_inputs,
 )
 
-from shardify import ShardifyWarning, convert, open_shards
+from shardify import ShardifyWarning, convert, open_shards, preview
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -128,6 +128,22 @@ def test_modalities_and_entries_that_some_cells_lack_come_back(tmp_path):
     new = quietly(exported(old, tmp_path / "a.h5ad"), tmp_path / "new")
     assert new.fields == old.fields and len(old.fields) == 4
     assert by_name(new) == by_name(old)
+
+
+@pytest.mark.slow
+def test_an_export_may_be_saved_as_zarr(tmp_path):
+    inputs = [make_adata((2, 2), genes=3), make_adata((1, 1), genes=5, prefix="b")]
+    (tmp_path / "renames.csv").write_text("old,new\ntype 0,zebra\n")
+    old = quietly(inputs, tmp_path / "old", rename_labels=tmp_path / "renames.csv")
+    ad.read_h5ad(exported(old, tmp_path / "a.h5ad")).write_zarr(tmp_path / "a.zarr")
+    new = quietly(tmp_path / "a.zarr", tmp_path / "new")
+    assert_same_schema(new, old)
+    assert by_name(new) == by_name(old)
+
+
+def test_the_object_of_an_export_gets_a_warning(shards, tmp_path):
+    with pytest.warns(ShardifyWarning, match="Save it, and give the path"):
+        preview(ad.read_h5ad(exported(shards, tmp_path / "a.h5ad")))
 
 
 def test_edits_of_the_file_count(shards, tmp_path):

@@ -56,11 +56,11 @@ class ExportRecord:
 
 
 def matrix_fingerprint(group: Any) -> list[Any]:
-    """Return the shape, the number of values and the sum of the first ones, of an HDF5 matrix."""
+    """Return the shape, the number of values and the sum of the first ones, of a stored matrix."""
     if group is None or "indptr" not in getattr(group, "keys", tuple)():
         return []
     first = np.nan_to_num(group["data"][:_SUMMED_VALUES].astype(np.float64), posinf=0, neginf=0)
-    return [*map(int, group.attrs["shape"]), len(group["data"]), float(first.sum())]
+    return [*map(int, group.attrs["shape"]), group["data"].shape[0], float(first.sum())]
 
 
 def packed_values(values: pd.Series) -> str:

@@ -1,7 +1,8 @@
 """An h5ad file that `export` wrote, which converts as the shard set that it was made from.
 
-The file may have been edited since. Its obs, its genes and its values always count as they are now.
-A cell keeps its stored class unless its label was edited, and its totals unless X was.
+The file may have been edited since, or saved as zarr. Its obs, its genes and its values always
+count as they are now. A cell keeps its stored class unless its label was edited, and its totals
+unless X was.
 """
 
 import json
@@ -16,7 +17,7 @@ from shardify._core.lazy import cached_property
 from shardify._schema.fields import Field
 from shardify._sources.base import Block, Source, Workspace
 from shardify._sources.cells.containers import LAYER, X
-from shardify._sources.cells.source import CellFile, CellSource
+from shardify._sources.cells.source import CellFile, CellObject, CellSource
 from shardify._sources.options import ReadOptions
 from shardify._sources.stored import export_record
 from shardify._sources.stored.base import StoredInput
@@ -30,7 +31,9 @@ _open_origins: "WeakValueDictionary[str, ExportOrigin]" = WeakValueDictionary()
 
 def read_options(source: CellSource, options: ReadOptions) -> ReadOptions | None:
     """For an exported file, return the options that read all that was exported. Else None."""
-    if not isinstance(source, CellFile) or source.format != "h5ad":
+    if isinstance(source, CellObject) and export_record.KEY in source.live.adata.uns:
+        _warn_of_ordinary(source, "only a file is read as one", " Save it, and give the path.")
+    if not isinstance(source, CellFile) or source.format not in ("h5ad", "zarr"):
         return None
     with source.open() as container:
         if element_of(container, "uns", export_record.KEY) is None:
@@ -82,10 +85,10 @@ def open_sources(surveyed: CellFile, options: ReadOptions) -> Sequence[Source]:
     return sources
 
 
-def _warn_of_ordinary(source: CellSource, cause: str) -> None:
+def _warn_of_ordinary(source: CellSource, cause: str, remedy: str = "") -> None:
     warn(
         f"{source.name} was exported from a shard set, but {cause}. So it is converted like any "
-        "h5ad: classes get new codes, and every gene counts as measured."
+        f"h5ad: the stored classes are not used, and every gene counts as measured.{remedy}"
     )
 
 
