@@ -7,7 +7,7 @@ heading in `--help`.
 import hashlib
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -186,6 +186,10 @@ class SplitOptions(OptionGroup):
         "Repeat blocks of these lengths along each input.",
     )
 
+    @classmethod
+    def names(cls) -> tuple[str, ...]:
+        return tuple(option.name for option in fields(cls))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         others = ("val", "test", "split_by", "test_by", "val_where", "test_where")
@@ -199,8 +203,9 @@ class SplitOptions(OptionGroup):
 class ResolveOptions:
     """The groups of options that the resolver reads.
 
-    `inherited_files` is not an option. It lists the paths that an append took from the shard set's
-    record and not from its own command, and which may therefore be missing or out of date.
+    Two attributes are not options, and tell what an append took from the shard set's record and
+    not from its own command. `inherited_files` lists such paths, which may be missing or out of
+    date. `inherits_splits` says that there are split options, and that all are inherited.
     """
 
     read: ReadOptions = field(default_factory=ReadOptions)
@@ -209,6 +214,7 @@ class ResolveOptions:
     filters: FilterOptions = field(default_factory=FilterOptions)
     splits: SplitOptions = field(default_factory=SplitOptions)
     inherited_files: tuple[str, ...] = ()
+    inherits_splits: bool = False
 
     def named_paths(self) -> list[tuple[str, str]]:
         """Return `(option, path)` for each file or folder that an option names. It need not exist.

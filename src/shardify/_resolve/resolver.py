@@ -119,7 +119,15 @@ class Resolver:
             inherited.require_where_columns(options.filters.where, samples)
             self._where = samples.evaluate(options.filters.where, "--where", schema, errors)
         self._splitter = Splitter(
-            samples, sources, options.splits, seed, schema, existing, errors, diagnostics
+            samples,
+            sources,
+            options.splits,
+            seed,
+            schema,
+            existing,
+            errors,
+            diagnostics,
+            is_inherited=options.inherits_splits,
         )
         diagnostics.emit()
 

@@ -16,6 +16,7 @@ import pandas as pd
 from shardify._core.errors import InputError, note, warn
 from shardify._core.options import flag_of, pairs
 from shardify._resolve.inherited import named_files
+from shardify._resolve.options import SplitOptions
 from shardify._resolve.outcome import Existing
 from shardify._schema.classes import SPLITS
 from shardify._schema.fields import Field
@@ -65,7 +66,10 @@ def inherit_options(
         values["obs_table"] = _merged_tables(inherited.get("obs_table", ()), given["obs_table"])
     merged = Options.of(**values)
     inherited_files = named_files(merged).keys() - named_files(options).keys()
-    return replace(merged, inherited_files=tuple(sorted(inherited_files)))
+    inherits_splits = merged.splits != SplitOptions() and not given.keys() & SplitOptions.names()
+    return replace(
+        merged, inherited_files=tuple(sorted(inherited_files)), inherits_splits=inherits_splits
+    )
 
 
 def _merged_tables(inherited: Sequence[str], given: Sequence[str]) -> list[str]:

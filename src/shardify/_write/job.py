@@ -135,8 +135,11 @@ class Job:
                 return None
             content["fields"] = tuple(map(Field.from_json, content["fields"]))
             inherited_files = tuple(content["options"].pop("inherited_files", ()))
+            inherits_splits = content["options"].pop("inherits_splits", False)
             options = Options.of(**content["options"], append=content.pop("append"))
-            content["options"] = replace(options, inherited_files=inherited_files)
+            content["options"] = replace(
+                options, inherited_files=inherited_files, inherits_splits=inherits_splits
+            )
             renamed = {name: content.pop(key) for name, key in _JSON_KEYS.items()}
             job = cls(**content, **renamed)
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):

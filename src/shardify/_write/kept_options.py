@@ -6,7 +6,7 @@ its inputs as an append to the old one would have.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from shardify._resolve.kept import composed
@@ -15,7 +15,7 @@ from shardify._sources.stored.base import Origin
 from shardify._write.options import Options
 
 _STILL_APPLY = ("shard_size", "seed", "position_tolerance", "no_ontology")
-_SPLIT_OPTIONS = tuple(option.name for option in fields(SplitOptions))
+_SPLIT_OPTIONS = SplitOptions.names()
 _REPLACED_TOGETHER = (
     (("label", "no_label"), ("label", "no_label", "rename_labels", "roll_up")),
     (("genes", "like"), ("genes", "like")),
@@ -39,7 +39,7 @@ def with_kept_options(
         values |= {name: value for name, value in kept.items() if name not in given}
     graphs = (key for origin in origins for key in origin.graphs)
     values["obsp"] = list(dict.fromkeys([*graphs, *options.read.obsp]))
-    return replace(Options.of(**values), inherited_files=options.inherited_files)
+    return replace(Options.of(**values), **options.inheritance())
 
 
 def with_earlier_record(provenance: dict[str, Any], origin: Origin) -> dict[str, Any]:

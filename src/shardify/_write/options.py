@@ -34,6 +34,8 @@ _LATER_OPTIONS = {
 """The options that release 0.1 lacks. They are recorded only if they are used, so that a command
 that works in that release writes the same manifest, and that release can append to the result."""
 
+_NOT_OPTIONS = ("inherited_files", "inherits_splits")
+
 _PASTED_CHARACTERS = "\xa0\u2018\u2019\u201c\u201d"
 """The non-breaking space and the curly quotes that come with text from a word processor."""
 
@@ -90,7 +92,7 @@ class Options(ResolveOptions):
     @classmethod
     def groups(cls) -> Iterator[tuple[str, Any]]:
         """Yield the name and the class of each group."""
-        return ((g.name, g.default_factory) for g in fields(cls) if g.name != "inherited_files")
+        return ((g.name, g.default_factory) for g in fields(cls) if g.name not in _NOT_OPTIONS)
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
@@ -122,8 +124,11 @@ class Options(ResolveOptions):
 
     def for_job(self) -> dict[str, Any]:
         """Return the options as a job file holds them."""
-        inherited = {"inherited_files": self.inherited_files} if self.inherited_files else {}
-        return self.recorded() | inherited
+        return self.recorded() | self.inheritance()
+
+    def inheritance(self) -> dict[str, Any]:
+        """Return the attributes that are not options, as far as they are set."""
+        return {name: value for name in _NOT_OPTIONS if (value := getattr(self, name))}
 
     def files(self) -> list[str]:
         """Return the files and folders that the options name, and that exist."""

@@ -276,6 +276,21 @@ def test_an_append_still_inherits_the_first_options(tmp_path):
     assert open_shards(out).classes == ["type 1", "type 3", "z"]
 
 
+@pytest.mark.parametrize("split_by", [None, "_source"])
+def test_an_appended_set_keeps_its_splits_unless_the_command_has_a_split_option(tmp_path, split_by):
+    a, b, c, d = (make_adata((6, 6), seed=n, prefix=f"{n}-") for n in range(4))
+    old = quietly([a, b], tmp_path / "out", val=0.5, split_by=split_by)
+    other = quietly(c, tmp_path / "other", test=0.25)
+    copy, own = shutil.copytree(old.path, tmp_path / "copy"), other.obs["_split"].tolist()
+    d.write_h5ad(tmp_path / "d.h5ad")
+    assert run_cli("plan", other.path, tmp_path / "d.h5ad", old.path, "--append").status == 0
+    for words in ["task", old.path, "encode"], ["task", old.path, "write"], ["finish", old.path]:
+        assert run_cli(*words).status == 0
+    splits = open_shards(old.path).obs["_split"][24:].tolist()
+    assert splits[:12] == own and (split_by or splits[12:].count("val") == 6)
+    assert "test" not in set(quietly(other, copy, append=True, val=0.5).obs["_split"])
+
+
 def test_an_append_can_do_without_a_where_that_only_a_shard_set_can_answer(tmp_path, notes):
     out, more = quietly(make_adata(), tmp_path / "out").path, make_adata(seed=1, prefix="new")
     first = len(quietly(out, out, overwrite=True, where="_n_genes > 10"))

@@ -29,8 +29,8 @@ def report_splits(splitter: Splitter, assignment: Assignment, diagnostics: Diagn
     """Run every check that needs only obs."""
     kept = assignment.kept()
     _report_missing_classes(splitter, assignment, diagnostics)
-    _report_rows_without_split(splitter, kept, diagnostics)
-    _report_ungrouped_donors(splitter, kept, diagnostics)
+    _report_rows_without_split(splitter, splitter.to_split(kept), diagnostics)
+    _report_ungrouped_donors(splitter, splitter.to_split(kept), diagnostics)
     _report_lookalike_groups(splitter, assignment, diagnostics)
     _report_divided_groups(splitter, assignment, diagnostics)
     _report_grouped_sizes(splitter, assignment, diagnostics)

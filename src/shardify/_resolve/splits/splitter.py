@@ -2,7 +2,8 @@
 
 A split column or blocks decide every sample's split. Otherwise all samples start in train, and
 expressions hold theirs out first. Test is then chosen from what is left in train, and val last.
-Either way, the *controls*, which satisfy `--train-where`, are in train.
+Either way, the *controls*, which satisfy `--train-where`, are in train. If an append only inherits
+the options, they do not apply to an input that is a shard set with splits of its own.
 
 A sample's *stratum* is its class code plus one, so that samples without a label form stratum 0.
 *Stored* samples are those of the shard set that is appended to. Arrays have an item for every input
@@ -11,6 +12,7 @@ row, and a set of rows is a mask.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -29,6 +31,7 @@ from shardify._resolve.splits.methods import TEST, TRAIN, VAL
 from shardify._schema.classes import SPLITS
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._sources.stored.base import StoredInput, origins_of
 
 
 def count_by_split(
@@ -51,6 +54,7 @@ class Splitter:
 
     Attributes:
         own_columns: If no split option is given, each source's own split column or None.
+        already_split: Whether each input row keeps its stored split despite inherited options.
         matches: For each split held out by expression, whether each input row satisfies it.
         groups: For each split held out by group, the groups.
         controls: With `--train-where`, whether each input row satisfies it.
@@ -66,6 +70,8 @@ class Splitter:
         existing: Existing | None,
         problems: Problems,
         diagnostics: Diagnostics,
+        *,
+        is_inherited: bool = False,
     ) -> None:
         self.samples, self.options, self._seed = samples, options, seed
         self.own_columns: list[str | None] = []
@@ -74,7 +80,13 @@ class Splitter:
         self.controls = samples.evaluate(options.train_where, "--train-where", schema, problems)
         self._stored = existing.counts if existing else np.zeros((1, len(SPLITS)), np.int64)
 
-        defaults = [source.default_split() for source in sources]
+        keeps = [is_inherited and isinstance(s, StoredInput) and s.default_split() for s in sources]
+        self.already_split = np.array(keeps, bool).repeat(samples.sizes) if any(keeps) else None
+        for origin in origins_of(compress(sources, keeps)):
+            diagnostics.note(
+                f"{origin.name} keeps its splits. To replace them, give split options."
+            )
+        defaults = [None if k else s.default_split() for s, k in zip(sources, keeps, strict=True)]
         own = list(dict.fromkeys(filter(None, defaults)))
         if replace(options, train_where=None) == SplitOptions():
             self.own_columns = defaults
@@ -150,6 +162,10 @@ class Splitter:
         """Return the `kept` rows that do not satisfy `--train-where`."""
         return kept if self.controls is None else kept & ~self.controls
 
+    def to_split(self, kept: np.ndarray) -> np.ndarray:
+        """Return the `kept` rows that the options apply to."""
+        return kept if self.already_split is None else kept & ~self.already_split
+
     def stored_counts(self, classes: int) -> np.ndarray:
         """Count the stored samples by stratum and split, for a shard set of so many classes."""
         return np.pad(self._stored, ((0, classes + 1 - len(self._stored)), (0, 0)))
@@ -162,9 +178,14 @@ class Splitter:
 
     def assign(self, kept: np.ndarray, labels: Labels) -> np.ndarray:
         """Return the int8 split of each row, or `DROPPED`, given the labels with final codes."""
-        splits = self._assign(self.without_controls(kept), labels, int(np.count_nonzero(kept)))
+        free = self.to_split(kept)
+        splits = self._assign(self.without_controls(free), labels, int(np.count_nonzero(free)))
         if self.controls is not None:
-            splits[kept & self.controls] = TRAIN
+            splits[free & self.controls] = TRAIN
+        if self.already_split is not None:
+            rows = kept & self.already_split
+            stored = methods.splits_from_column(self.samples, "_split", rows, required=False)
+            np.copyto(splits, stored, where=rows)
         return splits
 
     def seen(self, splits: np.ndarray) -> np.ndarray | None:
