@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import warnings
 from pathlib import Path
 
 import anndata as ad
@@ -240,6 +241,14 @@ def test_the_first_set_of_a_merge_keeps_its_codes_and_genes(atlas, tmp_path, not
     assert new[-1]["knn_rows"] is None and new[0]["knn_rows"] is not None
     with pytest.raises(InputError, match="labels differ"):
         convert([atlas.shards, quietly(other, tmp_path / "by", label="tissue")], tmp_path / "no")
+
+
+def test_a_set_that_holds_nothing_out_is_merged_with_a_note(tmp_path, notes):
+    whole = quietly(make_adata((3, 3)), tmp_path / "whole")
+    split = quietly(make_adata((3, 3), seed=1, prefix="b"), tmp_path / "split", val=2)
+    with warnings.catch_warnings(action="error", category=ShardifyWarning):
+        convert([whole, split], tmp_path / "merged", quiet=True)
+    assert f"{whole.path} holds nothing out" in notes.text
 
 
 def test_a_set_and_its_copy_are_merged_with_a_warning_and_not_appended(atlas, tmp_path):

@@ -63,6 +63,7 @@ def _report_rows_without_split(
     if not any(splitter.own_columns):
         return
     samples, lacking = splitter.samples, splitter.without_controls(kept).copy()
+    lacking[np.repeat(splitter.from_shard_set, samples.sizes)] = False
     for column, mask in splitter.rows_by_own_column(kept):
         lacking[mask & (samples.obs.text(column).codes >= 0)] = False
     if lacking.any():

@@ -54,6 +54,7 @@ class Splitter:
 
     Attributes:
         own_columns: If no split option is given, each source's own split column or None.
+        from_shard_set: Whether each source belongs to a shard set.
         already_split: Whether each input row keeps its stored split despite inherited options.
         matches: For each split held out by expression, whether each input row satisfies it.
         groups: For each split held out by group, the groups.
@@ -80,6 +81,7 @@ class Splitter:
         self.controls = samples.evaluate(options.train_where, "--train-where", schema, problems)
         self._stored = existing.counts if existing else np.zeros((1, len(SPLITS)), np.int64)
 
+        self.from_shard_set = [isinstance(source, StoredInput) for source in sources]
         keeps = [is_inherited and isinstance(s, StoredInput) and s.default_split() for s in sources]
         self.already_split = np.array(keeps, bool).repeat(samples.sizes) if any(keeps) else None
         for origin in origins_of(compress(sources, keeps)):
@@ -92,6 +94,8 @@ class Splitter:
             self.own_columns = defaults
             if own:
                 diagnostics.note(f"Splits: the inputs' own, from {listing(own)}.")
+                for name in (one.name for one in origins_of(sources) if one.has_training_only):
+                    diagnostics.note(f"{name} holds nothing out, so its samples stay in train.")
             return
         if own and options.split_column not in own:
             diagnostics.warn(
