@@ -6,6 +6,7 @@ and `--roll-up` then apply to those. If `--label` is given, the classes are read
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from shardify._core.options import pairs
 from shardify._core.placeholders import is_placeholder
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics
-from shardify._resolve.options import ResolveOptions, SplitOptions
+from shardify._resolve.options import ResolveOptions
 from shardify._schema.classes import ClassName, display
 from shardify._schema.merging import with_merged_annotations
 from shardify._schema.schema import Schema
@@ -31,6 +32,18 @@ def earlier_moves(origin: Origin) -> dict[str, str]:
         for key in ("renamed_labels", "rolled_up")
     )
     return composed(renamed, rolled)
+
+
+def combinations_of(origin: Origin) -> dict[str, Any] | None:
+    """Return the `column`, `separator` and `controls` behind an origin's `_seen`, if it has one."""
+    for part in reversed(origin.provenance):
+        options, findings = part["options"], part["findings"]
+        if "combinations" in findings:
+            return findings["combinations"]
+        if separator := options.get("combination_separator"):
+            controls = findings.get("control_values", [])
+            return {"column": options["split_by"][0], "separator": separator, "controls": controls}
+    return None
 
 
 def composed(first: Mapping[str, str], then: Mapping[str, str]) -> dict[str, str]:
@@ -75,6 +88,11 @@ class Kept:
         same = [origin for origin in self.origins if self._label_of(origin) == label]
         return [] if self._options.labels.label else same
 
+    def screens(self) -> list[dict[str, Any]]:
+        """Return how `_seen` was counted, for each origin that has the column."""
+        found = filter(None, map(combinations_of, self.origins))
+        return [one | {"column": self._aliases.get(one["column"], one["column"])} for one in found]
+
     def classes(self, label: tuple[str, ...], moves: Mapping[str, str]) -> list[ClassName]:
         """Return the classes that come first, even without samples. `moves` rename their parts."""
         moved = (name for origin in self.origins for name in self._moved(origin, label, moves))
@@ -118,12 +136,7 @@ class Kept:
     def without_leftovers(
         self, obs: BlockTable, kept: np.ndarray, diagnostics: Diagnostics
     ) -> BlockTable:
-        """Remove from obs what only dropped samples or earlier splits had."""
-        splits = self._options.splits
-        is_split_again = splits != SplitOptions() and not splits.combination_separator
-        recorded = (origin.provenance[-1]["options"] for origin in self.origins)
-        if is_split_again and any(options.get("combination_separator") for options in recorded):
-            obs = obs.without(["_seen"])
+        """Remove from obs what only dropped samples had."""
         if self.origins and not kept.all():
             return _without_emptied_categories(obs, kept, diagnostics)
         return obs

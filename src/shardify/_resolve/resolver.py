@@ -39,10 +39,12 @@ from shardify._resolve.options import ResolveOptions
 from shardify._resolve.outcome import DROPPED, Assignment, Existing, Measures, Outcome
 from shardify._resolve.splits.leaks import report_identical_samples, report_splits
 from shardify._resolve.splits.methods import TRAIN
+from shardify._resolve.splits.seen import count_again
 from shardify._resolve.splits.splitter import Splitter
 from shardify._schema.classes import ClassName
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
+from shardify._tables.block_table import BlockTable
 
 
 class Resolver:
@@ -266,6 +268,19 @@ class Resolver:
         seen = self._splitter.seen(splits)
         return Assignment(labels.codes, splits, tuple(labels.names), kept.dropped, seen)
 
+    def _with_current_seen(
+        self, assignment: Assignment, diagnostics: Diagnostics
+    ) -> tuple[BlockTable, Assignment]:
+        """Take a stored `_seen` out of obs, and count it again if the splits are kept."""
+        obs, splitter = self._samples.obs, self._splitter
+        if not (screens := self._inherited.kept.screens()):
+            return obs, assignment
+        if assignment.seen is None and (splitter.own_columns or splitter.already_split is not None):
+            splits, existing = assignment.splits, self._inherited.existing
+            seen = count_again(obs, screens, splits, splitter.controls, existing, diagnostics)
+            assignment = replace(assignment, seen=seen)
+        return obs.without(["_seen"]), assignment
+
     def _outcome(
         self,
         assignment: Assignment,
@@ -274,7 +289,8 @@ class Resolver:
         values: str | None,
     ) -> Outcome:
         genes = self.vocabulary
-        obs = with_own_columns(self._samples.obs, assignment, measures if genes else None)
+        obs, assignment = self._with_current_seen(assignment, diagnostics)
+        obs = with_own_columns(obs, assignment, measures if genes else None)
         kept = assignment.kept()
         schema = without_unused_values(self._schema, obs, kept, self._inherited)
         schema = replace(schema, classes=assignment.classes, values=values)

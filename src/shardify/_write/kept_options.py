@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardify._resolve.kept import composed
+from shardify._resolve.kept import combinations_of, composed
 from shardify._resolve.options import SplitOptions
 from shardify._sources.stored.base import Origin
 from shardify._write.options import Options
@@ -68,7 +68,9 @@ def with_earlier_record(provenance: dict[str, Any], origin: Origin) -> dict[str,
 def kept_provenance(origin: Origin) -> dict[str, Any]:
     """Return the options and findings that a conversion without options would record."""
     options = with_kept_options(Options(), (), [origin]).flat(run=False)
-    findings = {"genes_left_out": 0}
+    findings: dict[str, Any] = {"genes_left_out": 0}
+    if combinations := combinations_of(origin):
+        findings["combinations"] = combinations
     return with_earlier_record({"options": options, "skipped": {}, "findings": findings}, origin)
 
 

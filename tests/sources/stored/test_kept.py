@@ -221,6 +221,25 @@ def test_a_sample_gets_a_joint_class_when_its_missing_value_is_filled_in(tmp_pat
     assert classes_of(quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")) == expected
 
 
+def test_a_screens_seen_follows_what_is_left_in_train(tmp_path):
+    adata = make_adata((6,))
+    adata.obs["guides"] = ["ctrl", "A+ctrl", "B", "C", "A+B", "B+C"]
+    options = {
+        "split_by": "guides",
+        "combination_separator": "+",
+        "train_where": "guides == 'ctrl'",
+    }
+    old = quietly(adata, tmp_path / "old", test_where="guides in ['A+B', 'B+C']", **options)
+    assert old.obs["_seen"].tolist() == [0, 1, 1, 1, 2, 2]
+    assert tars_and_tables(quietly(old, tmp_path / "same")) == tars_and_tables(old)
+    other = make_adata((1,), seed=1, prefix="b")
+    merged = quietly([quietly(other, tmp_path / "other"), old], tmp_path / "merged")
+    where = "target != 'A+ctrl'"
+    new = quietly(merged, tmp_path / "new", obs_alias={"guides": "target"}, where=where)
+    assert new.obs["_seen"].tolist() == [0, 0, 1, 1, 1, 2]
+    assert "_seen" not in quietly(new, tmp_path / "split again", val=1).obs
+
+
 def test_totals_outlast_the_genes(atlas, tmp_path):
     few = quietly(atlas.shards, tmp_path / "few", genes="intersection")
     new = quietly(few, tmp_path / "new", min_counts=25)

@@ -11,6 +11,7 @@ from shardify._core.blocks import code_type, count_codes, row_blocks
 from shardify._resolve.labels.classes import joint_codes
 from shardify._resolve.outcome import Existing
 from shardify._resolve.splits.combinations import Combinations
+from shardify._resolve.splits.methods import TRAIN
 from shardify._schema.classes import SPLITS, UNKNOWN
 from shardify._tables.block_table import BlockTable
 from shardify._tables.values import text_of
@@ -66,6 +67,12 @@ class Groups:
     def rows_of(self, groups: np.ndarray) -> np.ndarray:
         """Turn a mask of groups into a mask of rows."""
         return np.append(groups, False)[self.codes]
+
+    def seen(self, train: np.ndarray) -> np.ndarray:
+        """Count the members of each row's combination that are stored in train or in its mask."""
+        assert self.combinations
+        in_train = self.stored[:, TRAIN] | (self.sizes(train) > 0)
+        return np.append(self.combinations.seen(in_train), np.int16(0))[self.codes]
 
     def spare_by_value(self, in_train: np.ndarray) -> np.ndarray:
         """Count, for each value, the groups of the mask `in_train` that may leave train.

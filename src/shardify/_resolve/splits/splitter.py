@@ -195,10 +195,7 @@ class Splitter:
     def seen(self, splits: np.ndarray) -> np.ndarray | None:
         """With combinations, count the members of each row's value that occur in train."""
         groups = self.groups.get(VAL)
-        if not groups or not groups.combinations:
-            return None
-        in_train = groups.stored[:, TRAIN] | (groups.sizes(splits == TRAIN) > 0)
-        return np.append(groups.combinations.seen(in_train), np.int16(0))[groups.codes]
+        return groups.seen(splits == TRAIN) if groups and groups.combinations else None
 
     def _assign(self, mask: np.ndarray, labels: Labels, kept: int) -> np.ndarray:
         """Split the rows of `mask`, which are no controls. Fractions are of all `kept` samples."""
