@@ -42,6 +42,7 @@ class Inherited:
         frozen: `--like` was given, so no gene, class or category may be added.
         files: The paths that an append took from the shard set, and not from its own command.
         file_digests: By path, a hash of each file that an option names, for a later append.
+        earlier_moves: The labels that an append renames before `--rename-labels` applies.
         unusable_files: By path, why an inherited file must not be read.
     """
 
@@ -53,6 +54,7 @@ class Inherited:
         self.name = "shard set" if existing else "--like schema"
         self.kept = kept
         self.annotations = self.schema if self.frozen else kept.annotations(self.schema)
+        self.earlier_moves = (existing and existing.earlier_moves) or {}
         self.files = options.inherited_files
         self.file_digests: dict[str, str] = {}
         self.unusable_files: dict[str, str] = {}
@@ -114,6 +116,16 @@ class Inherited:
         if self.existing and path in self.unusable_files:
             return self.existing.obs_tables[column, path]()
         return None
+
+    def with_table_aliases(self, table: pd.DataFrame, column: str, path: str) -> pd.DataFrame:
+        """Give an `--obs-table`'s columns the names that the shard set has for them."""
+        aliases = self.existing.table_aliases.get((column, path), {}) if self.existing else {}
+        return table.rename(columns={old: new for old, new in aliases.items() if new not in table})
+
+    def earlier_gene_maps(self) -> list[GeneMap]:
+        """Return the maps that an append applies before `--gene-map`."""
+        maps = self.existing.earlier_gene_maps if self.existing else ()
+        return [GeneMap("The shard set's earlier --gene-map", *ids) for ids in maps]
 
     def gene_map(self, path: str) -> GeneMap:
         """Read `--gene-map`. If its file is unusable, return the copy that the shard set holds."""

@@ -25,13 +25,10 @@ from shardify._sources.stored.base import Origin, origins_of
 from shardify._tables.block_table import BlockColumn, BlockTable
 
 
-def earlier_moves(origin: Origin) -> dict[str, str]:
-    """Return where `--rename-labels` and `--roll-up` have put each value of the label."""
-    renamed, rolled = (
-        {old: new for found in origin.findings for old, new in found.get(key, {}).items()}
-        for key in ("renamed_labels", "rolled_up")
-    )
-    return composed(renamed, rolled)
+def _has_moved_labels(origin: Origin) -> bool:
+    """Whether `--rename-labels` or `--roll-up` has made some of its classes."""
+    keys = ("earlier_moves", "renamed_labels", "rolled_up")
+    return any(found.get(key) for found in origin.findings for key in keys)
 
 
 def combinations_of(origin: Origin) -> dict[str, Any] | None:
@@ -152,7 +149,7 @@ class Kept:
         self, origin: Origin, label: tuple[str, ...], moves: Mapping[str, str]
     ) -> list[ClassName | None]:
         """Return the new name of each of an origin's classes. Empty if they are not kept."""
-        is_undone = self._options.labels.label and earlier_moves(origin)
+        is_undone = self._options.labels.label and _has_moved_labels(origin)
         if self._label_of(origin) != label or is_undone or not label:
             return []
         names: list[ClassName | None] = []

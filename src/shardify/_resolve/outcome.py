@@ -134,6 +134,10 @@ class Existing:
         file_digests: By path, a hash of each file that its last part's options name.
         obs_tables: By column and path, a function that reads what it holds of an `--obs-table`.
         gene_map: The old and the new ids of its last `--gene-map`.
+        earlier_moves: If its labels were renamed or rolled up in several conversions, where all
+            but the last put each label. Otherwise None.
+        earlier_gene_maps: The ids of the maps that were applied before `gene_map`.
+        table_aliases: By column and path, the names that an `--obs-table`'s columns have now.
         control_values: The values that its `--train-where` made no members of combinations.
         where: Its last part's `--where`.
         texts_of: Reads an obs column's distinct values as sorted text. None if it lacks the column.
@@ -148,6 +152,9 @@ class Existing:
     file_digests: dict[str, str] = field(default_factory=dict)
     obs_tables: Mapping[tuple[str, str], Callable[[], pd.DataFrame]] = field(default_factory=dict)
     gene_map: list[list[str]] = field(default_factory=list)
+    earlier_moves: dict[str, str] | None = None
+    earlier_gene_maps: Sequence[list[list[str]]] = ()
+    table_aliases: Mapping[tuple[str, str], Mapping[str, str]] = field(default_factory=dict)
     control_values: list[str] = field(default_factory=list)
     where: str | None = None
     texts_of: Callable[[str], tuple[str, ...] | None] = lambda column: None

@@ -97,7 +97,8 @@ class Resolver:
             samples, sources, options, inherited, errors, diagnostics
         )
         self._samples, self.label = samples, label
-        self._renames = renames = load_renames(options.labels, inherited, errors)
+        renames = load_renames(options.labels, inherited, errors)
+        self._renames = composed(inherited.earlier_moves, renames)
         self._labels = label_samples(
             labelled, label, renames, options.labels, inherited, errors, diagnostics
         )
@@ -112,7 +113,7 @@ class Resolver:
             )
 
         # 4. Build the schema, as far as it is known before any sample is dropped.
-        self._schema = schema = self._initial_schema(renames)
+        self._schema = schema = self._initial_schema(self._renames)
 
         # 5. Prepare the roll-up, `--where` and the splits, which `_assign` applies.
         self._roll_up = plan_roll_up(options.labels, schema, existing, errors, diagnostics)
@@ -167,9 +168,9 @@ class Resolver:
     def _resolve_genes(self, sources: Sequence[Source]) -> Vocabulary | None:
         inherited, vocabulary = self._inherited, None
         with self._problems.tolerated():
-            gene_map = None
+            gene_maps = inherited.earlier_gene_maps()
             if path := self._options.genes.gene_map:
-                gene_map = inherited.gene_map(path)
+                gene_maps.append(gene_map := inherited.gene_map(path))
                 # The manifest keeps one copy of the table, for an append after the file has gone.
                 ids = [gene_map.old, gene_map.new]
                 if not inherited.existing or ids != inherited.existing.gene_map:
@@ -182,7 +183,7 @@ class Resolver:
                 frozen=inherited.frozen,
                 id_column=self._options.read.gene_ids,
                 appending=inherited.appending,
-                gene_map=gene_map,
+                gene_maps=gene_maps,
             )
             if vocabulary and inherited.schema and inherited.schema.var is not None:
                 added = vocabulary.var.iloc[len(inherited.schema.var) :]

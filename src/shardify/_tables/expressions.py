@@ -69,7 +69,16 @@ class Expression:
             parser.fail(
                 "Expected 'and', 'or' or the end. Put text in quotes, odd names in `backticks`."
             )
-        self.columns = tuple(parser.columns)
+        self.columns, self._text, self._places = tuple(parser.columns), text, parser.places
+
+    def with_columns_renamed(self, new_names: Mapping[str, str]) -> str:
+        """Return the expression's text, with other names for some of its columns."""
+        text = self._text
+        for column, token in reversed(self._places):
+            if column in new_names:
+                quoted = f"`{new_names[column].replace('`', '``')}`"
+                text = text[: token.start] + quoted + text[token.start + len(token.text) :]
+        return text
 
     def evaluate(
         self, frame: pd.DataFrame, encoders: Mapping[str, Synonyms] | None = None
@@ -126,6 +135,7 @@ class _ExpressionParser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.columns: dict[str, None] = {}
+        self.places: list[tuple[str, _Token]] = []
         self.tokens = self.tokenize()
         self.token = next(self.tokens)
 
@@ -226,8 +236,9 @@ class _ExpressionParser:
             self.fail("Write 'is missing' or 'is not missing'.")
         if kind not in ("word", "column") or text.lower() in ("true", "false"):
             return self.literal("Expected a column, a number, or text in quotes.")
-        self.take(kind)
         column = text[1:-1].replace("``", "`") if kind == "column" else text
+        self.places.append((column, self.token))
+        self.take(kind)
         self.columns[column] = None
         return _Name(column)
 

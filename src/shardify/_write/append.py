@@ -28,6 +28,7 @@ from shardify._store.obs.codes import codes, combinations
 from shardify._store.obs.table import StoredObs
 from shardify._store.tables import read_schema
 from shardify._tables.values import distinct, text, text_of
+from shardify._write.kept_findings import table_aliases
 from shardify._write.options import Options, with_defaults
 from shardify._write.private_paths import with_folders
 
@@ -131,6 +132,9 @@ def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
         file_digests=digests,
         obs_tables=tables,
         gene_map=gene_map,
+        earlier_moves=findings[0].get("earlier_moves"),
+        earlier_gene_maps=findings[0].get("earlier_gene_maps", ()),
+        table_aliases=table_aliases(findings),
         control_values=controls,
         where=catalog.manifest.parts[-1].provenance["options"].get("where"),
         texts_of=cache(partial(_stored_texts, StoredObs(catalog))),
@@ -201,7 +205,9 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
     columns = [column for column in manifest.label if column in schema.encoders]
     blocks = StoredObs(catalog).blocks(columns, rows=slice(-sum(p.samples for p in parts), None))
     names = (name for _, frame in blocks for c in columns for name in text_of(frame[c]).categories)
-    renames = {name.strip(): name.strip() for name in names}
+    moves = manifest.parts[0].provenance["findings"].get("earlier_moves", {})
+    moved = (moves.get(name, moves.get(name.strip(), name)).strip() for name in names)
+    renames = {name: name for name in moved}
     for part in reversed(parts):
         renames |= part.provenance["findings"].get("renamed_labels", {})
     return renames

@@ -2,17 +2,20 @@
 
 A few still apply, such as the encoding. The others have done their work, and must not be applied
 again. But they stay on record with their findings, so that an append to the new shard set treats
-its inputs as an append to the old one would have.
+its inputs as the old samples were treated: by the earlier options, and then by the new ones.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardify._resolve.kept import combinations_of, composed
 from shardify._resolve.options import SplitOptions
 from shardify._sources.stored.base import Origin
+from shardify._tables.expressions import Expression
+from shardify._write.kept_findings import become_earlier_moves, with_earlier_findings
 from shardify._write.options import Options
+from shardify._write.private_paths import hidden
 
 _STILL_APPLY = ("shard_size", "seed", "position_tolerance", "no_ontology")
 _SPLIT_OPTIONS = SplitOptions.names()
@@ -20,9 +23,13 @@ _REPLACED_TOGETHER = (
     (("label", "no_label"), ("label", "no_label", "rename_labels", "roll_up")),
     (("genes", "like"), ("genes", "like")),
     (("like",), ("gene_positions", "hierarchy", "add_term")),
-    (_SPLIT_OPTIONS, _SPLIT_OPTIONS),
+    (set(_SPLIT_OPTIONS) - {"train_where"}, _SPLIT_OPTIONS),
 )
 """If one of the first options is given, the earlier values of the second no longer hold."""
+
+_JOINED_BY = {"where": "and", "train_where": "or"}
+_STRICTER = dict.fromkeys(("min_genes", "min_counts", "min_class_size"), max)
+_STRICTER |= dict.fromkeys(("max_mito", "max_per_class"), min)
 
 
 def with_kept_options(
@@ -53,15 +60,18 @@ def with_earlier_record(provenance: dict[str, Any], origin: Origin) -> dict[str,
             earlier = {name: value for name, value in earlier.items() if name not in replaced}
     for name in _STILL_APPLY:
         earlier.pop(name, None)
-    options = provenance["options"] | earlier | given
-    for name in earlier.keys() & given.keys():
-        if name == "where" and earlier[name] != given[name]:
-            options[name] = f"({earlier[name]}) and ({given[name]})"
-        elif name in ("hierarchy", "obs_alias", "obs_table", "add_term"):
-            new_keys = {item.partition("=")[0] for item in given[name]}
-            older = [item for item in earlier[name] if item.partition("=")[0] not in new_keys]
-            options[name] = older + given[name]
-    findings = _findings(provenance["findings"], origin, earlier, given)
+    aliases = dict[str, str]()
+    for alias in provenance["findings"].get("obs_aliases", ()):
+        if alias["inputs"]:
+            aliases = composed(aliases, {alias["old"]: alias["new"]})
+    findings = with_earlier_findings(
+        provenance["findings"], origin.findings, earlier, given, aliases
+    )
+    for name in become_earlier_moves(earlier, given):
+        del earlier[name]
+    earlier = _with_new_column_names(earlier, aliases)
+    both = {name: _combined(name, earlier[name], given[name]) for name in earlier if name in given}
+    options = provenance["options"] | earlier | given | both
     return provenance | {"options": options, "findings": findings}
 
 
@@ -74,32 +84,38 @@ def kept_provenance(origin: Origin) -> dict[str, Any]:
     return with_earlier_record({"options": options, "skipped": {}, "findings": findings}, origin)
 
 
-def _findings(
-    new: dict[str, Any], origin: Origin, earlier: dict[str, Any], given: dict[str, Any]
-) -> dict[str, Any]:
-    """Add the findings that later commands read. None of them names a sample or a table's key."""
-    last = {key: value for found in origin.findings for key, value in found.items()}
-    kept = ("only_obsm", "not_stored", "matrices")
-    findings = {key: last[key] for key in kept if key in last} | new
-    if "genes_left_out" in new:
-        findings["genes_left_out"] += max(f.get("genes_left_out", 0) for f in origin.findings)
-    digests = origin.findings[-1].get("file_digests", {}) | new.get("file_digests", {})
-    for option, key in (("rename_labels", "renamed_labels"), ("roll_up", "rolled_up")):
-        if option in earlier:
-            moves = {old: to for found in origin.findings for old, to in found.get(key, {}).items()}
-            findings[key] = composed(moves, new.get(key, {}))
-    if "rename_labels" in earlier and "rename_labels" in given:
-        # Neither file alone gives the labels now. Without a digest, an append uses the findings.
-        digests.pop(given["rename_labels"], None)
-    if digests:
-        findings["file_digests"] = digests
-    for option, key in (("gene_map", "gene_map_ids"), ("train_where", "control_values")):
-        if option in earlier and option not in given and key in last:
-            findings[key] = last[key]
-    tables = [
-        table | {"keys_without_row": table["keys_without_row"] | {"examples": []}}
-        for table in origin.findings[-1].get("obs_tables", ())
-    ]
-    if tables:
-        findings["obs_tables"] = tables + new.get("obs_tables", [])
-    return findings
+def _with_new_column_names(options: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Make the options name each column as `--obs-alias` has renamed it."""
+
+    def renamed(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [renamed(name, item) for item in value]
+        if name in ("where", "val_where", "test_where", "train_where"):
+            return Expression(value).with_columns_renamed(aliases)
+        if name in ("hierarchy", "obs_table"):
+            column, _, path = value.partition("=")
+            return f"{aliases.get(column, column)}={path}"
+        is_column = name in ("label", "split_by", "test_by", "split_column")
+        return aliases.get(value, value) if is_column else value
+
+    return {name: renamed(name, value) for name, value in options.items()}
+
+
+def _combined(name: str, earlier: Any, given: Any) -> Any:
+    """Return the value of an option that does what the `earlier` and then the `given` one did."""
+    if name in _JOINED_BY and earlier != given:
+        return f"({earlier}) {_JOINED_BY[name]} ({given})"
+    if name in _STRICTER:
+        return _STRICTER[name](earlier, given)
+    if name == "obs_table":
+        before, now = ([_with_hidden_path(item) for item in items] for items in (earlier, given))
+        return (earlier[: -len(now)] if before[-len(now) :] == now else earlier) + given
+    if name in ("hierarchy", "obs_alias", "add_term"):
+        new_keys = {item.partition("=")[0] for item in given}
+        return [item for item in earlier if item.partition("=")[0] not in new_keys] + given
+    return given
+
+
+def _with_hidden_path(item: str) -> tuple[str, str]:
+    column, _, path = item.partition("=")
+    return column, hidden(path)

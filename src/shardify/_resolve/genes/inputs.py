@@ -184,6 +184,7 @@ class InputFeatures:
 
     def replace_features(self, features: GeneTable, mapped: np.ndarray) -> None:
         """Take the result of `--gene-map`. The `mapped` features form a group of no organism."""
+        mapped = np.union1d(self.mapped, mapped)
         self.__dict__["features"], self.mapped = features, mapped
         for group in self.groups.values():
             group.features = group.features[~np.isin(group.features, mapped)]

@@ -63,7 +63,7 @@ def resolve_genes(
     frozen: bool,
     id_column: str | None = None,
     appending: bool = False,
-    gene_map: GeneMap | None = None,
+    gene_maps: Sequence[GeneMap] = (),
 ) -> Vocabulary | None:
     """Decide the vocabulary. Return None if no source has genes.
 
@@ -72,6 +72,7 @@ def resolve_genes(
         previous: The schema of `--like` if `frozen`, or else the one that is appended to.
         id_column: The var column that `--gene-ids` names.
         appending: An append inherits `id_column`, so none of its inputs need have that column.
+        gene_maps: They apply one after another.
     """
     stored = None if previous is None else previous.var
     if frozen and options.gene_positions:
@@ -82,7 +83,7 @@ def resolve_genes(
     if not inputs.lists:
         if options.genes or options.gene_positions:
             warn("No input has genes, so --genes and --gene-positions have no effect.")
-        if gene_map:
+        if gene_maps:
             warn("No input has genes, so --gene-map has no effect.")
         return None
     inputs.check_id_column(required=not appending)
@@ -99,9 +100,11 @@ def resolve_genes(
         listed, embeddings = read_gene_list(options.genes)
         base, origin, fixed = with_input_kinds(listed, inputs.features), options.genes, True
 
-    findings: dict[str, Any] = {"gene_map": gene_map.apply(inputs, base)} if gene_map else {}
+    findings: dict[str, Any] = {}
+    for gene_map in gene_maps:
+        findings["gene_map"] = gene_map.apply(inputs, base)
     table, rows, feature_ids = match_features(base, inputs)
-    if gene_map:
+    if gene_maps:
         adopt_organisms(inputs, table, rows)
     if fixed or (options.genes or "").lower() != "union":
         check_overlap(inputs, table, rows, len(base), origin, fixed)
@@ -128,7 +131,7 @@ def resolve_genes(
         described[inputs.mapped[~inputs.features.stable[inputs.mapped]]] = -1
         var = build_var(ours, inputs.var_columns, described, stored)
         first, matrix = sources[0], inputs.matrices[0]
-        if isinstance(first, StoredInput) and matrix and stored is None and not gene_map:
+        if isinstance(first, StoredInput) and matrix and stored is None and not gene_maps:
             own, old = targets[inputs.lists[matrix.list_index].features], first.origin.schema.var
             var = with_stored_columns(var, old, own, new_positions=bool(options.gene_positions))
         var = with_matched_ids(var, feature_ids, targets)

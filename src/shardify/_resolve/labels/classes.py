@@ -18,6 +18,7 @@ from shardify._resolve.obs import InputSamples
 from shardify._resolve.options import LabelOptions
 from shardify._resolve.outcome import Assignment
 from shardify._schema.classes import UNKNOWN, ClassName
+from shardify._schema.schema import Schema
 from shardify._tables.values import text_of
 
 ONE_CLASS = "all"
@@ -108,6 +109,9 @@ def label_samples(
     if set(label) <= set(samples.obs.columns):
         with problems.tolerated():
             columns = {column: samples.obs.text(column) for column in label}
+            if (existing := inherited.existing) and (moves := existing.earlier_moves) is not None:
+                _report_new_labels(columns, {*moves, *renames}, existing.schema, diagnostics)
+                columns = {name: _renamed(text, moves, name) for name, text in columns.items()}
             if path := options.rename_labels:
                 _check_renames(columns.values(), renames, path, inherited, diagnostics)
                 columns = {name: _renamed(text, renames, name) for name, text in columns.items()}
@@ -120,6 +124,21 @@ def label_samples(
                 )
             return labels
     return Labels(np.full(count, UNKNOWN, np.int32), [])
+
+
+def _report_new_labels(
+    columns: Mapping[str, pd.Categorical], renamed: set[str], schema: Schema, to: Diagnostics
+) -> None:
+    """Warn of the labels for which an append cannot know what the earlier options would do."""
+    known = renamed.union(*map(name_parts, schema.classes))
+    known.update(*(schema.encoders[name].values for name in columns if name in schema.encoders))
+    labels = (label for text in columns.values() for label in text.categories)
+    if new := [label for label in labels if not known & {label, label.strip()}]:
+        to.warn(
+            "The shard set's labels were renamed or rolled up more than once, and only the last "
+            f"--rename-labels and --roll-up apply to a label that is new: {listing(new, 4)}. If it "
+            "belongs in another class, convert the set in place with one of these options."
+        )
 
 
 def _check_renames(

@@ -81,7 +81,9 @@ def _join(
 
     # 2. Read the table, and find each key's row.
     stored = inherited.stored_table(column, path)
-    table = _read(path, [column, *named]) if stored is None else stored
+    table = stored
+    if table is None:
+        table = inherited.with_table_aliases(_read(path, [column, *named]), column, path)
     key_column = find_key_column(table, column, keys, path, diagnostics)
     # A row without a key, such as one of units, must not keep a column of numbers as text.
     table = table[table[key_column].notna()].reset_index(drop=True)

@@ -115,7 +115,7 @@ def _put_classes(
         if changed.any():
             moved = ~changed & (stored >= 0) & (values != classes)
             # The user has edited a copy of the column or of the classes, and most rows tell which.
-            as_written = np.count_nonzero(changed & (values == classes)) > np.count_nonzero(moved)
+            as_written = bool((changed & (values == classes)).sum() > moved.sum())
             if moved.any():
                 diagnostics.warn(_moved_message(column, values[moved], classes[moved], as_written))
             if as_written:

@@ -4,7 +4,7 @@ A column's ontology is its `--hierarchy` file (`obo.py`) or, if the column has o
 package cellxgene-ontology-guide (`terms.py`). `term_matching.py` finds each value's term there.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._core.options import pairs
 from shardify._resolve.inherited import Inherited
+from shardify._resolve.labels.classes import name_parts
 from shardify._resolve.ontology.encoders import (
     BOOKKEEPING_COLUMNS,
     ColumnPair,
@@ -90,7 +91,8 @@ def add_encoders_and_hierarchies(
                 _check_file_fits(builder, encoder, column, files[column])
                 _keep_stored_terms(builder, column, inherited.annotations)
             if column in label:
-                builder.place_renamed({v: renames[v] for v in encoder.values if renames.get(v)})
+                olds = (*encoder.values, *_renamed_ancestors(builder, renames, inherited))
+                builder.place_renamed({old: renames[old] for old in olds if renames.get(old)})
         for text in options.add_term:
             _add_term(text, builders, label)
     # A column gets no hierarchy from the package if none of its values was found there.
@@ -179,6 +181,17 @@ def _keep_stored_terms(builder: HierarchyBuilder, column: str, previous: Schema 
         for name in previous.class_hierarchy(column).values:
             if name not in builder.spellings and (term := builder.find(name)):
                 builder.add_spelling(name, term)
+
+
+def _renamed_ancestors(
+    builder: HierarchyBuilder, renames: Mapping[str, str], inherited: Inherited
+) -> Iterator[str]:
+    """Yield the renamed classes of the input shard sets that are terms, as `--roll-up` makes."""
+    classes = (name for origin in inherited.kept.origins for name in origin.schema.classes)
+    for name in (part for one in classes for part in name_parts(one) if part in renames):
+        if term := builder.spellings.get(name) or builder.find(name, exact=True):
+            builder.add_spelling(name, term)
+            yield name
 
 
 def _add_term(text: str, builders: dict[str, HierarchyBuilder], label: tuple[str, ...]) -> None:
