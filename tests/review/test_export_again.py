@@ -159,6 +159,23 @@ def test_edits_of_the_file_count(shards, tmp_path):
         assert cell["measured"] == old[name]["measured"] & set(adata.var_names)
 
 
+@pytest.mark.parametrize("layer", [None, "counts"])
+def test_a_change_to_the_last_count_is_seen(tmp_path, monkeypatch, layer):
+    monkeypatch.setattr("shardify._sources.stored.export_record._BLOCK_VALUES", 1 << 15)
+    counts = np.random.default_rng(0).integers(1, 9, (400, 200)).astype(np.float32)
+    shards = quietly(ad.AnnData(sp.csr_matrix(counts)), tmp_path / "old", no_label=True)
+    adata = ad.read_h5ad(exported(shards, tmp_path / "a.h5ad"))
+    counts[-1, -1] += 50
+    if layer:
+        adata.layers[layer] = sp.csr_matrix(counts)
+    else:
+        adata.X.data[-1] += 50
+    adata.write_h5ad(tmp_path / "edited.h5ad")
+    new = quietly(tmp_path / "edited.h5ad", tmp_path / "new")
+    np.testing.assert_array_equal(new.obs["_total_counts"], counts.sum(axis=1))
+    np.testing.assert_array_equal(new.take([399], output="numpy")["x"], counts[-1:])
+
+
 @pytest.mark.parametrize("edit", ["shuffle", "record"])
 def test_a_file_that_no_longer_fits_its_record_is_an_ordinary_h5ad(shards, tmp_path, edit):
     adata = ad.read_h5ad(exported(shards, tmp_path / "a.h5ad"))

@@ -115,7 +115,7 @@ def discover(
 
     opened: _Opened = []
     surveys: list[survey.Survey] = []
-    exports: dict[str, ReadOptions] = {}
+    exports: dict[str, exported.Export] = {}
     shared, read_obs = probed_file.SharedReads(), options.skip_bad or problems is not None
     with closing(_probe_results(found, options)) as results:
         for one, name, probed in zip(found, _names(found), results, strict=True):
@@ -275,12 +275,12 @@ def _entries_to_probe(options: ReadOptions) -> Sequence[str]:
 
 
 def _survey(
-    source: CellSource, options: ReadOptions, read_obs: bool, exports: dict[str, ReadOptions]
+    source: CellSource, options: ReadOptions, read_obs: bool, exports: dict[str, exported.Export]
 ) -> survey.Survey:
     """A file that `export` wrote has options of its own, which go to `exports` under its name."""
     with probed_file.held_open(source):
-        if own := exported.read_options(source, options):
-            options = exports[source.name] = own
+        if export := exported.examine(source, options):
+            options, exports[source.name] = export.options, export
         result = survey.survey(source, options, read_obs=read_obs)
         probed_file.read_early(result.source, barcodes_and_sketch)
         probed_file.remember(result.source, droplets.advised_min_genes, size_if_barcoded)
@@ -323,7 +323,7 @@ def _open(
 
 
 def _with_exports_opened(
-    opened: _Opened, exports: Mapping[str, ReadOptions], errors: _ErrorHandler
+    opened: _Opened, exports: Mapping[str, exported.Export], errors: _ErrorHandler
 ) -> Iterator[tuple[Any, FoundInput]]:
     """Put the original inputs of each exported file in its place."""
     for source, one in opened:

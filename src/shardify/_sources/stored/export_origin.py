@@ -55,15 +55,18 @@ class _ExportFile(CellFile):
 
 
 class ExportOrigin(Origin):
-    """An exported file, which `cells` reads. `cells` has the attributes of a `CellFile`."""
+    """An exported file, which `cells` reads. `cells` has the attributes of a `CellFile`.
 
-    def __init__(self, cells: Mapping[str, Any], graphs: Sequence[str]) -> None:
+    `is_intact` says whether X is as it was exported. Finding that out takes a pass over X, which
+    is why it is done once for a conversion, and not by each of its processes.
+    """
+
+    def __init__(self, cells: Mapping[str, Any], graphs: Sequence[str], is_intact: bool) -> None:
         file = _ExportFile(**cells)
         self.name = file.name
         with file.open() as container:
             self._record = record = record_in(container)
-            fingerprint = export_record.matrix_fingerprint(element_of(container, X))
-            self.has_totals = file.matrix == X and fingerprint == record.matrix
+            self.has_totals = file.matrix == X and is_intact
             self._file, fields = self._with_stored_fields(file, container)
             fields += self._graph_fields(container, graphs)
             var = None if file.matrix == NO_MATRIX else container.var(file.matrix)

@@ -7,6 +7,7 @@ to tell which of its parts still hold.
 import base64
 import io
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from shardify._tables.frames import read_frame, write_frame
 
 KEY = "shardify"
 _VERSION = 1
-_SUMMED_VALUES = 1 << 16
+_BLOCK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,13 @@ class ExportRecord:
 
 
 def matrix_fingerprint(group: Any) -> list[Any]:
-    """Return the shape, the number of values and the sum of the first ones, of a stored matrix."""
+    """Return a stored matrix's shape, its number of values, and a checksum of all of them."""
     if group is None or "indptr" not in getattr(group, "keys", tuple)():
         return []
-    first = np.nan_to_num(group["data"][:_SUMMED_VALUES].astype(np.float64), posinf=0, neginf=0)
-    return [*map(int, group.attrs["shape"]), group["data"].shape[0], float(first.sum())]
+    values, crc = group["data"], 0
+    for start in range(0, values.shape[0], _BLOCK_VALUES):
+        crc = zlib.crc32(values[start : start + _BLOCK_VALUES], crc)
+    return [*map(int, group.attrs["shape"]), values.shape[0], crc]
 
 
 def packed_values(values: pd.Series) -> str:

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from shardify._core.errors import InputError, note, warn
@@ -29,8 +29,15 @@ _open_origins: "WeakValueDictionary[str, ExportOrigin]" = WeakValueDictionary()
 """By the JSON of their arguments, so that the sources of one file share what was read of it."""
 
 
-def read_options(source: CellSource, options: ReadOptions) -> ReadOptions | None:
-    """For an exported file, return the options that read all that was exported. Else None."""
+class Export(NamedTuple):
+    """The options that read all that was exported to a file, and whether its X is unchanged."""
+
+    options: ReadOptions
+    is_intact: bool
+
+
+def examine(source: CellSource, options: ReadOptions) -> Export | None:
+    """Return None unless the source is an exported file."""
     if isinstance(source, CellObject) and export_record.KEY in source.live.adata.uns:
         _warn_of_ordinary(source, "only a file is read as one", " Save it, and give the path.")
     if not isinstance(source, CellFile) or source.format not in ("h5ad", "zarr"):
@@ -48,23 +55,27 @@ def read_options(source: CellSource, options: ReadOptions) -> ReadOptions | None
         layers = [f.name for f in fields if LAYER + f.name in container.matrices()]
         arrays = [f for f in fields if f.kind == "array" and f.name in container.obsm_keys()]
         is_intact = record.matrix == export_record.matrix_fingerprint(element_of(container, X))
-        return replace(
+        has_new_counts = LAYER + "counts" in container.matrices() and "counts" not in layers
+        takes_x = is_intact and record.matrix and not has_new_counts
+        options = replace(
             options,
-            counts=options.counts or (X if is_intact and record.matrix else None),
+            counts=options.counts or (X if takes_x else None),
             layer=tuple(dict.fromkeys([*layers, *options.layer])),
             obsm=tuple(dict.fromkeys([*(f.name for f in arrays), *options.obsm])),
             obsp=tuple(
                 dict.fromkeys([*(k for k in graphs if k in container.obsp_keys()), *options.obsp])
             ),
         )
+        return Export(options, is_intact)
 
 
-def open_sources(surveyed: CellFile, options: ReadOptions) -> Sequence[Source]:
+def open_sources(surveyed: CellFile, export: Export) -> Sequence[Source]:
     """Return a source for each original input, or `surveyed` if the file no longer tells them."""
     state = {name: getattr(surveyed, name) for name in CellFile.__dataclass_fields__}
-    cells, graphs = json.loads(json.dumps(state)), list(options.obsp)
+    cells, graphs = json.loads(json.dumps(state)), list(export.options.obsp)
+    arguments: dict[str, Any] = {"cells": cells, "graphs": graphs, "is_intact": export.is_intact}
     try:
-        origin = ExportOrigin(cells, graphs)
+        origin = ExportOrigin(**arguments)
     except EditedError as error:
         _warn_of_ordinary(surveyed, str(error))
         return [surveyed]
@@ -75,9 +86,9 @@ def open_sources(surveyed: CellFile, options: ReadOptions) -> Sequence[Source]:
         return [surveyed]
     if not origin.has_totals and origin.findings[0].get("genes_left_out"):
         note(f"{origin.name} has other cells or values than were exported, so totals are new.")
-    _open_origins[json.dumps([cells, graphs])] = origin
+    _open_origins[json.dumps(list(arguments.values()))] = origin
     sources = [
-        ExportedInput(path=surveyed.path, number=number, cells=cells, graphs=graphs)
+        ExportedInput(path=surveyed.path, number=number, **arguments)
         for number in range(len(origin.inputs))
     ]
     for source in sources:
@@ -98,11 +109,13 @@ class ExportedInput(StoredInput):
 
     cells: Mapping[str, Any] = field(hash=False)
     graphs: Sequence[str] = field(hash=False)
+    is_intact: bool
 
     @cached_property
     def origin(self) -> ExportOrigin:
-        key = json.dumps([self.cells, self.graphs])
-        origin = _open_origins.get(key) or ExportOrigin(self.cells, self.graphs)
+        arguments = self.cells, self.graphs, self.is_intact
+        key = json.dumps(arguments)
+        origin = _open_origins.get(key) or ExportOrigin(*arguments)
         return _open_origins.setdefault(key, origin)
 
     def files(self) -> Sequence[Path]:
