@@ -1,7 +1,7 @@
 """A shard set as a Lightning data module. Needs the extra `shardify[lightning]`."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardify._core.errors import InputError, note, require, suggest, warn
@@ -80,19 +80,25 @@ class ShardDataModule(LightningDataModule):
         remote = [
             options.pop(name, None) for name in ("storage_options", "cache_dir", "cache_size")
         ]
+        train, val, test, predict = (dict(given or {}) for given in (train, val, test, predict))
+        # Every loader reads the options anew, and an iterator gives its items only once.
+        for given in (options, train, val, test, predict):
+            for name in given.keys() & {"fields", "obs", "genes", "balance_by"}:
+                if isinstance(given[name], Iterator):
+                    given[name] = list(given[name])
         # The sets of a mix must agree on every field that some loader reads.
         fields = checked_names("fields", options.get("fields")) or None
-        for given in filter(None, (train, val, test, predict)):
+        for given in (train, val, test, predict):
             fields = fields and fields + checked_names("fields", given.get("fields"))
         self.shards = open_with_fields(shards, like, fields, *remote)
         common = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
-        self._options = {"train": {**options, **(train or {})}}
+        self._options = {"train": {**options, **train}}
         if self._options["train"].get("batch_sampler") is not None:
             # A common `batch_size` is then for the other loaders.
             options.pop("batch_size", None)
-            self._options["train"] = {**options, **(train or {})}
+            self._options["train"] = {**options, **train}
         for stage, own in (("val", val), ("test", test), ("predict", predict)):
-            self._options[stage] = {**common, **_EVALUATION[stage], **(own or {})}
+            self._options[stage] = {**common, **_EVALUATION[stage], **own}
         self._check_names(set().union(*self._options.values()))
         self._wants_validation = bool(val)
         # The training loader, with what it was built for, and a state still to be loaded.

@@ -155,6 +155,13 @@ def test_evaluation_gives_each_sample_once_whatever_shapes_training(shards):
     assert torch.cat(trainer.predict(model, data)).tolist() == list(range(len(shards)))
 
 
+def test_names_may_come_from_a_generator(shards):
+    data = ShardDataModule(shards, fields=iter(["x"]), obs=iter(["donor_id"]))
+    for loader in data.train_dataloader(), data.predict_dataloader():
+        batch = next(iter(loader))
+        assert "x" in batch and list(batch["obs"]) == ["donor_id"]
+
+
 def test_each_loader_takes_options_of_its_own(shards):
     data = ShardDataModule(
         shards, batch_size=4, train={"transform": len}, predict={"split": "test", "batch_size": 9}
