@@ -139,6 +139,17 @@ def test_an_alias_joins_two_names_and_must_apply_somewhere():
     assert "CellType" not in shards.obs
 
 
+def test_the_inputs_own_label_and_split_follow_their_aliases():
+    samples = [
+        {"x": np.ones(2), "label": label, "split": split}
+        for label, split in zip("abab", ["train", "train", "val", "val"], strict=True)
+    ]
+    aliases = {"label": "kind", "split": "published"}
+    shards = shardify.convert(iter(samples), "out", obs_alias=aliases, quiet=True)
+    assert values(shards, "kind") == list("abab") and list(shards.classes) == ["a", "b"]
+    assert values(shards, "_split") == values(shards, "published")
+
+
 def test_an_alias_overwrites_no_column():
     with pytest.warns(ShardifyWarning, match="renames nothing"):
         shards = convert(cells(old=["x"], new=["y"]), obs_alias="old=new")

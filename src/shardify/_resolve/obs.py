@@ -36,12 +36,18 @@ class InputSamples:
         names: Each source's name.
         sizes: Each source's number of rows.
         columns: The columns of `obs` that each source has.
+        aliases: The new names that `--obs-alias` gives.
     """
 
     obs: BlockTable
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     columns: tuple[tuple[str, ...], ...]
+    aliases: Mapping[str, str]
+
+    def renamed(self, source: int, column: str) -> str:
+        """Return the name in `obs` of what a source itself calls `column`."""
+        return column if column in self.columns[source] else self.aliases.get(column, column)
 
     def source_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of each row's source."""
@@ -126,14 +132,14 @@ class Aliases:
     def __init__(self, new_names: Mapping[str, str], diagnostics: Diagnostics) -> None:
         if ours := [name for name in new_names.values() if name in OWN_COLUMNS]:
             raise InputError(f"--obs-alias cannot give the name {ours[0]!r}, which shardify uses.")
-        self._new_names, self._diagnostics = new_names, diagnostics
+        self.new_names, self._diagnostics = new_names, diagnostics
         self._renamed: dict[str, list[str]] = {old: [] for old in new_names}
         self._with_both: dict[str, list[str]] = {old: [] for old in new_names}
 
     def apply(self, frames: Iterable[pd.DataFrame], source: str) -> Iterator[pd.DataFrame]:
         """Rename the columns in the blocks of one source."""
         for number, frame in enumerate(frames):
-            for old, new in self._new_names.items():
+            for old, new in self.new_names.items():
                 if old not in frame.columns:
                     continue
                 has_both = new in frame.columns and old != new
@@ -145,7 +151,7 @@ class Aliases:
 
     def report(self, columns: Iterable[str], *, required: bool) -> None:
         """An append inherits the aliases, so they are not `required` to apply to its inputs."""
-        for old, new in self._new_names.items():
+        for old, new in self.new_names.items():
             renamed, with_both = self._renamed[old], self._with_both[old]
             if required and not renamed and not with_both:
                 raise InputError(
@@ -204,7 +210,7 @@ def gather_obs(
     row_column = obs.readers.get("_row", sliced(np.empty(0, np.int64)))
     obs = obs.without(["_row"]).with_columns({"_source": source_column, "_row": row_column})
     own_columns = tuple((*map(str, own), "_source", "_row") for own in columns)
-    return InputSamples(obs, names, tuple(sizes), own_columns)
+    return InputSamples(obs, names, tuple(sizes), own_columns, aliases.new_names)
 
 
 def unique_source_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:

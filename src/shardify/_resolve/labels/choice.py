@@ -120,15 +120,20 @@ def _guess_label(
 ) -> tuple[str, ...]:
     """Try the `joined` columns of `--labels`, the sources' own label, then a cell type column."""
     label = tuple(joined) if len(joined) == 1 else _cell_type_column(samples, joined)
-    label = label or _sources_label(sources) or _cell_type_column(samples, samples.obs.columns)
+    label = (
+        label or _sources_label(samples, sources) or _cell_type_column(samples, samples.obs.columns)
+    )
     if not label:
         raise _no_label_error(samples)
     note(f"Label: {listing(label)}. To choose another, give --label.")
     return label
 
 
-def _sources_label(sources: Sequence[Source]) -> tuple[str, ...]:
-    defaults = {tuple(source.default_label()): source.name for source in reversed(sources)}
+def _sources_label(samples: InputSamples, sources: Sequence[Source]) -> tuple[str, ...]:
+    defaults = {
+        tuple(samples.renamed(number, column) for column in source.default_label()): source.name
+        for number, source in reversed(list(enumerate(sources)))
+    }
     defaults.pop((), None)
     if len(defaults) > 1:
         each = "; ".join(f"{listing(label)} in {name}" for label, name in defaults.items())

@@ -89,6 +89,7 @@ class Splitter:
                 f"{origin.name} keeps its splits. To replace them, give split options."
             )
         defaults = [None if k else s.default_split() for s, k in zip(sources, keeps, strict=True)]
+        defaults = [name and samples.renamed(i, name) for i, name in enumerate(defaults)]
         own = list(dict.fromkeys(filter(None, defaults)))
         if replace(options, train_where=None) == SplitOptions():
             self.own_columns = defaults
