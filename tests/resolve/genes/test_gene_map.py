@@ -97,3 +97,9 @@ def test_inspect_counts_the_mapped_genes(tmp_path):
 def test_a_placeholder_is_not_a_new_id(convert, blank):
     table = f"old,new\nA,{blank}\nB,{blank}\nC,920.0\n"
     assert convert(cell({"A": 1, "B": 2, "C": 4}), table) == [{"A": 1, "B": 2, "920": 4}]
+
+
+def test_a_mitochondrial_gene_stays_one_under_its_new_id(convert):
+    inputs = [cell({"MT-CO1": 1, "ACTB": 9}), cell({"MT-CO1": 8, "ACTB": 4})]
+    kept = convert(inputs, "old,new\nMT-CO1,4512\n", max_mito=0.2)
+    assert kept == [{"4512": 1, "ACTB": 9}]

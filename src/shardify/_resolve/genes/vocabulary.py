@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,6 +101,8 @@ def resolve_genes(
         base, origin, fixed = with_input_kinds(listed, inputs.features), options.genes, True
 
     findings: dict[str, Any] = {}
+    # A gene map may replace the very name that shows a gene to be mitochondrial.
+    marked = gene_flags(inputs.features.ids, inputs.features.symbols) if gene_maps else {}
     for gene_map in gene_maps:
         findings["gene_map"] = gene_map.apply(inputs, base)
     table, rows, feature_ids = match_features(base, inputs)
@@ -118,7 +120,7 @@ def resolve_genes(
     if positions is not None:
         symbols = np.where(table.symbols != "", table.symbols, positions.symbols)
         table = replace(table, symbols=symbols)
-    flags = _flag_columns(table, positions, stored)
+    flags = _flag_columns(table, positions, stored, {k: rows[v] for k, v in marked.items()})
     if frozen and stored is not None:
         var = stored
     else:
@@ -163,10 +165,18 @@ def _selected(
 
 
 def _flag_columns(
-    table: GeneTable, positions: GenePositions | None, stored: pd.DataFrame | None
+    table: GeneTable,
+    positions: GenePositions | None,
+    stored: pd.DataFrame | None,
+    marked: Mapping[str, np.ndarray],
 ) -> pd.DataFrame:
-    """Return the columns `is_gene`, `mito`, `ribo` and `hb`, for every row of the table."""
+    """Return the columns `is_gene`, `mito`, `ribo` and `hb`, for every row of the table.
+
+    `marked` has the rows that get a flag whatever their names are now.
+    """
     flags = gene_flags(table.ids, table.symbols)
+    for name, rows in marked.items():
+        flags[name][rows] = True
     if positions is not None:
         flags["mito"] |= positions.mitochondrial
     if stored is not None:
