@@ -109,6 +109,17 @@ def test_only_the_new_inputs_of_a_folder_that_has_grown_are_added():
     assert shards.obs["_source"].value_counts().to_dict() == {"a.h5ad": 58, "b.h5ad": 10}
 
 
+def test_an_input_under_another_filter_is_refused_with_a_remedy_that_works():
+    write_adata("a.h5ad")
+    first = len(convert("a.h5ad", "out", where="_row < 20", quiet=True))
+    with pytest.raises(InputError, match=r"dropped 38 samples .* NEW \S*out --overwrite"):
+        convert("a.h5ad", "out", where="_row >= 20", append=True, quiet=True)
+    convert("a.h5ad", "new", where="_row >= 20", quiet=True)
+    with pytest.warns(ShardifyWarning, match="Samples that both have kept"):
+        merged = convert(["out", "new"], "out", overwrite=True, quiet=True)
+    assert (first, len(merged), merged.obs.index.nunique()) == (20, 58, 58)
+
+
 @pytest.mark.parametrize("how", ["renamed", "copied"])
 def test_stored_files_under_another_name_or_in_another_folder_get_a_warning(how):
     write_files(Path("in"), PHOTOS)

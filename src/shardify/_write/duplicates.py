@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardify._core.errors import InputError, listing, warn
-from shardify._core.units import by_number
+from shardify._core.units import by_number, counted
 from shardify._core.urls import UrlPath, as_path
 from shardify._resolve.diagnostics import Problems
 from shardify._sources.base import Source
@@ -113,7 +113,20 @@ def _files_hash(source: Source) -> str:
 
 
 def already_stored_error(name: str, old: InputRecord, out: object) -> InputError:
-    return InputError(f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs.")
+    return InputError(
+        f"{name} is already in {out}, as {old.name!r}. Leave it out of the inputs."
+        + _filtered_remedy([old], out)
+    )
+
+
+def _filtered_remedy(records: Sequence[InputRecord], out: object) -> str:
+    """Return sentences about the samples of these stored inputs that a filter dropped, if any."""
+    if not (dropped := sum(record.read - record.samples for record in records)):
+        return ""
+    return (
+        f" Filters dropped {counted(dropped, 'sample')} then, and an append reads no input twice. "
+        f"To add those, convert them into NEW, and run `shardify {out} NEW {out} --overwrite`."
+    )
 
 
 def warn_of_repeats(sources: Sequence[Source], records: Sequence[InputRecord] = ()) -> None:
@@ -193,7 +206,8 @@ def leave_out_stored(
     if refused:
         return discovery  # Only a dry run gets here. It goes on to check these sources too.
     if duplicates:
-        warn(f"Left out, being already in {out}: {listing(s.name for s, _, _ in duplicates)}.")
+        names, records = [s.name for s, _, _ in duplicates], [old for _, old, _ in duplicates]
+        warn(f"Left out, being already in {out}: {listing(names)}.{_filtered_remedy(records, out)}")
     return replace(discovery, sources=new_sources)
 
 
