@@ -166,6 +166,29 @@ def test_spliced_and_unspliced_counts_become_layers(tmp_path, layout):
         assert_same(read_matrix(source_of(folder, counts=kind), tmp_path), counts)
 
 
+@pytest.mark.parametrize("sums", [False, True])
+def test_the_matrices_of_kb_are_one_input(tmp_path, caplog, sums):
+    kinds = {"mature": COUNTS, "nascent": COUNTS[::-1], "ambiguous": COUNTS % 2 / 2}
+    exonic = COUNTS + kinds["ambiguous"]
+    if sums:
+        kinds |= {"cell": exonic, "nucleus": COUNTS + 1, "total": COUNTS + 2}
+    files = LAYOUTS["bustools"] | {f"cells_x_genes.{k}.mtx": mtx(v) for k, v in kinds.items()}
+    del files["cells_x_genes.mtx"]
+    folder = write(tmp_path / "in", files)
+    with caplog.at_level(logging.INFO, "shardify"):
+        source = source_of(folder, counts="X")
+    assert "X holds the mature and ambiguous counts" in caplog.text
+    assert_same(read_matrix(source, tmp_path / "scratch", 500), exonic)
+    for kind, counts in kinds.items():
+        assert_same(read_matrix(source_of(folder, counts=kind), tmp_path), counts)
+
+    (folder / "cells_x_genes.mature.mtx").unlink()
+    with pytest.raises(InputError, match=r"hold the same cells\. Give the one to convert"):
+        source_of(folder)
+    alone = source_of(folder / "cells_x_genes.nascent.mtx", counts="X")
+    assert_same(read_matrix(alone, tmp_path), kinds["nascent"])
+
+
 def test_real_files_read_as_scipy_and_pandas_read_them(tmp_path, shared_data):
     folder = shared_data / "other"
     expected = scipy.io.mmread(folder / "bustools/genes.mtx").toarray()

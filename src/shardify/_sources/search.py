@@ -217,7 +217,15 @@ def _without_strays(named: dict[Path, CellFormat]) -> dict[Path, CellFormat]:
         return usual
     sides = {file: entry.reader.side_files(file) for file, entry in named.items()}
     parts = set().union(*sides.values())
-    return {f: entry for f, entry in named.items() if sides[f] and f not in parts} or named
+    whole = {file: entry for file, entry in named.items() if sides[file] and file not in parts}
+    first: dict[tuple[Path, ...], Path] = {}
+    for file in whole:
+        if (other := first.setdefault(tuple(sides[file]), file)) != file:
+            raise InputError(
+                f"{other} and {file.name} share {sides[file][0].name}, so they hold the same "
+                "cells. Give the one to convert as the input. Unpack an archive first."
+            )
+    return whole or named
 
 
 def _walk(folder: Path, above: set[Path], *, in_output: bool) -> Iterator[Path]:

@@ -20,13 +20,8 @@ from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import FileContainer, X, text_index
 from shardify._sources.cells.formats import orientation
-from shardify._sources.cells.matrices import (
-    SAMPLE_SLICES,
-    SLICE_VALUES,
-    Entries,
-    Matrix,
-    ScatteredMatrix,
-)
+from shardify._sources.cells.formats.chained_matrix import ChainedMatrix
+from shardify._sources.cells.matrices import SAMPLE_SLICES, SLICE_VALUES, Entries, Matrix
 from shardify._sources.read_errors import Unusable
 from shardify._sources.records.file_lists import AUDIO, IMAGES
 from shardify._tables.text import normalize, read_lines
@@ -146,10 +141,8 @@ class CountTable(FileContainer):
         return pd.DataFrame(index=text_index(self._scan.header[self._scan.layout.text_columns :]))
 
 
-class _TableMatrix(ScatteredMatrix):
+class _TableMatrix(ChainedMatrix):
     """The values of a table that are not zero, in the order of the text."""
-
-    sequential = True
 
     def __init__(self, path: Path, scan: _TableScan, cells_in_rows: bool) -> None:
         self._path, self._scan, self._cells_in_rows = path, scan, cells_in_rows
@@ -161,19 +154,6 @@ class _TableMatrix(ScatteredMatrix):
 
     def sample(self) -> np.ndarray:
         return self._scan.sample
-
-    def entries(self, start: int, stop: int, size: int) -> Iterator[Entries]:
-        blocks, left = self._blocks(), Entries(*np.empty((3, 0)))
-        for first in range(start, stop, size):
-            count, done = min(size, stop - first), 0
-            out = Entries(*(np.empty(count, dtype) for dtype in (np.int32, np.int32, self.dtype)))
-            while done < count:
-                left = left if len(left.rows) else next(blocks)
-                taken = min(count - done, len(left.rows))
-                for target, source in zip(out, left, strict=True):
-                    target[done : done + taken] = source[:taken]
-                left, done = Entries(*(array[taken:] for array in left)), done + taken
-            yield out
 
     def _blocks(self) -> Iterator[Entries]:
         first = 0

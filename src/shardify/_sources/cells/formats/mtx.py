@@ -1,7 +1,7 @@
 """Matrix Market files, as Cell Ranger, STARsolo, bustools, alevin-fry and Parse write them.
 
 `mtx_lists.py` finds the names of the cells and of the genes. Spliced, unspliced and ambiguous
-counts become layers, whether they are three files, three columns or three blocks of genes.
+counts become layers, whether they are several files, three columns or three blocks of genes.
 """
 
 import re
@@ -18,6 +18,7 @@ from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import LAYER, FileContainer, X
 from shardify._sources.cells.formats import mtx_lists, orientation
+from shardify._sources.cells.formats.chained_matrix import SummedMatrix
 from shardify._sources.cells.matrices import (
     SAMPLE_SLICES,
     SLICE_VALUES,
@@ -35,7 +36,12 @@ _EXACT = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 _SPLICING = ("spliced", "unspliced", "ambiguous")
-_SPLICED = re.compile("(?<!un)spliced")
+_KINDS_BESIDE = {
+    "spliced": _SPLICING[1:],
+    "mature": ("nascent", "ambiguous", "cell", "nucleus", "total"),  # From kb's nac workflow.
+}
+"""By a word in a matrix's name, the words in the names of the files that are its layers."""
+_FIRST_KIND = re.compile(r"(?<!un)spliced|(?<=\.)mature(?=\.mtx)")
 
 
 class _MtxPart(NamedTuple):
@@ -44,11 +50,13 @@ class _MtxPart(NamedTuple):
     Attributes:
         column: Their place on each line, from 0.
         thirds: For a file that has every gene three times, which of those are added up.
+        added: Further files, whose values are added.
     """
 
     path: Path
     column: int = 2
     thirds: tuple[int, ...] = ()
+    added: tuple[Path, ...] = ()
 
 
 class MtxFiles(FileContainer):
@@ -80,7 +88,8 @@ class MtxFiles(FileContainer):
     def notes(self) -> list[str]:
         notes = [orientation.statement(*self._orientation)]
         if len(self._parts) > 1:
-            kinds = "spliced and ambiguous" if self._parts[X].thirds else "spliced"
+            main, kinds = self._parts[X], self.matrices()[1].removeprefix(LAYER)
+            kinds += " and ambiguous" if main.thirds or main.added else ""
             notes.append(f"In {{}}, X holds the {kinds} counts. Each kind is also a layer.")
         if apart := [k for k in _splicing_files(self._path) if LAYER + k not in self._parts]:
             notes.append(f"The {' and '.join(apart)} counts of {{}} name other cells: left out.")
@@ -90,7 +99,11 @@ class MtxFiles(FileContainer):
         return list(self._parts)
 
     def matrix(self, key: str) -> Matrix:
-        return MtxMatrix(key, self._parts[key], cells_in_rows=self._orientation[0] == "rows")
+        part, in_rows = self._parts[key], self._orientation[0] == "rows"
+        terms = [
+            MtxMatrix(key, p, cells_in_rows=in_rows) for p in (part, *map(_MtxPart, part.added))
+        ]
+        return SummedMatrix(key, terms) if part.added else terms[0]
 
     def obs(self, key: str) -> pd.DataFrame:
         cells = mtx_lists.read_cells(self._lists.cells)
@@ -114,8 +127,11 @@ class MtxFiles(FileContainer):
             if mtx_lists.find_lists(file) == self._lists
         }
         main = _MtxPart(path)
-        if layers:
-            layers = {"spliced": main} | layers
+        if layers and (kind := _FIRST_KIND.search(path.name)):
+            layers = {kind[0]: main} | layers
+            # kb calls a read ambiguous if it lies within one exon, as most reads do.
+            if kind[0] == "mature" and "ambiguous" in layers:
+                main = _MtxPart(path, added=(layers["ambiguous"].path,))
         elif _numbers_on_a_line(path) == 5:
             layers = {name: _MtxPart(path, 2 + i) for i, name in enumerate(_SPLICING)}
         elif "quants_mat" in path.name and _is_usa_mode(self._genes.index):
@@ -281,10 +297,11 @@ def _numbers_on_a_line(path: Path) -> int:
 
 
 def _splicing_files(path: Path) -> dict[str, Path]:
-    """The unspliced and the ambiguous matrix beside a spliced one, by kind."""
-    if not _SPLICED.search(path.name) or any(mtx_lists.cell_ranger_lists(path)):
+    """The matrices of the other kinds beside a spliced or a mature one, by kind."""
+    if not (first := _FIRST_KIND.search(path.name)) or any(mtx_lists.cell_ranger_lists(path)):
         return {}
-    files = {kind: path.with_name(_SPLICED.sub(kind, path.name)) for kind in _SPLICING[1:]}
+    kinds = _KINDS_BESIDE[first[0]]
+    files = {kind: path.with_name(_FIRST_KIND.sub(kind, path.name)) for kind in kinds}
     return {kind: file for kind, file in files.items() if file.is_file()}
 
 

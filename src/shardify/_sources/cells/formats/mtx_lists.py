@@ -24,7 +24,10 @@ _GENE_WORDS = {"features", "feature", "genes", "gene"}
 _ROLE_WORDS = {"matrix", "count", "counts", "dge", "all", "metadata", "rows", "cols"}
 _ROLE_WORDS |= _CELL_WORDS | _GENE_WORDS
 _EXTENSION = re.compile(r"\.(mtx|tsv|txt|csv)(\.gz)?$", re.IGNORECASE)
-_STARSOLO_MATRIX = re.compile(r"(un)?spliced|ambiguous|UniqueAndMult-[A-Za-z]+")
+_KIND_OF_COUNTS = re.compile(
+    r"(un)?spliced|ambiguous|UniqueAndMult-[A-Za-z]+"
+    r"|(?<=[._-])(mature|nascent|nucleus|total)(?=\.mtx)"
+)
 _CELL_COLUMNS = ("bc_wells", "barcode", "barcodes", "cell_barcode", "cell_id", "cell", "x")
 _GENE_COLUMNS = ("gene_id", "gene_ids", "gene", "genes", "gene_name", "features", "x")
 
@@ -44,8 +47,8 @@ def find_lists(path: Path) -> NameLists:
     if all(lists := cell_ranger_lists(path)):
         return lists
     index = _index(tuple(sorted(file.name for file in path.parent.iterdir())))
-    # STARsolo's further matrices have the lists of a plain matrix.mtx.
-    for name in (path.name, _STARSOLO_MATRIX.sub("matrix", path.name)):
+    # STARsolo's and kb's further matrices have the lists of a plain matrix.mtx.
+    for name in (path.name, _KIND_OF_COUNTS.sub("matrix", path.name)):
         if (found := _by_words(name, index))[0]:
             break
     cells, genes = ([path.with_name(name) for name in names] for names in found)
