@@ -20,6 +20,8 @@ from scipy import sparse
 from servers import Proxy, from_folder
 
 from shardify import InputError, ShardifyWarning, convert, open_shards
+from shardify._sources.discover import discover
+from shardify._sources.options import ReadOptions
 
 CELLS, GENES = BARCODES[:6], [f"ENSG{i:011d}" for i in range(4)]
 COUNTS = np.arange(24).reshape(6, 4) * 7 % 11
@@ -273,6 +275,37 @@ def test_lists_and_folders_of_files_are_not_taken_for_counts(tmp_path):
     for path in ("in", "list.csv"):
         assert len(convert(tmp_path / path, tmp_path / "out", no_label=True, overwrite=True)) == 2
     assert len(converted(tmp_path / "in", tmp_path, from_="table")) == 12
+
+
+@pytest.mark.filterwarnings("ignore:Found no counts")
+def test_what_a_table_holds_decides_whether_it_is_metadata(tmp_path):
+    rng = np.random.default_rng(0)
+    genes, wells = [f"ENSG{i:011d}" for i in range(12)], [f"A{i}" for i in range(12)]
+
+    def table(rows, columns, scale=1):
+        return pd.DataFrame(
+            rng.poisson(2, (len(rows), len(columns))) * scale, rows, columns
+        ).to_csv()
+
+    counts = {
+        "GSM1_primary.csv": table(genes, CELLS),
+        "GSM2_metastasis.csv.gz": table(genes, BARCODES[10:20], 0.37),
+        "GSM3_PCa1.csv": table(genes, wells),
+        "GSM4_annotated.csv": table(BARCODES[20:30], genes, 0.37),
+        "GSM5_cluster3.csv": table([f"locus{i}" for i in range(12)], BARCODES[30:40]),
+    }
+    metadata = {
+        "GSM1_cellmetadata.csv": table(CELLS, ["reads", "plate"]),
+        "GSM1_luminal_meta.csv": table(wells, list("abcdefghijkl")),
+        "GSM1_pca.csv": table(CELLS, [f"PC_{i}" for i in range(100)], -0.37),
+        "GSM1_umap.csv": table(["UMAP_1", "UMAP_2"], CELLS, 0.37),
+        "GSM1_cluster_markers.csv": table(genes, ["p_val", "rank"]),
+    }
+    path = archive(tmp_path / "GSE1_RAW.tar", counts | metadata)
+    for forced in (None, "table"):
+        with pytest.warns(ShardifyWarning, match="Passing over 5 files.* unpack the archive"):
+            found = discover([path], ReadOptions(from_=forced)).sources
+        assert [source.name for source in found] == list(counts)
 
 
 def test_new_layouts_beside_released_ones_are_passed_over_unless_asked_for(tmp_path):

@@ -201,10 +201,10 @@ def _search_folder(
     broken = set(filter(folders.is_broken_link, others))
     folders.warn_of_broken_links(folder, sorted(broken))
     rest = sorted(others - broken)
-    if forced and rest:
-        note(f"--from {forced} passes over other files in {shown}: {relative(folder, rest)}.")
-    else:
-        unread_files.report_passed_over(shown, [shown / file.relative_to(folder) for file in rest])
+    if forced and (unasked := [file for file in rest if file not in named]):
+        note(f"--from {forced} passes over other files in {shown}: {relative(folder, unasked)}.")
+        rest = [file for file in rest if file in named]
+    unread_files.report_passed_over(shown, [shown / file.relative_to(folder) for file in rest])
     return [FoundInput(file, found[file], folder) for file in sorted(found)]
 
 

@@ -60,7 +60,10 @@ def report_passed_over(folder: Path, files: Sequence[Path]) -> None:
     if likely:
         remedy = "To include one, give it as an input of its own."
         if not folder.is_dir():
-            remedy = "To add them, give the archive again with --from FORMAT --append."
+            remedy = (
+                "To add those of another format, give the archive again with --from FORMAT "
+                "--append. To add any other, unpack the archive and give that file."
+            )
         warn(
             f"Passing over {counted(len(likely), 'file')} in {folder} that may hold samples: "
             f"{relative(folder, sorted(likely))}. {remedy}"

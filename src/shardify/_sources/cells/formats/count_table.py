@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from shardify._core.errors import InputError
 from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import FileContainer, X, text_index
@@ -29,7 +30,7 @@ from shardify._tables.user_tables import fold
 
 _TABLE_NAME = re.compile(r"\.(csv|tsv|txt|tab)(\.gz)?$", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"meta|annot|cluster|umap|tsne|pca|coord|position|summary|metrics")
-_COUNTS_NAME = re.compile(r"count|matrix|expr|umi|dge")
+_COUNTS_NAME = re.compile(r"(?<![a-z])(count|matrix|expr|umi|dge)")
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2}(\.\d{3})+(?!\d)")
@@ -45,6 +46,8 @@ _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
 _LIST_COLUMN = re.compile(r"(file|image|img|audio|wav)?(path)?|f(ile)?name|label|class")
 _FIRST_LINES, _FIRST_COLUMNS = 24, 100
+_MANY = 10
+"""From this many numbers on, a pattern among them is not taken for chance."""
 _BLOCK_CHARACTERS = 1 << 19
 
 _Line = tuple[int, str]
@@ -101,8 +104,12 @@ class CountTable(FileContainer):
 
     @staticmethod
     def is_stray(path: Path) -> bool:
+        """A name only raises the question: `metastasis` and `PCa1` are names of samples."""
         name = path.name.lower()
-        return bool(_METADATA_NAME.search(name)) and not _COUNTS_NAME.search(name)
+        if _METADATA_NAME.search(name) and not _COUNTS_NAME.search(name):
+            with suppress(InputError):  # A damaged table is reported when it is opened.
+                return not _looks_like_counts(path)
+        return False
 
     def notes(self) -> list[str]:
         cells_in, reason = self._orientation
@@ -267,6 +274,23 @@ def _names_files(path: Path, layout: _TableLayout) -> bool:
         )
         or all(len(row[0]) < 64 and (path.parent / row[0]).is_file() for row in rows)
     )
+
+
+def _looks_like_counts(path: Path) -> bool:
+    """Whether a table shows two of three signs. Metadata, embeddings and markers show one."""
+    if not (layout := _layout(path)):
+        return False
+    columns = pd.Index((layout.header or layout.first_rows[0])[layout.text_columns :])
+    values = [cell for row in layout.first_rows for cell in row[layout.text_columns :]]
+    whole = sum(bool(re.fullmatch(r"\d+([.,]0*)?", value)) for value in values)
+    likeness = orientation.likeness_to_genes(columns)
+    has_usual_columns = likeness != 0 or len(columns) >= _FIRST_COLUMNS
+    has_counts = min(len(columns), len(layout.first_rows)) >= _MANY and 2 * whole > len(values)
+    if has_usual_columns == has_counts:
+        return has_counts
+    # The third sign is that it names genes.
+    rows = (_unquoted(line.partition(layout.separator)[0]) for _, line in _lines(path))
+    return likeness > 0 or orientation.likeness_to_genes(pd.Index(rows)) > 0
 
 
 def _parsed_blocks(

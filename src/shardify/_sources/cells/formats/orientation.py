@@ -29,7 +29,7 @@ def statement(cells_in: str, reason: str) -> str:
 
 def from_names(rows: pd.Index, columns: pd.Index, title: str) -> str:
     """`rows` or `columns`. `title` is the name of the first column, which is the last resort."""
-    score = _likeness_to_genes(rows) - _likeness_to_genes(columns)
+    score = likeness_to_genes(rows) - likeness_to_genes(columns)
     if score := score or (title in GENE_TITLES) - (title in CELL_TITLES):
         return "columns" if score > 0 else "rows"
     raise Unusable(
@@ -38,7 +38,7 @@ def from_names(rows: pd.Index, columns: pd.Index, title: str) -> str:
     )
 
 
-def _likeness_to_genes(names: pd.Index) -> int:
+def likeness_to_genes(names: pd.Index) -> int:
     """1 for the names of genes, -1 for those of cells, and 0 if they could be either."""
     some = names[:: max(1, len(names) // 2000)]
     if 2 * sum(bool(_CELL_NAME.search(name)) for name in some) > len(some):
