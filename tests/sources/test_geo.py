@@ -26,6 +26,10 @@ from shardify._sources.options import ReadOptions
 CELLS, GENES = BARCODES[:6], [f"ENSG{i:011d}" for i in range(4)]
 COUNTS = np.arange(24).reshape(6, 4) * 7 % 11
 TABLE = pd.DataFrame(COUNTS, CELLS, GENES)
+NUMBERED = pd.DataFrame(
+    np.arange(144).reshape(12, 12) % 5, np.arange(1, 13) * 5 % 13 + 900, BARCODES[:12]
+)
+"""Genes with Entrez ids, by cells."""
 
 
 def mtx(matrix):
@@ -253,6 +257,11 @@ def test_a_table_whose_names_do_not_tell_needs_the_flag(tmp_path):
         (TABLE.assign(Cluster=3).iloc[:, ::-1].T.to_csv(), "a row 'Cluster'"),
         (TABLE.to_csv(sep=";").replace(";7;", ";1.200;"), "thousands or decimals"),
         (TABLE.to_csv(header=False), "has no header"),
+        (NUMBERED.to_csv(header=False), "has no header"),
+        (NUMBERED.to_csv(index_label="locus"), "'locus' whose numbers hardly repeat"),
+        (NUMBERED.rename_axis("locus").reset_index().to_csv(), "'locus' whose numbers hardly"),
+        (TABLE.assign(no_feature=9).T.to_csv(), "summary rows such as 'no_feature'"),
+        (TABLE.assign(N_unmapped=9).to_csv(), "summary columns such as 'N_unmapped'"),
     ],
 )
 def test_a_faulty_table_is_refused_with_the_cause(tmp_path, text, cause):
@@ -428,6 +437,21 @@ def test_numbers_that_name_or_describe_cells_are_no_genes(tmp_path, corner):
     source = source_of(tmp_path / "a.csv")
     assert_same(read_matrix(source, tmp_path), COUNTS)
     assert (source.obs().index[0], list(source.obs())) == ("70", ["batch", "nUMI"])
+
+
+@pytest.mark.parametrize("corner", ["ID_REF", "NCBI", "Row.names", "V1", "tracking_id"])
+def test_numbers_that_name_genes_are_no_cell(tmp_path, corner):
+    NUMBERED.to_csv(tmp_path / "a.csv", index_label=corner)
+    source = source_of(tmp_path / "a.csv")
+    assert_same(read_matrix(source, tmp_path), NUMBERED.to_numpy().T)
+    assert list(source.genes().ids) == list(NUMBERED.index.astype(str))
+
+
+@pytest.mark.parametrize(("corner", "cells"), [("ensembl_gene_id", 3), ("locus", 12)])
+def test_a_header_may_number_the_cells(tmp_path, corner, cells):
+    table = pd.DataFrame(NUMBERED.to_numpy()[:4, :cells], GENES, range(1, cells + 1))
+    table.to_csv(tmp_path / "a.csv", index_label=corner)
+    assert_same(read_matrix(source_of(tmp_path / "a.csv"), tmp_path), table.to_numpy().T)
 
 
 @pytest.mark.parametrize(

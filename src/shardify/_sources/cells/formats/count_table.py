@@ -38,10 +38,14 @@ _NO_VALUE = {"", "NA", "NaN", "nan"}
 _ANNOTATION = re.compile(
     r"chr|chrom|chromosome|start|end|strand|width|(gene|transcript|eff(ective)?)?length"
     r"|(seurat)?clusters?|labels?|batch|n(umi|genes?|counts?|(count|feature)rna)"
-    r"|entrez(gene)?(id)?|(gene|ncbi|cell|sample)(id|index)|unnamed\d"
+    r"|(entrez|ncbi|ensembl|hgnc|mgi)(gene)?(id)?|idref|rownames?|unnamed\d"
+    r"|(gene|cell|sample|feature|transcript|tracking|probe)(id|index)"
 )
 """Folded names of numbers that describe a gene or a cell, and are not its counts."""
-_SUMMARY_ROWS = ("__no_feature", "N_noFeature")  # From HTSeq and STAR.
+_SUMMARY = re.compile(
+    r"n?(nofeature|ambiguous)|toolowaqual|notaligned|alignmentnotunique|n(unmapped|multimapping)"
+)
+"""Folded names under which HTSeq and STAR count the reads that belong to no gene."""
 _TOTALS = {"total", "totals", "sum", "grandtotal"}
 _ID_NAMES = {"", "id", "index", "name", "x", *orientation.GENE_TITLES, *orientation.CELL_TITLES}
 _LIST_COLUMN = re.compile(r"(file|image|img|audio|wav)?(path)?|f(ile)?name|label|class")
@@ -178,14 +182,19 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
     if not (layout := _layout(path)):
         raise Unusable("is not a table of counts, with a header and rows of two or more numbers.")
     if not layout.header:
-        raise Unusable("has no header. Add a first line that names its columns.")
+        raise Unusable(
+            "has no header. Add a first line that names its columns. If it has one, of numbers, "
+            "call the first column gene or cell."
+        )
     if odd_name := _first_without_counts(layout.header[layout.text_columns :]):
         remedy = "Remove it" if fold(odd_name) in _TOTALS else "Move it to the left, or remove it"
         raise Unusable(f"has a column {odd_name!r}, which is no cell and no gene. {remedy}.")
     texts: list[list[str]] = []
+    edges = []
     nonzeros, dtype, sample = 0, np.dtype(np.int64), np.empty(0)
     for rows, values in _parsed_blocks(path, layout, layout.header):
         texts += rows
+        edges.append(values[:, [0, -1]])
         stored = values[values != 0]
         nonzeros, dtype = nonzeros + len(stored), np.promote_types(dtype, values.dtype)
         if len(sample) < SAMPLE_SLICES * SLICE_VALUES // 16:
@@ -194,8 +203,13 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
         # for counts.
         if len(odd := stored[(stored < 0) | (stored != stored.round())]):
             sample[-1] = odd[0]
-    if summary := next((row[0] for row in texts if row and row[0] in _SUMMARY_ROWS), None):
-        raise Unusable(f"has summary rows such as {summary!r}, which are no genes. Remove them.")
+    row_names, column_names = [row[0] for row in texts if row], layout.header[layout.text_columns :]
+    for axis, names in (("rows", row_names), ("columns", column_names)):
+        if summary := next((name for name in names if _SUMMARY.fullmatch(fold(name))), None):
+            raise Unusable(
+                f"has summary {axis} such as {summary!r}, which are no genes. Remove them."
+            )
+    _refuse_ids_as_counts(column_names[0], *np.concatenate(edges).T)
     if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
         texts, nonzeros = texts[:-1], nonzeros - int(np.count_nonzero(values[-1]))
     if odd_name := _first_without_counts(row[0] for row in texts if row):
@@ -207,6 +221,19 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
 def _first_without_counts(names: Iterable[str]) -> str | None:
     """The first name of totals or of an annotation, whose numbers would pass for counts."""
     return next((n for n in names if (f := fold(n)) in _TOTALS or _ANNOTATION.fullmatch(f)), None)
+
+
+def _refuse_ids_as_counts(name: str, first: np.ndarray, last: np.ndarray) -> None:
+    """Counts repeat, and ids hardly do. `first` and `last` are the outer columns of numbers."""
+    if (
+        len(np.unique(first)) >= max(_MANY, 0.9 * len(first), 2 * len(np.unique(last)))
+        and (first == first.round()).all()
+        and not orientation.likeness_to_genes(pd.Index([name]))
+    ):
+        raise Unusable(
+            f"has a column {name!r} whose numbers hardly repeat, so they look like ids. If they "
+            "are, call it gene_id or cell_id. If they are counts, move it to the right."
+        )
 
 
 def _lines(path: Path) -> Iterator[_Line]:
@@ -240,13 +267,22 @@ def _layout(path: Path) -> _TableLayout | None:
     header, body = rows[at], [row for row in rows[at + 1 :] if len(row) == width]
     header = ["", *header] if len(header) == width - 1 else header
     is_text = [_is_text(column) for column in islice(zip(*body, strict=True), _FIRST_COLUMNS)]
-    texts = int(fold(header[0]) in _ID_NAMES)
+    # R calls a column without a name V1. Before V2, it is one of many.
+    has_corner = fold(header[0]) in _ID_NAMES or (header[0] == "V1" and "V2" not in header)
+    texts = int(has_corner)
     while texts < len(is_text) and (is_text[texts] or _ANNOTATION.fullmatch(fold(header[texts]))):
         texts += 1
     if is_text[texts:].count(False) < max(2, sum(is_text[texts:]) + 1):
         return None
-    has_names = fold(header[0]) in _ID_NAMES or not all(map(_is_number, header[texts:]))
+    has_names = has_corner or _ANNOTATION.fullmatch(fold(header[0])) or _are_names(header[texts:])
     return _TableLayout(separator, header if has_names else None, lines[at][0], texts, body)
+
+
+def _are_names(cells: list[str]) -> bool:
+    """Whether a first row names the columns, if only by numbering them."""
+    numbers = [int(cell) for cell in cells if re.fullmatch(r"[0-9]{1,18}", cell)]
+    is_rising = len(cells) == len(numbers) >= _MANY and numbers == sorted(set(numbers))
+    return is_rising or not all(map(_is_number, cells))
 
 
 def _is_number(cell: str) -> bool:
