@@ -382,6 +382,16 @@ def test_a_damaged_archive_is_refused_and_leaves_nothing(tmp_path, name, kept):
     assert [*tmp_path.glob("tmp/*"), *tmp_path.glob("out/manifest.json")] == []
 
 
+@pytest.mark.parametrize(("suffix", "kind"), [(".tar", "tar"), (".tar.gz", "tar"), (".zip", "zip")])
+def test_an_archive_without_a_suffix_is_told_which_it_needs(tmp_path, suffix, kind):
+    path = archive(tmp_path / f"a{suffix}", triple("GSM1_{}"))
+    for name, forced in (("download", None), ("index.html?acc=GSE1&format=file", "mtx")):
+        path = path.rename(tmp_path / name)
+        with pytest.raises(InputError, match=rf"is a {kind} archive.* ends in \.{kind}"):
+            source_of(path, from_=forced)
+    assert_same(read_matrix(source_of(path.rename(f"{path}.{kind}")), tmp_path), COUNTS)
+
+
 def test_a_link_in_a_tar_never_leads_to_a_file_on_disk(tmp_path):
     files = triple("GSM1_{}")
     outside = write(tmp_path, {"genes.tsv": files.pop("GSM1_features.tsv.gz")}) / "genes.tsv"

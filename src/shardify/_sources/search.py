@@ -56,6 +56,8 @@ def find_inputs(path: Path, forced: str | None, tmp: str | None = None) -> list[
             f"{path} holds no {forced or 'known'} input of cells. Unpack it and give the folder, "
             "or give --from webdataset for a tar of samples."
         )
+    if forced != "zarr":
+        unread_files.refuse_unnamed_archive(path)
     if entry := CELL_FORMATS[forced] if forced else _by_name(path) or _by_content(path):
         return [FoundInput(path, entry)]
     return [FoundInput(path, _module_format(path, {}))]

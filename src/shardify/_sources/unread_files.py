@@ -7,7 +7,7 @@ bytes, which the formats `files` and `webdataset` would otherwise do.
 import re
 import tarfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from pathlib import Path
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import counted
 from shardify._sources.folders import OnBadFile
+from shardify._sources.read_errors import reading
 
 
 def _ending_in(pattern: str) -> re.Pattern[str]:
@@ -116,9 +117,27 @@ def is_tar_of_cells(path: Path) -> bool:
     if _GEO_ARCHIVE.search(path.name):
         return True
     patterns = (_UNSUPPORTED_CELLS, _CELLS, _IN_AN_ARCHIVE)
-    # A damaged tar is reported by the source that reads it.
-    with suppress(tarfile.TarError, OSError, EOFError, ValueError, zlib.error):  # noqa: SIM117
-        with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
-            names = (Path(member.name).name for member in islice(archive, 50))
-            return any(pattern.search(name) for name in names for pattern in patterns)
-    return False
+    return any(pattern.search(name) for name in _first_members(path) for pattern in patterns)
+
+
+def refuse_unnamed_archive(path: Path) -> None:
+    """Archives are known by their suffix, which a download from GEO's link may lack."""
+    if re.fullmatch(r"\.[A-Za-z]\w*", path.suffix) or not path.is_file():
+        return
+    with reading(str(path)), path.open("rb") as file:
+        is_zip = file.read(4) == b"PK\x03\x04"
+    if kind := "zip" if is_zip else "tar" if any(_first_members(path)) else None:
+        raise InputError(
+            f"{path} is a {kind} archive, but is not named like one. Rename it, or link to it, "
+            f"so that the name ends in .{kind}."
+        )
+
+
+def _first_members(path: Path) -> Iterator[str]:
+    """The names of a tar's first members. Damage is reported by the source that reads it."""
+    with (
+        suppress(tarfile.TarError, OSError, EOFError, ValueError, zlib.error),
+        path.open("rb") as file,
+        tarfile.open(fileobj=file) as archive,
+    ):
+        yield from (Path(member.name).name for member in islice(archive, 50))
