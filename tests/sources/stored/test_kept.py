@@ -212,6 +212,18 @@ def test_a_correction_is_taken_as_written_and_moves_no_other_sample(
     assert classes_of(new) == expected and new.classes == old.classes
 
 
+@pytest.mark.parametrize("values", [["a ", "b", "c "], [0.0, 1.0, 2.5]])
+def test_what_saving_a_table_changes_is_no_correction(tmp_path, values):
+    adata = make_adata((6,))
+    adata.obs["kind"] = values * 2
+    old = quietly(adata, tmp_path / "old", label="kind")
+    expected, table = classes_of(old), old.obs[["kind"]]
+    expected[1], table.iloc[1] = expected[0], values[0]
+    table.to_csv(tmp_path / "fixed.csv")
+    new = quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")
+    assert classes_of(new) == expected and new.classes == old.classes
+
+
 def test_a_sample_gets_a_joint_class_when_its_missing_value_is_filled_in(tmp_path):
     adata = make_adata((2, 2))
     adata.obs[["cell_type"]].to_csv(tmp_path / "fixed.csv")

@@ -7,6 +7,8 @@ corrected label is taken as it is written.
 Each of the label's columns is handled as codes into one list of texts, in which -1 is no value.
 """
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -22,6 +24,9 @@ from shardify._resolve.obs import InputSamples
 from shardify._sources.base import Source
 from shardify._sources.stored.base import Origin, StoredInput
 from shardify._tables.block_table import BlockTable, sliced
+from shardify._tables.user_tables import as_read
+
+_WHOLE_FLOAT = re.compile(r"^(-?[0-9]+)\.0$")
 
 
 def with_stored_classes(
@@ -88,7 +93,25 @@ class _LabelColumn:
 
     def replaced(self, rows: slice) -> np.ndarray | bool:
         """Return whether a table has changed the value of each of these rows."""
-        return self._before is not None and self.codes[rows] != self._before[rows]
+        if self._before is None:
+            return False
+        plain = pd.factorize(np.array(self._plain_texts(), object))[0]
+        plain = np.append(plain, -1).astype(np.int32)
+        return plain[self.codes[rows]] != plain[self._before[rows]]
+
+    def spell_as(self, rows: slice, classes: np.ndarray) -> None:
+        """Spell a table's values as the `classes` that they stand for, where that is certain."""
+        if self._before is None:
+            return
+        plain, names = self._plain_texts(), set(classes[:-1].tolist())
+        uses = Counter(plain[code] for code in names)
+        class_of = {plain[code]: code for code in names if uses[plain[code]] == 1}
+        recode = [class_of.get(text, code) for code, text in enumerate(plain)]
+        self.codes[rows] = np.array([*recode, -1], np.int32)[self.codes[rows]]
+
+    def _plain_texts(self) -> list[str]:
+        """Return the texts without what a saved table may change: outer spaces, and 1.0 for 1."""
+        return [_WHOLE_FLOAT.sub(r"\1", as_read(text)) for text in self._code_of]
 
     def _read(self, obs: BlockTable) -> np.ndarray:
         if self.name not in obs.columns:
@@ -110,8 +133,9 @@ def _put_classes(
     corrected = [origin.edited_labels(name) | column.replaced(rows) for name, column in own_names]
     is_corrected = np.logical_or.reduce(corrected)
     for place, (column, changed) in enumerate(zip(columns, corrected, strict=True)):
-        values = column.codes[rows]
-        classes = column.encode(name_parts(name)[place] for name in origin.schema.classes)[stored]
+        names = column.encode(name_parts(name)[place] for name in origin.schema.classes)
+        column.spell_as(rows, names)
+        values, classes = column.codes[rows], names[stored]
         if changed.any():
             moved = ~changed & (stored >= 0) & (values != classes)
             # The user has edited a copy of the column or of the classes, and most rows tell which.
