@@ -250,6 +250,9 @@ def test_a_screens_seen_follows_what_is_left_in_train(tmp_path):
     new = quietly(merged, tmp_path / "new", obs_alias={"guides": "target"}, where=where)
     assert new.obs["_seen"].tolist() == [0, 0, 1, 1, 1, 2]
     assert "_seen" not in quietly(new, tmp_path / "split again", val=1).obs
+    annotate(old.path, old.obs["guides"].str.replace("ctrl", "control"))
+    with pytest.warns(ShardifyWarning, match="'guides' no longer names its controls"):
+        assert "_seen" not in convert(old.path, tmp_path / "renamed", quiet=True).obs
 
 
 def test_totals_outlast_the_genes(atlas, tmp_path):

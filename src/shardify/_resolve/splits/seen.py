@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardify._core.errors import listing
 from shardify._resolve.diagnostics import Diagnostics
 from shardify._resolve.outcome import Existing
 from shardify._resolve.splits.groups import Groups
@@ -30,6 +31,7 @@ def count_again(
         controls: Whether each row satisfies this conversion's own `--train-where`.
     """
     (column, separator), *others = dict.fromkeys((s["column"], s["separator"]) for s in screens)
+    values = {value for screen in screens for value in screen["controls"]}
     cause = None
     if others:
         cause = "the shard sets have different columns or separators of combinations"
@@ -37,13 +39,14 @@ def count_again(
         cause = f"there is no obs column {column!r}"
     elif existing and existing.texts_of(column) is not None:
         cause = "the shard set that is appended to has no --combination-separator"
+    elif values and not any(value in text for text in obs.texts(column) for value in values):
+        cause = f"{column!r} no longer names its controls, {listing(sorted(values), 3)}"
     if cause:
         diagnostics.warn(
             f"_seen is left out, since {cause}. To get it back, split again with --split-by and "
             "--combination-separator."
         )
         return None
-    values = {value for screen in screens for value in screen["controls"]}
     values.update(() if controls is None else obs.texts(column, controls))
     found = {"column": column, "separator": separator, "controls": sorted(values)}
     diagnostics.findings["combinations"] = found
