@@ -319,6 +319,17 @@ def test_an_append_still_inherits_the_first_options(tmp_path):
     assert open_shards(out).classes == ["type 1", "type 3", "z"]
 
 
+def test_an_appended_set_that_goes_against_test_where_gets_a_warning(tmp_path):
+    held_out = "cell_type == 'type 1'"
+    old = quietly(make_adata((6, 6)), tmp_path / "out", test_where=held_out)
+    other = quietly(make_adata((6, 4), seed=1, prefix="b"), tmp_path / "other", val=0.2)
+    copy = shutil.copytree(old.path, tmp_path / "copy")
+    with pytest.warns(ShardifyWarning, match="--test-where holds for 4 samples"):
+        convert(other, old.path, append=True, quiet=True)
+    obs = quietly(other, copy, append=True, test_where=held_out).obs
+    assert (obs["_split"] == "test").equals(obs["cell_type"] == "type 1")
+
+
 @pytest.mark.parametrize("split_by", [None, "_source"])
 def test_an_appended_set_keeps_its_splits_unless_the_command_has_a_split_option(tmp_path, split_by):
     a, b, c, d = (make_adata((6, 6), seed=n, prefix=f"{n}-") for n in range(4))

@@ -31,6 +31,7 @@ def report_splits(splitter: Splitter, assignment: Assignment, diagnostics: Diagn
     _report_missing_classes(splitter, assignment, diagnostics)
     _report_rows_without_split(splitter, splitter.to_split(kept), diagnostics)
     _report_ungrouped_donors(splitter, splitter.to_split(kept), diagnostics)
+    _report_expressions_not_applied(splitter, assignment, diagnostics)
     _report_lookalike_groups(splitter, assignment, diagnostics)
     _report_divided_groups(splitter, assignment, diagnostics)
     _report_grouped_sizes(splitter, assignment, diagnostics)
@@ -91,6 +92,23 @@ def _report_ungrouped_donors(
                     f"{column}."
                 )
                 return
+
+
+def _report_expressions_not_applied(
+    splitter: Splitter, assignment: Assignment, diagnostics: Diagnostics
+) -> None:
+    """Warn if an appended shard set's own splits go against an inherited `--test-where`."""
+    if splitter.already_split is None:
+        return
+    own = splitter.without_controls(assignment.kept()) & splitter.already_split
+    for split, matches in splitter.matches.items():
+        if (others := own & matches & (assignment.splits != split)).any():
+            name = SPLITS[split]
+            diagnostics.warn(
+                f"--{name}-where holds for {counted(int(others.sum()), 'sample')} that an appended "
+                f"shard set has outside {name}, such as {splitter.samples.describe_first(others)}. "
+                f"To split that set anew, give --{name}-where again."
+            )
 
 
 def _report_lookalike_groups(
