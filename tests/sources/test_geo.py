@@ -309,10 +309,15 @@ def test_what_a_table_holds_decides_whether_it_is_metadata(tmp_path):
         "GSM1_pca.csv": table(CELLS, [f"PC_{i}" for i in range(100)], -0.37),
         "GSM1_umap.csv": table(["UMAP_1", "UMAP_2"], CELLS, 0.37),
         "GSM1_cluster_markers.csv": table(genes, ["p_val", "rank"]),
+        "GSM1_pca_loadings.csv": table(genes, [f"PC_{i}" for i in range(100)], -0.37),
+        "GSM1_annotation.csv": table(CELLS, ["CD4", "CD8A"]),
     }
     path = archive(tmp_path / "GSE1_RAW.tar", counts | metadata)
     for forced in (None, "table"):
-        with pytest.warns(ShardifyWarning, match="Passing over 5 files.* unpack the archive"):
+        with (
+            pytest.warns(ShardifyWarning, match="is named like metadata, but"),
+            pytest.warns(ShardifyWarning, match="Passing over 7 files.* unpack the archive"),
+        ):
             found = discover([path], ReadOptions(from_=forced)).sources
         assert [source.name for source in found] == list(counts)
 
@@ -455,6 +460,12 @@ def test_numbers_that_name_genes_are_no_cell(tmp_path, corner):
     source = source_of(tmp_path / "a.csv")
     assert_same(read_matrix(source, tmp_path), NUMBERED.to_numpy().T)
     assert list(source.genes().ids) == list(NUMBERED.index.astype(str))
+
+
+def test_a_highly_expressed_first_gene_is_no_id(tmp_path):
+    table = pd.DataFrame({"ACTB": np.arange(12) * 31, "CD4": 1, "CD8A": 0}, BARCODES[:12])
+    table.to_csv(tmp_path / "a.csv")
+    assert_same(read_matrix(source_of(tmp_path / "a.csv"), tmp_path), table.to_numpy())
 
 
 @pytest.mark.parametrize(("corner", "cells"), [("ensembl_gene_id", 3), ("locus", 12)])

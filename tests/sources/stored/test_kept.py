@@ -217,7 +217,7 @@ def test_what_saving_a_table_changes_is_no_correction(tmp_path, values):
     adata = make_adata((6,))
     adata.obs["kind"] = values * 2
     old = quietly(adata, tmp_path / "old", label="kind")
-    expected, table = classes_of(old), old.obs[["kind"]]
+    expected, table = classes_of(old), old.obs[["kind"]].copy()
     expected[1], table.iloc[1] = expected[0], values[0]
     table.to_csv(tmp_path / "fixed.csv")
     new = quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")

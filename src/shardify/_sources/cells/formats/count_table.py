@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from shardify._core.errors import InputError
+from shardify._core.errors import InputError, warn
 from shardify._core.lazy import cached_property
 from shardify._core.units import counted
 from shardify._sources.cells.containers import FileContainer, X, text_index
@@ -112,7 +112,12 @@ class CountTable(FileContainer):
         name = path.name.lower()
         if _METADATA_NAME.search(name) and not _COUNTS_NAME.search(name):
             with suppress(InputError):  # A damaged table is reported when it is opened.
-                return not _looks_like_counts(path)
+                if not _looks_like_counts(path):
+                    return True
+                warn(
+                    f"{path.name} is named like metadata, but seems to hold counts, and is "
+                    "converted. If it holds no cells, leave it out of the inputs."
+                )
         return False
 
     def notes(self) -> list[str]:
@@ -209,7 +214,8 @@ def _scan(path: Path, version: tuple[int, ...]) -> _TableScan:
             raise Unusable(
                 f"has summary {axis} such as {summary!r}, which are no genes. Remove them."
             )
-    _refuse_ids_as_counts(column_names[0], *np.concatenate(edges).T)
+    if orientation.likeness_to_genes(pd.Index(row_names)) >= 0:  # Barcodes need no other id.
+        _refuse_ids_as_counts(column_names[0], *np.concatenate(edges).T)
     if has_totals := any(fold(name) in _TOTALS for name in texts[-1][:1]):
         texts, nonzeros = texts[:-1], nonzeros - int(np.count_nonzero(values[-1]))
     if odd_name := _first_without_counts(row[0] for row in texts if row):
@@ -318,10 +324,12 @@ def _looks_like_counts(path: Path) -> bool:
         return False
     columns = pd.Index((layout.header or layout.first_rows[0])[layout.text_columns :])
     values = [cell for row in layout.first_rows for cell in row[layout.text_columns :]]
+    if len(columns) < _MANY or any(value.startswith("-") for value in values):
+        return False
     whole = sum(bool(re.fullmatch(r"\d+([.,]0*)?", value)) for value in values)
     likeness = orientation.likeness_to_genes(columns)
     has_usual_columns = likeness != 0 or len(columns) >= _FIRST_COLUMNS
-    has_counts = min(len(columns), len(layout.first_rows)) >= _MANY and 2 * whole > len(values)
+    has_counts = len(layout.first_rows) >= _MANY and 2 * whole > len(values)
     if has_usual_columns == has_counts:
         return has_counts
     # The third sign is that it names genes.
