@@ -47,6 +47,19 @@ def test_a_run_resumes_from_any_checkpoint(shards, tmp_path, case):
             assert torch.equal(resumed.weight, whole.weight), checkpoint.name
 
 
+@pytest.mark.parametrize("bare", [False, True])
+def test_epochs_after_an_append_have_the_new_cells_too(tmp_path, bare):
+    old = convert(make_adata(), tmp_path / "out", val=8, quiet=True)
+    first = fit(old, bare=bare, max_epochs=1, callbacks=SaveEverywhere(tmp_path))
+    new = convert(make_adata(seed=1, prefix="new"), old.path, append=True, quiet=True)
+    resumed = fit(new, tmp_path / "2-batch.ckpt", bare=bare, max_epochs=2)
+    steps = len(wds_loader(new, **OPTIONS))
+    assert resumed.trained[:-steps] == first.trained[2:] and steps > len(first.trained)
+    assert [[epoch, step] for epoch, step, _ in resumed.trained[-steps:]] == [
+        [1, step] for step in range(steps)
+    ]
+
+
 def test_lightning_has_the_private_names_that_a_bare_loader_reads(shards, tmp_path, monkeypatch):
     """If this fails after an upgrade of Lightning, adapt _loading/lightning_resume.py."""
     options = {"bare": True, "one_cycle": True, "max_epochs": 1, "limit_val_batches": 0}

@@ -69,6 +69,11 @@ class EpochState:
         self._catch_up_with_workers()
         return self.cursor.epoch
 
+    @property
+    def began_before_append(self) -> bool:
+        """Whether the epoch that was just set lacks parts that later epochs will have."""
+        return self.cursor.parts < self._parts
+
     def set_epoch(self, epoch: int) -> None:
         self._catch_up_with_workers()
         self.cursor.set_epoch(epoch)

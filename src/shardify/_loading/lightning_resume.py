@@ -1,7 +1,10 @@
-"""Loading the state that Lightning drops once `estimated_stepping_batches` has been read.
+"""Two things that a loader must do for Lightning to resume it exactly.
 
-Reading that property sets up the data before the checkpoint's loops are restored. Lightning then
-keeps the loaders' states in its fit loop, and never loads them, so the epoch would start again.
+Lightning reads a loader's length once, but an epoch that was saved before an append is shorter
+than the later ones. It also drops the loaders' states once `estimated_stepping_batches` has been
+read. That property sets up the data before the checkpoint's loops are restored. Lightning then
+keeps the states in its fit loop, and never loads them, so the epoch would start again.
+
 A loader is given no reference to the trainer, but the fit loop calls its `set_epoch` before the
 first batch, and so can be found on the call stack.
 
@@ -13,7 +16,7 @@ warning. If it calls `set_epoch` from elsewhere, this does nothing. Either chang
 import inspect
 from typing import Any
 
-from shardify._core.errors import warn
+from shardify._core.errors import note, warn
 
 
 def load_dropped_state(loader: Any) -> None:
@@ -36,6 +39,17 @@ def load_dropped_state(loader: Any) -> None:
     for candidate, state in zip(stateful, states, strict=False):
         if candidate is loader:
             loader.load_state_dict(state)
+
+
+def follow_longer_epochs() -> None:
+    """If a fit loop is the caller, make it read the loader's length again for every epoch."""
+    trainer = getattr(_calling_fit_loop(), "trainer", None)
+    if trainer is not None and trainer.reload_dataloaders_every_n_epochs != 1:
+        trainer.reload_dataloaders_every_n_epochs = 1
+        note(
+            "This epoch began before an append, and later ones have more samples. So the trainer "
+            "now has reload_dataloaders_every_n_epochs=1."
+        )
 
 
 def _calling_fit_loop() -> Any:

@@ -15,7 +15,7 @@ from shardify._core.public import public
 from shardify._core.units import counted
 from shardify._loading.devices import DenseOnDevice, pin_batches, to_device
 from shardify._loading.epoch_state import EpochState
-from shardify._loading.lightning_resume import load_dropped_state
+from shardify._loading.lightning_resume import follow_longer_epochs, load_dropped_state
 from shardify._loading.options import RuntimeOptions
 from shardify._loading.stages import PlanStage, ReadStage, collate_stage, worker_and_count
 from shardify._loading.workers import batches_from_workers
@@ -112,6 +112,8 @@ class Loader:
         """Make the next iteration that epoch. A loaded state in that epoch keeps its progress."""
         load_dropped_state(self)
         self._epochs.set_epoch(epoch)
+        if self._epochs.began_before_append:
+            follow_longer_epochs()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the progress after the last batch delivered, as JSON types. All ranks agree."""

@@ -83,6 +83,11 @@ class Cursor:
         """The epoch that is in progress, or that was last set."""
         return self._current.progress.epoch
 
+    @property
+    def parts(self) -> int:
+        """How many parts that epoch draws from."""
+        return self._current.parts
+
     def plan(self, checkpoint: Checkpoint | None = None) -> Plan:
         """Return the plan that `checkpoint` belongs to, or by default the plan for all parts."""
         checkpoint = checkpoint or self._start_of(0)
