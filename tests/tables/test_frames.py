@@ -216,7 +216,7 @@ def test_any_two_types_merge_and_come_back_without_loss(first):
         back = read_frame(written(merged))
     for name in left:
         pieces = [frame[name] for frame in (left, right) if name in frame]
-        if merged[name].dtype == "category":  # A category keeps its text: 0.1, not 0.1000000015.
+        if merged[name].dtype not in ("f4", "Float32"):  # It keeps its text: 0.1, not 0.1000000015.
             pieces = [pd.Series([0.1, np.nan, np.inf]) if p.dtype == "f4" else p for p in pieces]
         expected = exact(pieces[0]) + (exact(pieces[1]) if name in right else [None] * 3)
         assert exact(merged[name]) == expected, name
@@ -242,6 +242,15 @@ def test_any_two_types_merge_and_come_back_without_loss(first):
 def test_merged_types_are_the_narrowest_that_are_exact(first, second, dtype):
     other = pd.DataFrame({"a": COLUMNS[second]} if second else {}, index=range(3))
     assert merge_frames([pd.DataFrame({"a": COLUMNS[first]}), other])["a"].dtype == dtype
+
+
+@pytest.mark.parametrize("narrow", ["float32", "Float32", "float32[pyarrow]"])
+@pytest.mark.parametrize("wide", ["float64", "Float64", "int64", "bool"])
+def test_a_float32_keeps_its_text_beside_a_wider_type(narrow, wide):
+    values = [0.1, -3e-20, None, np.inf, 2**30]
+    columns = pd.Series(values, dtype=narrow), pd.Series([1], dtype=wide)
+    merged = merge_frames(column.to_frame("a") for column in columns)["a"]
+    assert exact(merged[:-1]) == exact(objects(*values))
 
 
 def test_categories_keep_their_first_seen_order_and_are_ordered_only_if_all_agree():

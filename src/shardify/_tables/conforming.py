@@ -14,6 +14,7 @@ import pandas as pd
 from shardify._tables.merging import (
     Piece,
     as_categorical,
+    cast,
     compact,
     family,
     merge_column,
@@ -56,8 +57,8 @@ class Conformer:
 
     def __call__(self, block: pd.DataFrame) -> pd.DataFrame:
         values = {
-            name: cast(without_index(block[name]) if name in block else len(block))
-            for name, cast in self._casters.items()
+            name: caster(without_index(block[name]) if name in block else len(block))
+            for name, caster in self._casters.items()
         }
         if self._index_caster is None:
             return assemble(values, block.index)
@@ -132,11 +133,11 @@ class _Caster:
         if self.dtype != object and block.dtype != self.dtype and block.isna().all():
             return self(len(block))
         if not isinstance(self.dtype, pd.CategoricalDtype):
-            return block.astype(self.dtype)
+            return cast(block, self.dtype)
         values = as_categorical(block)
         if self._last_lookup is None or self._last_lookup[0] is not values.categories:
             ours, theirs = self.dtype.categories, values.categories
-            theirs = theirs if theirs.dtype == ours.dtype else widened(theirs)
+            theirs = theirs if theirs.dtype == ours.dtype else widened(pd.Series(theirs))
             lookup = np.append(ours.get_indexer(theirs), -1)
             self._last_lookup = values.categories, lookup
         codes = self._last_lookup[1][values.codes]

@@ -6,11 +6,13 @@ and drops categories. These functions choose a dtype that holds every value exac
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from shardify._core.blocks import row_blocks
 from shardify._tables.arrow import TEXT
 
 Piece: TypeAlias = pd.Series | int
@@ -54,7 +56,7 @@ def merge_values(pieces: Sequence[Piece]) -> pd.Series:
     parts = [
         pd.Series(index=pd.RangeIndex(piece), dtype=dtype)
         if isinstance(piece, int)
-        else (piece if piece.dtype == dtype else piece.astype(dtype))
+        else cast(piece, dtype)
         for piece in pieces
     ]
     if len(parts) == 1:
@@ -131,7 +133,7 @@ def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
         list_numbers.append(len(lists) - 1)
     filled = [pd.Series(values) for values in lists if len(values)] or [pd.Series(lists[0])]
     if len({values.dtype for values in filled}) > 1:
-        filled = [pd.Series(widened(pd.Index(values))) for values in filled]
+        filled = list(map(widened, filled))
     new_codes, categories = pd.factorize(merge_values(filled))
     code_type = np.min_scalar_type(-len(categories) - 1)
     # Each list gets a lookup from its own codes to the merged ones. A last entry maps -1 to -1.
@@ -149,14 +151,31 @@ def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), dtype=dtype), copy=False)
 
 
-def widened(categories: pd.Index) -> pd.Index:
-    """Turn float32 categories into the float64 with the same text, by which encoders know them.
+def cast(column: pd.Series, dtype: Any) -> pd.Series:
+    """Convert a column to the dtype that was chosen for it and others."""
+    if column.dtype == dtype:
+        return column
+    return (column if _is_float32(dtype) else widened(column)).astype(dtype)
 
-    A cast would make 0.10000000149011612 of 0.1.
+
+def widened(column: pd.Series) -> pd.Series:
+    """Turn each float32 into the float64 with the same text, by which encoders know it.
+
+    `astype` would make 0.10000000149011612 of 0.1. Other dtypes stay as they are.
     """
-    if categories.dtype not in (np.float32, pd.Float32Dtype()):
-        return categories
-    return pd.Index(categories.to_numpy(np.float32).astype(str).astype(np.float64))
+    if not _is_float32(column.dtype):
+        return column
+    values = column.to_numpy(np.float64, na_value=np.nan)
+    for rows in row_blocks(len(values)):
+        block = values[rows]
+        has_fraction = block != np.trunc(block)  # The text of a whole number has all its digits.
+        texts = pa.array(block[has_fraction].astype(np.float32)).cast(pa.string())
+        block[has_fraction] = texts.cast(pa.float64()).to_numpy()
+    return pd.Series(values, column.index, name=column.name, copy=False)
+
+
+def _is_float32(dtype: Any) -> bool:
+    return bool(getattr(dtype, "numpy_dtype", dtype) == np.float32)
 
 
 def as_categorical(column: pd.Series) -> pd.Categorical:
