@@ -1,11 +1,15 @@
 """An obs column keeps its meaning across inputs, parts and mixed sets, or the user is told."""
 
+import warnings
+
 import numpy as np
+import pandas as pd
+import pytest
 from builders import make_adata
 from loader_cases import gathered
 from mix_cases import converted
 
-from shardify import wds_loader
+from shardify import Sets, ShardifyWarning, annotate, convert, open_shards, wds_loader
 
 
 def cells(prefix, **columns):
@@ -23,3 +27,50 @@ def test_a_float32_equals_the_float64_with_the_same_text(tmp_path):
     for shards in (mix, together, converted(inputs[1], mix[0].path, append=True)):
         loader = wds_loader(shards, where="dose == 0.1", shuffle=False)
         assert gathered(loader).tolist() == list(range(0, 16, 2))
+
+
+def kind_warnings(function, *args, **options):
+    with warnings.catch_warnings(record=True, action="always", category=ShardifyWarning) as caught:
+        function(*args, **options)
+    return [str(one.message) for one in caught if "kinds of values" in str(one.message)]
+
+
+@pytest.fixture
+def clashing():
+    """`day` and `qc` differ in kind. The other columns differ only in type, or lack values."""
+    return [
+        cells("a", day=[3, 7], qc=[True, False], dose=[1, 2], note=["x"], only=[1]),
+        cells("b", day=["3", "late"], qc=[1, 0], dose=[np.nan, 0.5], note=[np.nan]),
+    ]
+
+
+def test_converting_and_appending_warn_once_of_all_columns_that_mix_kinds(clashing, tmp_path):
+    paths = [tmp_path / "a.h5ad", tmp_path / "b.h5ad"]
+    for adata, path in zip(clashing, paths, strict=True):
+        adata.write_h5ad(path)
+    (message,) = kind_warnings(convert, paths, tmp_path / "both", quiet=True)
+    assert message.startswith("2 obs columns mix kinds of values. 'day' has numbers in ")
+    assert "a.h5ad', but text in " in message and "'qc' has booleans in " in message
+
+    out = converted(paths[0], tmp_path / "out").path
+    table = {"cell_type": pd.DataFrame({"cell_type": ["type 0", "type 1"], "only": ["x", "y"]})}
+    (message,) = kind_warnings(convert, paths[1], out, append=True, obs_table=table, quiet=True)
+    assert message.startswith(f"3 obs columns mix kinds of values. 'day' has numbers in '{out}'")
+    assert f"'only' has numbers in '{out}', but text in 'the joined table'" in message
+
+    annotate(out, open_shards(out).obs["qc"].astype(bool))
+    assert len(gathered(wds_loader(out, where="qc == True"))) == 8
+
+
+def test_a_loader_warns_of_the_columns_that_it_uses_until_one_set_is_annotated(clashing, tmp_path):
+    a, b = (converted(adata, tmp_path / str(n)).path for n, adata in enumerate(clashing))
+    assert not kind_warnings(wds_loader, [a, b], obs=["dose", "note", "only", "_shard_set"])
+    uses = {"obs": "qc", "where": "qc == True", "balance_by": "qc", "sets": Sets(2, by="qc")}
+    for option, value in uses.items():
+        (message,) = kind_warnings(wds_loader, [a, b], **{option: value})
+        assert f"values. 'qc' has booleans in '{a}', but numbers in '{b}'. For" in message
+
+    annotate(b, pd.DataFrame({"qc": [True, False] * 4, "day": [3, 9] * 4}, clashing[1].obs_names))
+    options = {"obs": "day", "where": "qc == True", "shuffle": False}
+    assert not kind_warnings(wds_loader, [a, b], **options)
+    assert next(iter(wds_loader([a, b], **options)))["obs"]["day"].tolist() == [3] * 8

@@ -72,7 +72,8 @@ def test_groups_already_stored_keep_their_split(convert, seed, sizes, recwarn):
         (str(d), s) for o in (first.obs, obs) for d, s in zip(o["donor"], o["_split"], strict=True)
     }
     assert len(pairs) == len({donor for donor, _ in pairs})
-    assert not recwarn
+    (warning,) = recwarn  # The splits get none.
+    assert "'donor' has numbers in" in str(warning.message)
     for split, fraction in sizes.items():
         if fraction:
             assert (obs["_split"] == split).mean() == pytest.approx(fraction, abs=0.02)

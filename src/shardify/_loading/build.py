@@ -86,6 +86,7 @@ def shard_loader(
     epochs = EpochState(cursor, runtime.rank, runtime.world_size)
     for message in cursor.plan().warnings().values():
         warn(message)
+    checks.warn_of_mixed_kinds(shards, [*batch.obs, *cursor.plan().obs_columns])
 
     info = ShardSetInfo(
         fields=choose_fields(manifest.fields, batch.fields),

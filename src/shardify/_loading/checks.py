@@ -5,7 +5,7 @@ against it, because they decide which batches are drawn, and that must not depen
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -104,6 +104,20 @@ def warn_of_missing_codes(obs: "Obs", columns: list[str], like: "Schema") -> Non
                     f"like= has no code for the {name!r} values {listing(unseen)}, so they are -1 "
                     "in batch['obs']."
                 )
+
+
+def warn_of_mixed_kinds(shards: ShardSet, columns: Sequence[str]) -> None:
+    """Warn if the sets of a mix have different kinds of values in these obs columns."""
+    if not columns or len(catalog_of(shards).sets()) == 1:
+        return
+    from shardify._tables.kinds import clash_warning
+
+    remedy = (
+        "For each set that is wrong, pass shardify.annotate a DataFrame that has the column in the "
+        "right type for all its samples."
+    )
+    if message := clash_warning(obs_of(shards).kinds(list(dict.fromkeys(columns))), remedy):
+        warn(message)
 
 
 def cells_by_panel(shards: ShardSet, selection: Selection) -> np.ndarray:

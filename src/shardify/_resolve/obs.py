@@ -19,6 +19,7 @@ from shardify._sources.base import Source
 from shardify._sources.stored.base import StoredInput
 from shardify._tables.block_table import BlockColumn, BlockTable, sliced
 from shardify._tables.expressions import Expression
+from shardify._tables.kinds import Held, kind_of
 from shardify._tables.spilling import spill_frames
 
 OWN_COLUMNS = ("_source", "_row", "_split", "_label", "_total_counts", "_n_genes")
@@ -37,6 +38,7 @@ class InputSamples:
         sizes: Each source's number of rows.
         columns: The columns of `obs` that each source has.
         aliases: The new names that `--obs-alias` gives.
+        kinds: Which sources have which kind of value in each of their own columns.
     """
 
     obs: BlockTable
@@ -44,6 +46,7 @@ class InputSamples:
     sizes: tuple[int, ...]
     columns: tuple[tuple[str, ...], ...]
     aliases: Mapping[str, str]
+    kinds: Sequence[Held]
 
     def renamed(self, source: int, column: str) -> str:
         """Return the name in `obs` of what a source itself calls `column`."""
@@ -182,12 +185,18 @@ def gather_obs(
     taken = set(existing.source_names if existing else ())
     names = unique_source_names([source.name for source in sources], taken)
     sizes, columns = [0] * len(sources), [dict[Any, None]() for _ in sources]
+    holders: dict[tuple[Any, str], list[str]] = {}
 
     def frames() -> Iterator[pd.DataFrame]:
         for number, source in enumerate(sources):
+            has_kind = set[Any]()
             with problems.tolerated():
                 for frame in aliases.apply(source.obs_blocks(), source.name):
                     columns[number] |= dict.fromkeys(frame.columns)
+                    for column, values in frame.items():
+                        if column not in has_kind and (kind := kind_of([values])):
+                            holders.setdefault((column, kind), []).append(names[number])
+                            has_kind.add(column)
                     if not (isinstance(source, StoredInput) and "_row" in frame):
                         frame = frame.copy(deep=False)
                         frame["_row"] = np.arange(sizes[number], sizes[number] + len(frame))
@@ -210,7 +219,8 @@ def gather_obs(
     row_column = obs.readers.get("_row", sliced(np.empty(0, np.int64)))
     obs = obs.without(["_row"]).with_columns({"_source": source_column, "_row": row_column})
     own_columns = tuple((*map(str, own), "_source", "_row") for own in columns)
-    return InputSamples(obs, names, tuple(sizes), own_columns, aliases.new_names)
+    kinds = [Held(column, kind, own) for (column, kind), own in holders.items()]
+    return InputSamples(obs, names, tuple(sizes), own_columns, aliases.new_names, kinds)
 
 
 def unique_source_names(names: Sequence[str], taken: set[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ The writer supplies `Existing` and `Measures`, and receives the others.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from shardify._core.lazy import cached_property
 from shardify._schema.classes import ClassName
 from shardify._schema.schema import Schema
 from shardify._tables.block_table import BlockTable
+from shardify._tables.kinds import Held
 
 DROPPED = -1
 """In place of a split, for a row that a filter has dropped."""
@@ -141,6 +142,7 @@ class Existing:
         control_values: The values that its `--train-where` made no members of combinations.
         where: Its last part's `--where`.
         texts_of: Reads an obs column's distinct values as sorted text. None if it lacks the column.
+        kinds_of: Reads the kinds of value that it has in some obs columns.
     """
 
     schema: Schema
@@ -158,3 +160,4 @@ class Existing:
     control_values: list[str] = field(default_factory=list)
     where: str | None = None
     texts_of: Callable[[str], tuple[str, ...] | None] = lambda column: None
+    kinds_of: Callable[[Sequence[str]], Iterable[Held]] = lambda columns: ()

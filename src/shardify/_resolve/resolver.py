@@ -33,6 +33,7 @@ from shardify._resolve.labels.choice import choose_label
 from shardify._resolve.labels.classes import Labels, label_samples, load_renames, report_classes
 from shardify._resolve.labels.roll_up import plan_roll_up
 from shardify._resolve.obs import Aliases, gather_obs, with_own_columns
+from shardify._resolve.obs_kinds import report_mixed_kinds
 from shardify._resolve.ontology.encoders import without_unused_values
 from shardify._resolve.ontology.hierarchies import add_encoders_and_hierarchies
 from shardify._resolve.options import ResolveOptions
@@ -83,8 +84,8 @@ class Resolver:
 
         # 1. Merge the sources' obs and fields.
         aliases = Aliases(pairs(options.labels.obs_alias), diagnostics)
-        samples = gather_obs(sources, aliases, existing, errors, scratch)
-        self.names, self.sizes = samples.names, samples.sizes
+        gathered = gather_obs(sources, aliases, existing, errors, scratch)
+        self.names, self.sizes = gathered.names, gathered.sizes
         self.fields = source_fields.merge(sources, self.names, inherited, errors, diagnostics)
         if options.read.obsp:
             with errors.tolerated():
@@ -94,8 +95,9 @@ class Resolver:
 
         # 2. Choose the label's columns, and read each sample's label from them.
         samples, label, labelled = choose_label(
-            samples, sources, options, inherited, errors, diagnostics
+            gathered, sources, options, inherited, errors, diagnostics
         )
+        report_mixed_kinds(gathered, samples, existing, diagnostics)
         self._samples, self.label = samples, label
         renames = load_renames(options.labels, inherited, errors)
         self._renames = composed(inherited.earlier_moves, renames)

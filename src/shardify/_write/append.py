@@ -138,6 +138,7 @@ def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
         control_values=controls,
         where=catalog.manifest.parts[-1].provenance["options"].get("where"),
         texts_of=cache(partial(_stored_texts, StoredObs(catalog))),
+        kinds_of=StoredObs(catalog).kinds,
     )
 
 

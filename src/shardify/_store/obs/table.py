@@ -21,6 +21,7 @@ from shardify._tables.comparisons import Synonyms
 from shardify._tables.conforming import Conformer, concatenate
 from shardify._tables.expressions import Expression
 from shardify._tables.frames import merge_frames
+from shardify._tables.kinds import Held, kind_of
 from shardify._tables.parquet import FrameReader, as_index, assemble, index_column, without_index
 
 _ALL_ROWS = slice(None)
@@ -143,6 +144,15 @@ class StoredObs:
             mask[start : start + len(found)] = found
             start += len(found)
         return mask
+
+    def kinds(self, columns: Sequence[str]) -> Iterator[Held]:
+        """Yield each part's kind of value in those of `columns` that it has, with its set's URL."""
+        urls = [one.storage.url() for one in self.catalog.sets()]
+        for part, number in enumerate(self.catalog.sets_at(self.catalog.part_edges[:-1])):
+            for name, first in self.read_part(part, columns, np.zeros(1, np.int64)).items():
+                kind = None if first.dtype == object else kind_of([first])  # Objects may differ.
+                if kind := kind or kind_of(f[name] for f in self.part_blocks(part, [name])):
+                    yield Held(name, kind, [urls[number]])
 
     # The next methods read one part as it is stored, with those of `columns` that it has.
 
