@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from builders import make_adata
-from loader_cases import gathered
+from loader_cases import epoch_of, gathered, saved
 from mix_cases import converted
 
-from shardify import Sets, ShardifyWarning, annotate, convert, open_shards, wds_loader
+from shardify import InputError, Sets, ShardifyWarning, annotate, convert, open_shards, wds_loader
 
 
 def cells(prefix, **columns):
@@ -74,3 +74,33 @@ def test_a_loader_warns_of_the_columns_that_it_uses_until_one_set_is_annotated(c
     options = {"obs": "day", "where": "qc == True", "shuffle": False}
     assert not kind_warnings(wds_loader, [a, b], **options)
     assert next(iter(wds_loader([a, b], **options)))["obs"]["day"].tolist() == [3] * 8
+
+
+@pytest.mark.filterwarnings("ignore::shardify.ShardifyWarning")
+def test_a_state_is_refused_if_annotate_has_shifted_codes_and_resumes_with_like(tmp_path):
+    a, b = (converted(cells(p, day=[1], well=[p]), tmp_path / p).path for p in "ab")
+
+    def set_donor(shards, cell, donor):
+        annotate(shards, pd.DataFrame({"donor_id": [donor]}, [cell]))
+
+    def resumed(**options):
+        loader = wds_loader([a, b], **{"obs": ["donor_id", "day"], "batch_size": 4} | options)
+        loader.load_state_dict(state)
+        return epoch_of(loader)
+
+    set_donor(b, "b0", "only in b")
+    open_shards([a, b]).schema.save(tmp_path / "model.schema")
+    loader = wds_loader([a, b], obs=["donor_id", "day", "well"], batch_size=4)
+    state, codes = saved(loader), next(iter(wds_loader([a, b], obs="donor_id", shuffle=False)))
+    set_donor(b, "b1", "after the others")
+    assert resumed()
+    set_donor(a, "a0", "before those of b")
+    annotate(b, pd.DataFrame({"well": "A", "day": "late"}, cells("b").obs_names))
+    with pytest.raises(InputError, match="other codes for 'donor_id', 'day', 'well' than"):
+        resumed(obs=["donor_id", "day", "well"])
+    like = {"obs": "donor_id", "like": tmp_path / "model.schema"}
+    assert resumed(**like)
+    expected = codes["obs"]["donor_id"].tolist()
+    expected[0] = expected[9] = -1
+    batch = next(iter(wds_loader([a, b], shuffle=False, **like)))
+    assert batch["obs"]["donor_id"].tolist() == expected

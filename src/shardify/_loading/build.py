@@ -82,7 +82,12 @@ def shard_loader(
         no_rows = obs_of(shards, batch.obs).read(batch.obs, slice(0))
         batch = replace(batch, sets=sets.shaper(coded_columns(no_rows, shards.schema.encoders)))
     part_ids = [part.id for part in manifest.parts]
-    cursor = Cursor(part_ids, plan_for, digest, partial(obs_versions, manifest))
+    codes = None
+    if batch.obs and len(catalog.sets()) > 1:
+        from shardify._loading.obs_codes import ObsCodes  # It imports pandas.
+
+        codes = ObsCodes(shards, batch.obs)
+    cursor = Cursor(part_ids, plan_for, digest, partial(obs_versions, manifest), codes)
     epochs = EpochState(cursor, runtime.rank, runtime.world_size)
     for message in cursor.plan().warnings().values():
         warn(message)

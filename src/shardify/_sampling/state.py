@@ -6,7 +6,7 @@ plan that would give other batches.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.units import by_number, counted
@@ -36,6 +36,14 @@ class Checkpoint:
     """Whether to resume with the old `MaxRepeats` rounding, which favours the same classes."""
 
 
+class Codes(Protocol):
+    """What the codes of a loader's `obs=` columns stand for."""
+
+    state: dict[str, str | None]
+
+    def changed(self, saved: Mapping[str, Any]) -> list[str]: ...
+
+
 class Cursor:
     """Decides where each iteration starts, and records how far it has come.
 
@@ -49,7 +57,8 @@ class Cursor:
                 yield batch
     """
 
-    _obs_versions: Callable[[int], dict[str, str]] | None = None  # Older pickles lack it.
+    _obs_versions: Callable[[int], dict[str, str]] | None = None  # Older pickles lack these.
+    _codes: Codes | None = None
 
     def __init__(
         self,
@@ -57,13 +66,15 @@ class Cursor:
         plan_for: Callable[[int], Plan],
         genes: str | None = None,
         obs_versions: Callable[[int], dict[str, str]] | None = None,
+        codes: Codes | None = None,
     ) -> None:
         """`parts` are the parts' ids, and `plan_for(n)` builds the plan for the first `n`.
 
         `genes` is a digest of the genes, if they were chosen from the data and so may change.
         `obs_versions(n)` gives a digest of each column that `annotate` changed in `n` parts.
+        `codes` is given for a mix, in which a change to one set can shift another's codes.
         """
-        self._genes, self._obs_versions = genes, obs_versions
+        self._genes, self._obs_versions, self._codes = genes, obs_versions, codes
         self._parts = list(parts)
         self._plan_for = plan_for
         self._plans: dict[tuple[int, bool], Plan] = {}
@@ -210,14 +221,17 @@ class Cursor:
             state["genes"] = self._genes
         if self._obs_versions and (versions := self._obs_versions(len(ids))):
             state["obs"] = versions
+        if self._codes:
+            state["codes"] = dict(self._codes.state)
         return state
 
     def check_shards(self, state: Mapping[str, Any]) -> int:
-        """Refuse a state whose rows or genes are not ours. Return how many parts it has."""
+        """Refuse a state whose rows, genes or codes are not ours. Return how many parts it has."""
         _check_entries(
             state,
             parts=lambda v: isinstance(v, list | tuple) and {type(part) for part in v} == {str},
             obs=lambda v: isinstance(v, Mapping) or "obs" not in state,
+            codes=lambda v: isinstance(v, Mapping) or "codes" not in state,
         )
         parts = list(state["parts"])
         if parts != self._parts[: len(parts)]:
@@ -238,6 +252,12 @@ class Cursor:
             raise InputError(
                 "HighlyVariable now gives other genes than when this state was saved, as it may "
                 f"after {event}. Pass the genes that the model knows as genes=[...]."
+            )
+        if self._codes and (changed := self._codes.changed(state.get("codes", {}))):
+            raise InputError(
+                f"batch['obs'] now has other codes for {listing(changed)} than when this state was "
+                "saved, as it may after `shardify annotate` or an append changed one of the mixed "
+                f"sets. Pass the schema that the model was trained with as like=. {_START_AFRESH}"
             )
         return len(parts)
 
