@@ -146,13 +146,21 @@ class StoredObs:
         return mask
 
     def kinds(self, columns: Sequence[str]) -> Iterator[Held]:
-        """Yield each part's kind of value in those of `columns` that it has, with its set's URL."""
-        urls = [one.storage.url() for one in self.catalog.sets()]
-        for part, number in enumerate(self.catalog.sets_at(self.catalog.part_edges[:-1])):
-            for name, first in self.read_part(part, columns, np.zeros(1, np.int64)).items():
-                kind = None if first.dtype == object else kind_of([first])  # Objects may differ.
-                if kind := kind or kind_of(f[name] for f in self.part_blocks(part, [name])):
-                    yield Held(name, kind, [urls[number]])
+        """Yield each shard set's kind of value in those of `columns` that it has, with its URL.
+
+        A set's first part with a value decides, so that many parts take no longer than one.
+        """
+        owners = self.catalog.sets_at(self.catalog.part_edges[:-1])
+        for number, member in enumerate(self.catalog.sets()):
+            left = list(columns)
+            for part in np.flatnonzero(owners == number).tolist():
+                if not left:
+                    break
+                for name, first in self.read_part(part, left, np.zeros(1, np.int64)).items():
+                    kind = None if first.dtype == object else kind_of([first])  # Objects may vary.
+                    if kind := kind or kind_of(f[name] for f in self.part_blocks(part, [name])):
+                        left.remove(name)
+                        yield Held(name, kind, [member.storage.url()])
 
     # The next methods read one part as it is stored, with those of `columns` that it has.
 
