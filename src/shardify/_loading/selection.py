@@ -200,14 +200,11 @@ class SelectedPlan(Plan):
         shares = {"shares": None} if len(self._catalog.sets()) > 1 else {}
         return {"split": self._selection.split, **shares, **super().identity(epoch), **order}
 
-    def class_weights(self, epoch: int = 0) -> np.ndarray:
-        """Return weights for the stored classes, which are what a batch's `label` holds."""
+    def _class_shares(self, epoch: int) -> np.ndarray:
+        """A batch's `label` holds the stored class, also under `balance_by`."""
         if not self._selection.balance_by:
-            return super().class_weights(epoch)
-        shares = self._label_shares(epoch)[1:]
-        weights, drawn = np.zeros(len(shares), np.float32), shares > 0
-        weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
-        return weights
+            return super()._class_shares(epoch)
+        return self._label_shares(epoch)[1:]
 
     def warnings(self) -> dict[str, str]:
         messages = dict(super().warnings())

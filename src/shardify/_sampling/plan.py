@@ -203,12 +203,16 @@ class Plan:
         They undo the imbalance that the ratios leave, and average 1 over the labelled samples
         drawn. A class that is never drawn gets 0.
         """
-        population = self.population
-        shares = np.bincount(population.codes + 1, self.shares(epoch), len(population.classes) + 1)
-        shares = shares[1:]
+        shares = self._class_shares(epoch)
         weights, drawn = np.zeros(len(shares), np.float32), shares > 0
         weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
         return weights
+
+    def _class_shares(self, epoch: int) -> np.ndarray:
+        """Return the share of the draws that has each class as a batch's `label`."""
+        population = self.population
+        shares = np.bincount(population.codes + 1, self.shares(epoch), len(population.classes) + 1)
+        return shares[1:]
 
     def warnings(self) -> dict[str, str]:
         """Return the messages to warn the user with once, by topic."""

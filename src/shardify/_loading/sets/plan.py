@@ -107,13 +107,10 @@ class SetsPlan(Plan):
             summary.insert(place, name, values[order])
         return summary
 
-    def class_weights(self, epoch: int = 0) -> np.ndarray:
-        """Return weights for the stored classes, which are what a batch's `label` holds."""
+    def _class_shares(self, epoch: int) -> np.ndarray:
+        """A batch's `label` holds the stored class, and not the group."""
         by_run = self.population.run_shares(self.shares(epoch))
-        shares = np.bincount(self._groups.run_labels + 1, by_run, self._stored_classes + 1)[1:]
-        weights, drawn = np.zeros(len(shares), np.float32), shares > 0
-        weights[drawn] = shares.sum() / (shares[drawn] * drawn.sum())
-        return weights
+        return np.bincount(self._groups.run_labels + 1, by_run, self._stored_classes + 1)[1:]
 
     def _unknown_warning(self) -> dict[str, str]:
         """Say what becomes of the groups whose values, or those of `balance_by`, are unknown."""
