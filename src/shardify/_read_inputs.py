@@ -4,11 +4,9 @@ It encodes rows as the converter would, so that collators get exactly what shard
 """
 
 import copy
-import os
 import shutil
 import tempfile
 import threading
-import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardify._core.cleanup import finalize_here
 from shardify._core.errors import InputError
 from shardify._core.urls import remote_access, servers
 from shardify._loading.readers import Reader, WindowRequest, already_read
@@ -47,12 +46,7 @@ class _Scratch:
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="shardify-"))
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker must leave the folder to its parent.
-        shutil.rmtree(folder, ignore_errors=True)
+        finalize_here(self, partial(shutil.rmtree, self.path, ignore_errors=True))
 
 
 class InputReader(Reader):

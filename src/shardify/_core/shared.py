@@ -11,14 +11,15 @@ import mmap
 import os
 import stat
 import tempfile
-import weakref
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from shardify._core.cleanup import finalize_here
 from shardify._core.errors import note
-from shardify._core.locks import exclusive_lock
+from shardify._core.locks import exclusive_lock, try_to_lock
 
 try:
     import fcntl
@@ -75,7 +76,7 @@ def _write_and_map(path: Path, content: memoryview) -> mmap.mmap:
     except OSError:
         path.unlink(missing_ok=True)
         raise
-    weakref.finalize(mapping, _remove, path, os.getpid())
+    finalize_here(mapping, partial(_remove, path))
     return mapping
 
 
@@ -90,10 +91,9 @@ def _holds(file: BinaryIO, content: memoryview) -> bool:
     return all(file.read(_PIECE_BYTES) == bytes(content[at : at + _PIECE_BYTES]) for at in starts)
 
 
-def _remove(path: Path, writer: int) -> None:
-    if os.getpid() == writer:  # A forked worker leaves its parent's file.
-        with contextlib.suppress(OSError):
-            path.unlink()
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _remove_unused(folder: Path) -> None:
@@ -101,5 +101,5 @@ def _remove_unused(folder: Path) -> None:
     for path in folder.iterdir():
         if path.name != "lock":
             with contextlib.suppress(OSError), path.open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
+                if try_to_lock(file):
+                    path.unlink()

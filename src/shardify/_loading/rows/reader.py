@@ -1,14 +1,13 @@
 """Checking a user's rows, and making the batches of one window on the calling thread."""
 
 import operator
-import os
-import weakref
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from shardify._core.cgroups import memory_limit
+from shardify._core.cleanup import finalize_here
 from shardify._core.errors import InputError
 from shardify._core.units import counted, in_bytes
 from shardify._loading.prefetch import Failure
@@ -68,7 +67,7 @@ class RowReader:
         self._group_size = maker.group_size(stage.reader.sample_bytes)
         self._row_bytes, self._memory = maker.collation().row_bytes or 0, memory_limit()
         self._reader = stage.reader.open_for_rows()
-        weakref.finalize(self, _close_in, os.getpid(), self._reader.close)
+        finalize_here(self, self._reader.close)  # A forked child lacks the connections' threads.
 
     def close(self) -> None:
         self._reader.close()
@@ -99,9 +98,3 @@ class RowReader:
                 raise
             batches.append(Failure(error))
         return batches, size
-
-
-def _close_in(pid: int, close: Callable[[], None]) -> None:
-    """Close only in the process that opened: a forked child lacks the connections' threads."""
-    if os.getpid() == pid:
-        close()

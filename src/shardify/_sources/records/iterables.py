@@ -8,17 +8,18 @@ import math
 import os
 import struct
 import tempfile
-import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
+from shardify._core.cleanup import finalize_here
 from shardify._core.errors import InputError, listing, note
 from shardify._core.units import by_number
 from shardify._schema.fields import Field, merge_fields
@@ -110,13 +111,8 @@ def from_iterable(items: Iterable[Any], name: str, folder: str | None = None) ->
     except BaseException:
         path.unlink()
         raise
-    weakref.finalize(source, _remove, path, os.getpid())
+    finalize_here(source, partial(path.unlink, missing_ok=True))
     return source
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must not remove its parent's file.
-        path.unlink(missing_ok=True)
 
 
 def _write_samples(
