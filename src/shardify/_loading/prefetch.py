@@ -50,6 +50,15 @@ class Failure(NamedTuple):
     error: BaseException
 
 
+def drained(batches: list[Any]) -> Generator[Any, None, None]:
+    """Yield a task's batches, and raise the error of a `Failure` at its turn."""
+    # Pop each batch: a reference left in the list would keep its memory from being reused.
+    while batches:
+        if isinstance(batches[0], Failure):
+            raise batches.pop(0).error
+        yield batches.pop(0)
+
+
 def prefetch_depth(size: int, threads: int, memory: int) -> int:
     """Return how many results of `size` bytes may be ready or being made at once.
 
@@ -218,11 +227,7 @@ def prefetch(
         for thread in prefetcher.threads:
             thread.start()
         while (batches := prefetcher.next_result()) is not None:
-            # Pop each batch: a reference left here would keep its memory from being reused.
-            while batches:
-                if isinstance(batches[0], Failure):
-                    raise batches.pop(0).error
-                yield batches.pop(0)
+            yield from drained(batches)
     except GeneratorExit:
         # The garbage collector may close the generator on any thread, even one that `stop` would
         # wait for. So unless this is the consumer, stop from a new thread.

@@ -20,7 +20,7 @@ STATE_VERSION = 1
 MAX_EPOCH = 10_000_000
 
 _NOTABLE_ROUNDING_ERROR = 0.05
-_START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
+START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class Cursor:
             raise InputError(
                 f"The obs {by_number(len(changed), 'column', 'columns')} {listing(changed)} had "
                 "other values when this state was saved, before `shardify annotate`, and the order "
-                f"of batches depends on them. Annotate the old values again. {_START_AFRESH}"
+                f"of batches depends on them. Annotate the old values again. {START_AFRESH}"
             )
         # A state without "rounding" predates unbiased `MaxRepeats`, so keep its old batch order.
         if _may_limit_repeats(unbiased) and "rounding" not in state:
@@ -239,12 +239,12 @@ class Cursor:
                 raise InputError(
                     "This state was saved before an append to one of the mixed shard sets, which "
                     "has shifted the rows of the sets after it. Only an append to the last set "
-                    f"keeps a state. {_START_AFRESH} Pass the model's schema as like=, since the "
+                    f"keeps a state. {START_AFRESH} Pass the model's schema as like=, since the "
                     "mix's genes and codes may have shifted too."
                 )
             raise InputError(
                 "This state was saved from other shards, or from before they were converted again "
-                f"(its parts are {parts}, and these are {self._parts}). {_START_AFRESH}"
+                f"(its parts are {parts}, and these are {self._parts}). {START_AFRESH}"
             )
         if self._genes and state.get("genes", self._genes) != self._genes:
             changed = self._changed_columns(state, len(parts))
@@ -257,7 +257,7 @@ class Cursor:
             raise InputError(
                 f"batch['obs'] now has other codes for {listing(changed)} than when this state was "
                 "saved, as it may after `shardify annotate` or an append changed one of the mixed "
-                f"sets. Pass the schema that the model was trained with as like=. {_START_AFRESH}"
+                f"sets. Pass the schema that the model was trained with as like=. {START_AFRESH}"
             )
         return len(parts)
 
@@ -275,7 +275,7 @@ class Cursor:
 
 
 def checked_epoch(epoch: Any) -> int:
-    if not _is_count(epoch) or epoch > MAX_EPOCH:
+    if not is_count(epoch) or epoch > MAX_EPOCH:
         raise InputError(f"An epoch is a whole number from 0 to {MAX_EPOCH:,}, not {epoch!r}.")
     return int(epoch)
 
@@ -284,19 +284,19 @@ def _may_limit_repeats(plan: Plan) -> bool:
     return isinstance(plan.sampling.ratios, MaxRepeats | Schedule)
 
 
-def _is_count(value: Any, least: int = 0) -> bool:
+def is_count(value: Any, least: int = 0) -> bool:
     return is_whole(value) and value >= least
 
 
 def _is_segment(value: object) -> bool:
-    return isinstance(value, list | tuple) and [_is_count(v, 1) for v in value] == [True, True]
+    return isinstance(value, list | tuple) and [is_count(v, 1) for v in value] == [True, True]
 
 
 def _check_entries(state: Mapping[str, Any], **checks: Callable[[Any], bool]) -> None:
     for key, is_valid in checks.items():
         if not is_valid(state.get(key)):
             found = f"{state[key]!r:.200}" if key in state else "missing"
-            raise InputError(f"This state is damaged: its {key!r} is {found}. {_START_AFRESH}")
+            raise InputError(f"This state is damaged: its {key!r} is {found}. {START_AFRESH}")
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Progress, Mapping[str, Any]]:
@@ -306,11 +306,11 @@ def _parse(state: Mapping[str, Any]) -> tuple[Progress, Mapping[str, Any]]:
     if state["version"] != STATE_VERSION:
         raise InputError(
             f"This state has version {state['version']!r}, and this release of shardify resumes "
-            f"only version {STATE_VERSION}. {_START_AFRESH}"
+            f"only version {STATE_VERSION}. {START_AFRESH}"
         )
     _check_entries(
         state,
-        epoch=lambda v: _is_count(v) and v <= MAX_EPOCH,
+        epoch=lambda v: is_count(v) and v <= MAX_EPOCH,
         stints=lambda v: isinstance(v, list | tuple) and all(map(_is_segment, v)),
         plan=lambda v: isinstance(v, Mapping),
     )
@@ -339,5 +339,5 @@ def _compare(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 def _mismatch(cause: str) -> InputError:
     return InputError(
         f"This state was saved {cause}, so it does not fit this order of batches. "
-        f"Use the arguments that it was saved with. {_START_AFRESH}"
+        f"Use the arguments that it was saved with. {START_AFRESH}"
     )

@@ -17,10 +17,10 @@ import torch
 from shardify._core.cores import ranks_on_node
 from shardify._core.errors import InputError, ShardifyError, note
 from shardify._core.lazy import cached_property
-from shardify._loading.devices import pin_batches, to_device
+from shardify._loading.devices import pin_batches
 from shardify._loading.lightning_resume import load_dropped_state
 from shardify._loading.loader import Loader
-from shardify._loading.prefetch import Failure, PrefetchTask, Tasks, prefetch
+from shardify._loading.prefetch import Failure, PrefetchTask, Tasks, drained, prefetch
 from shardify._loading.rows.reader import RowReader
 from shardify._loading.rows.sampler import SamplerCursor, SamplerIteration
 from shardify._loading.stages import ReadStage, thread_count
@@ -86,7 +86,7 @@ class SamplerLoader(Loader):
             results = self._from_threads(windows)
         batches = _one_by_one(results)
         if runtime.device:
-            batches = to_device(batches, runtime.device, self._densify, runtime.pin_memory)
+            batches = self._to_device(runtime.device, runtime.pin_memory)(batches)
         with closing(batches):
             for batch in batches:
                 iteration.deliver()
@@ -176,11 +176,7 @@ def _window(batches: list[np.ndarray], steps: Iterator[int], key: np.uint64) -> 
 def _one_by_one(results: Generator[list[Any], None, None]) -> Generator[Any, None, None]:
     with closing(results):
         for batches in results:
-            # Pop each batch: a reference left here would keep its memory from being reused.
-            while batches:
-                if isinstance(batches[0], Failure):
-                    raise batches.pop(0).error
-                yield batches.pop(0)
+            yield from drained(batches)
 
 
 class _WindowDataset(torch.utils.data.Dataset[list[Any]]):

@@ -18,14 +18,11 @@ import numpy as np
 from shardify._core.errors import InputError, warn
 from shardify._core.units import by_number, counted
 from shardify._loading.rows.reader import checked_rows
-from shardify._sampling.policies import is_whole
-from shardify._sampling.state import Cursor, checked_epoch
+from shardify._sampling.state import START_AFRESH, Cursor, checked_epoch, is_count
 from shardify._store.shard_set import ShardSet
 
 _KIND = "batch_sampler 1"
 """Tells these states from a plan's, and gives their version."""
-
-_START_AFRESH = "To start at an epoch's beginning instead, call set_epoch() and load no state."
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class SamplerCursor:
         if (progress.sampler is not None) != self._has_state:
             raise InputError(
                 f"This state was saved from a sampler {'without' if self._has_state else 'with'} "
-                f"a state of its own, unlike this {type(self.sampler).__name__}. {_START_AFRESH}"
+                f"a state of its own, unlike this {type(self.sampler).__name__}. {START_AFRESH}"
             )
         self._set(progress)
         if self._has_state:
@@ -147,8 +144,8 @@ class SamplerCursor:
 
     def _next_epoch(self) -> int:
         """Return the following epoch, unless the user has set another on the sampler itself."""
-        epoch, own = self.progress.epoch, getattr(self._with_epoch, "epoch", None)
-        if is_whole(own) and own >= 0 and own != epoch:
+        epoch, own = self.progress.epoch, getattr(self._with_epoch, "epoch", -1)
+        if is_count(own) and own != epoch:
             return int(own)
         return epoch + (self.progress.finished or not self._continues)
 
@@ -243,7 +240,7 @@ def _parse(state: Mapping[str, Any]) -> SamplerProgress:
     names = [field.name for field in fields(SamplerProgress)]
     for name in names:
         value = state.get(name)
-        is_count = is_whole(value) and value >= 0
-        if not {"sampler": name in state, "finished": type(value) is bool}.get(name, is_count):
-            raise InputError(f"This state is damaged: its {name!r} is {value!r}. {_START_AFRESH}")
+        checks = {"sampler": name in state, "finished": type(value) is bool}
+        if not checks.get(name, is_count(value)):
+            raise InputError(f"This state is damaged: its {name!r} is {value!r}. {START_AFRESH}")
     return SamplerProgress(**{name: state[name] for name in names})
