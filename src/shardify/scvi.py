@@ -261,8 +261,8 @@ class ScviDataModule(ShardDataModule):
     def _is_used(self) -> np.ndarray:
         """Return a mask of the cells that pass the `where` of some loader."""
         is_used = np.zeros(len(self.shards), bool)
-        for own in self._options.values():
-            where = own.get("where")
+        filters = [own.get("where") for own in self._options.values()]
+        for where in {id(where): where for where in filters}.values():  # Loaders mostly share one.
             is_used |= True if where is None else mask_of(self.shards, where)
         return is_used
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardify._core.errors import InputError
+from shardify._core.lazy import cached_property
 from shardify._frameworks.scvi_registry import CATEGORICAL, CONTINUOUS, ModelInputs
 from shardify._loading.transforms import Transform
 
@@ -22,10 +23,14 @@ class AsScvi:
     before: Callable[..., Batch] | None
     inputs: ModelInputs
 
+    @cached_property
+    def _transform(self) -> Transform | None:
+        return Transform(self.before, "transform") if self.before else None
+
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
-        if self.before:
+        if self._transform:
             seeds = rng.integers(2**64, size=2, dtype=np.uint64)
-            batch = Transform(self.before, "transform")(batch, seeds)
+            batch = self._transform(batch, seeds)
         inputs, rows = self.inputs, batch["index"].numpy()
 
         def codes(*columns: np.ndarray) -> torch.Tensor:
