@@ -6,6 +6,7 @@ import anndata
 import h5py
 import numpy as np
 
+from shardify._core.blocks import code_type
 from shardify._core.errors import InputError, note, warn
 from shardify._review.export.tables import hdf5_names
 from shardify._schema.columns import SparseRows, fill_matrix
@@ -38,7 +39,7 @@ def field_writers(file: h5py.File, origin: ShardsOrigin, chosen: np.ndarray) -> 
     cells, writers = int(np.count_nonzero(chosen)), list[BlockWriter]()
     if origin.graphs:
         anndata.io.write_elem(file, "obsp", {})
-        new_rows = np.cumsum(chosen, dtype=np.min_scalar_type(-cells - 1)) - 1
+        new_rows = np.cumsum(chosen, dtype=code_type(cells)) - 1
         new_rows[~chosen] = -1
         writers += [_graph_writer(file, origin, key, new_rows, cells) for key in origin.graphs]
     for field in origin.fields_without_graphs():

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardify._core.blocks import code_type
 from shardify._native.kernels import kernel
 from shardify._tables.values import dense, distinct, text
 
@@ -73,7 +74,7 @@ class Joined(NamedTuple):
 def join(wanted: Keys, count: int, table: Keys, rows: int, scratch: Path) -> Joined:
     """Find each of `count` wanted keys among the keys of a table's `rows` rows."""
     files = min(max(count, rows) // ROWS_PER_FILE + 1, _MAX_FILES)
-    entries = np.full(count, -1, np.min_scalar_type(-rows - 1))
+    entries = np.full(count, -1, code_type(rows))
     repeats = []
     paths = (
         _partition(wanted, files, scratch / "wanted"),

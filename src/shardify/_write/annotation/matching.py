@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardify._core.blocks import code_type
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import counted
 from shardify._resolve.diagnostics import Diagnostics
@@ -106,7 +107,7 @@ def _by_name(obs: StoredObs, table: GivenTable, scratch: Path) -> Match:
 
     if len(table) == len(obs) and are_same(table_keys(), stored_keys()):
         # The rows are those of obs, so even a name that several samples share is no puzzle.
-        joined = Joined(np.arange(len(obs), dtype=np.min_scalar_type(-len(obs))), _NO_REPEATS)
+        joined = Joined(np.arange(len(obs), dtype=code_type(len(obs) - 1)), _NO_REPEATS)
     else:
         joined = join(stored_keys(), len(obs), table_keys(), len(table), scratch)
     return Match([key, *["_source"] * has_source], *joined)

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardify._core.blocks import code_type
 from shardify._core.errors import InputError, warn
 from shardify._resolve.labels.tables import PLAIN_NUMBER, to_obs_column
 from shardify._tables.conforming import concatenate
@@ -101,7 +102,7 @@ class ColumnReader:
             typed = parse_numbers(values, *self._formats[name], self._table.name)
         else:
             typed = pd.Categorical(values) if name in self._as_text else _typed(values)
-        value_set, dtype = pa.array(values, pa.large_string()), np.min_scalar_type(-len(values) - 1)
+        value_set, dtype = pa.array(values, pa.large_string()), code_type(len(values))
         found = (pc.index_in(_arrow_text(block), value_set) for block in self._blocks(name))
         codes = np.concatenate(
             [*(np.array(f.fill_null(-1), dtype) for f in found), dtype.type([-1])]
