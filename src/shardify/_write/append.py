@@ -109,16 +109,16 @@ def _check_given_options(given: dict[str, Any], recorded: dict[str, Any], out: P
 def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
     """Read what the resolver needs to know about the shard set in `out`."""
     catalog = Catalog(LocalStorage(out), with_folders(manifest, out))
-    schema = read_schema(catalog)
+    schema, obs = read_schema(catalog), StoredObs(catalog)
     sources = (source for part in catalog.manifest.parts for source in part.sources)
     counts = np.zeros((len(catalog.manifest.classes) + 1, len(SPLITS)), np.int64)
     np.add.at(counts, (catalog.runs.labels + 1, catalog.runs.splits), catalog.runs.counts)
     findings = [part.provenance["findings"] for part in catalog.manifest.parts]
     rolled_up = {old: new for found in findings for old, new in found.get("rolled_up", {}).items()}
     inherits_renames = options.labels.rename_labels in options.inherited_files
-    renames = _stored_renames(catalog, schema) if inherits_renames else {}
+    renames = _stored_renames(obs, schema) if inherits_renames else {}
     digests = findings[-1].get("file_digests", {})
-    tables = {table: partial(_stored_table, catalog, *table) for table in options.labels.obs_tables}
+    tables = {table: partial(_stored_table, obs, *table) for table in options.labels.obs_tables}
     gene_maps = [found["gene_map_ids"] for found in findings if "gene_map_ids" in found]
     gene_map = gene_maps[-1] if gene_maps else []
     controls = findings[-1].get("control_values", [])
@@ -126,7 +126,7 @@ def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
         schema=schema,
         source_names=frozenset(source.name for source in sources if source.samples),
         counts=counts,
-        groups=_stored_groups(catalog, [*options.splits.split_by, *options.splits.test_by]),
+        groups=_stored_groups(obs, [*options.splits.split_by, *options.splits.test_by]),
         rolled_up=rolled_up,
         renames=renames,
         file_digests=digests,
@@ -137,8 +137,8 @@ def read_existing(out: Path, manifest: Manifest, options: Options) -> Existing:
         table_aliases=table_aliases(findings),
         control_values=controls,
         where=catalog.manifest.parts[-1].provenance["options"].get("where"),
-        texts_of=cache(partial(_stored_texts, StoredObs(catalog))),
-        kinds_of=StoredObs(catalog).kinds,
+        texts_of=cache(partial(_stored_texts, obs)),
+        kinds_of=obs.kinds,
     )
 
 
@@ -146,11 +146,11 @@ def _stored_texts(obs: StoredObs, column: str) -> tuple[str, ...] | None:
     return codes(obs, column)[0] if column in obs.columns else None
 
 
-def _stored_groups(catalog: Catalog, columns: list[str]) -> pd.DataFrame:
+def _stored_groups(obs: StoredObs, columns: list[str]) -> pd.DataFrame:
     """Return the distinct rows of `columns` and `_split`, as text."""
-    obs, wanted = StoredObs(catalog), list(dict.fromkeys([*columns, "_split"]))
+    wanted = list(dict.fromkeys([*columns, "_split"]))
     rows, found = dict[tuple[Any, ...], None](), {"_split"}
-    for part in range(len(catalog.manifest.parts)) if columns else ():
+    for part in range(len(obs.catalog.manifest.parts)) if columns else ():
         for frame in obs.part_blocks(part, wanted):
             found.update(frame.columns)
             rows |= dict.fromkeys(_distinct_rows(frame, wanted))
@@ -167,9 +167,9 @@ def _distinct_rows(frame: pd.DataFrame, columns: list[str]) -> Iterator[tuple[st
         yield tuple(text(values[own[row]]) if own[row] >= 0 else None for own, values in coded)
 
 
-def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
+def _stored_table(obs: StoredObs, column: str, path: str) -> pd.DataFrame:
     """Rebuild an `--obs-table` from obs, in case the file is gone. A key's last sample counts."""
-    parts = catalog.manifest.parts
+    parts = obs.catalog.manifest.parts
     findings = [part.provenance["findings"] for part in parts]
     digests = [found.get("file_digests", {}).get(path) for found in findings]
     joined, used_it = [column], np.zeros(len(parts), bool)
@@ -179,16 +179,16 @@ def _stored_table(catalog: Catalog, column: str, path: str) -> pd.DataFrame:
             if (table["on"], table["file"], digests[number]) == (column, path, digests[-1]):
                 joined += table["columns"]
                 used_it[number] = True
-    obs, columns = StoredObs(catalog), list(dict.fromkeys(joined))
+    columns = list(dict.fromkeys(joined))
     table = obs.read(columns, slice(0))
     for rows, frame in obs.blocks(columns):
-        if used_it[catalog.part_edges.searchsorted(rows.start, "right") - 1]:
+        if used_it[obs.catalog.part_edges.searchsorted(rows.start, "right") - 1]:
             table = pd.concat([table, frame] if len(table) else [frame])
             table = table.drop_duplicates(column, keep="last")
     return table.reset_index(drop=True)
 
 
-def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
+def _stored_renames(obs: StoredObs, schema: Schema) -> dict[str, str]:
     """Rebuild what the last `--rename-labels` table did, in case the file is gone.
 
     It looks at the last parts, as far back as they were made with that same table. A label that
@@ -199,12 +199,12 @@ def _stored_renames(catalog: Catalog, schema: Schema) -> dict[str, str]:
         path = part.provenance["options"].get("rename_labels")
         return path, part.provenance["findings"].get("file_digests", {}).get(path)
 
-    manifest = catalog.manifest
+    manifest = obs.catalog.manifest
     path, digest = table_of(manifest.parts[-1])
     same = ((path, digest), (path, None))  # Earlier releases recorded no digest.
     parts = list(takewhile(lambda part: table_of(part) in same, reversed(manifest.parts)))
     columns = [column for column in manifest.label if column in schema.encoders]
-    blocks = StoredObs(catalog).blocks(columns, rows=slice(-sum(p.samples for p in parts), None))
+    blocks = obs.blocks(columns, rows=slice(-sum(p.samples for p in parts), None))
     names = (name for _, frame in blocks for c in columns for name in text_of(frame[c]).categories)
     moves = manifest.parts[0].provenance["findings"].get("earlier_moves", {})
     moved = (moves.get(name, moves.get(name.strip(), name)).strip() for name in names)

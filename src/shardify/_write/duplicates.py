@@ -232,9 +232,10 @@ def _without_stored_files(
     field = next((f for f in catalog.manifest.fields if f.name == source.fields()[0].name), None)
     if field is None:
         return source
+    obs = StoredObs(catalog)
     for old in earlier:
         rows = slice(old.part_start + old.rows.start, old.part_start + old.rows.stop)
-        old_names = StoredObs(catalog).read([], rows, index=True).index
+        old_names = obs.read([], rows, index=True).index
         shared = np.flatnonzero(old_names.isin(names))
         blocks = read_stored(catalog, rows.start + shared)
         contents = (data for samples, picks in blocks for data in samples.listed(field, picks))
