@@ -283,8 +283,4 @@ def _length(column: _BlockColumn) -> int:
 def _slice(column: _BlockColumn, start: int, stop: int) -> _BlockColumn:
     if isinstance(column, Arrays):
         return column._replace(starts=column.starts[start:stop], shapes=column.shapes[start:stop])
-    if not isinstance(column, SparseRows):
-        return column[start:stop]
-    indptr = column.indptr[start : stop + 1]
-    span = slice(indptr[0], indptr[-1])
-    return SparseRows(indptr - indptr[0], column.indices[span], column.values[span], column.width)
+    return column.cut(slice(start, stop)) if isinstance(column, SparseRows) else column[start:stop]
