@@ -17,7 +17,7 @@ from shardify._core.placeholders import is_placeholder
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics
 from shardify._resolve.options import ResolveOptions
-from shardify._schema.classes import ClassName, display
+from shardify._schema.classes import ClassName, display, name_parts
 from shardify._schema.merging import with_merged_annotations
 from shardify._schema.schema import Schema
 from shardify._sources.base import Source
@@ -154,16 +154,12 @@ class Kept:
             return []
         names: list[ClassName | None] = []
         for name in origin.schema.classes:
-            parts = [moves.get(p, moves.get(p.strip(), p)) for p in _parts(name)]
+            parts = [moves.get(p, moves.get(p.strip(), p)) for p in name_parts(name)]
             if any(map(is_placeholder, parts, label)):
                 names.append(None)
             else:
                 names.append(parts[0] if isinstance(name, str) else tuple(parts))
         return names
-
-
-def _parts(name: ClassName) -> tuple[str, ...]:
-    return (name,) if isinstance(name, str) else name
 
 
 def _without_emptied_categories(

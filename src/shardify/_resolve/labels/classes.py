@@ -17,7 +17,7 @@ from shardify._resolve.labels.tables import read_renames, report_renames
 from shardify._resolve.obs import InputSamples
 from shardify._resolve.options import LabelOptions
 from shardify._resolve.outcome import Assignment
-from shardify._schema.classes import UNKNOWN, ClassName
+from shardify._schema.classes import UNKNOWN, ClassName, name_parts
 from shardify._schema.schema import Schema
 from shardify._tables.values import text_of
 
@@ -74,11 +74,6 @@ class Labels:
                 "schema's classes, give --rename-labels or --roll-up."
             )
         return self.recoded(classes)
-
-
-def name_parts(name: ClassName) -> tuple[str, ...]:
-    """Return a class's value in each of the label's columns."""
-    return (name,) if isinstance(name, str) else name
 
 
 def load_renames(options: LabelOptions, inherited: Inherited, problems: Problems) -> dict[str, str]:

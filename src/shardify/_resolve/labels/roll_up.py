@@ -13,10 +13,10 @@ from functools import cache
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics, Problems
-from shardify._resolve.labels.classes import Labels, name_parts
+from shardify._resolve.labels.classes import Labels
 from shardify._resolve.options import LabelOptions
 from shardify._resolve.outcome import Existing
-from shardify._schema.classes import ClassName
+from shardify._schema.classes import ClassName, name_parts
 from shardify._schema.hierarchy import Hierarchy, canonical_id, distances
 from shardify._schema.schema import Schema
 

@@ -19,8 +19,8 @@ from shardify._core.blocks import code_type
 from shardify._core.errors import listing
 from shardify._core.units import by_number, counted
 from shardify._resolve.diagnostics import Diagnostics
-from shardify._resolve.labels.classes import name_parts
 from shardify._resolve.obs import InputSamples
+from shardify._schema.classes import name_parts
 from shardify._sources.base import Source
 from shardify._sources.stored.base import Origin, StoredInput
 from shardify._tables.block_table import BlockTable, sliced

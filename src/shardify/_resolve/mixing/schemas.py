@@ -10,10 +10,9 @@ import numpy as np
 
 from shardify._core.errors import InputError, listing, warn
 from shardify._core.units import by_number
-from shardify._resolve.labels.classes import name_parts
 from shardify._resolve.mixing.genes import align_genes
 from shardify._resolve.obs import unique_source_names
-from shardify._schema.classes import UNKNOWN, ClassName, display
+from shardify._schema.classes import UNKNOWN, ClassName, display, name_parts
 from shardify._schema.fields import Field, merge_fields
 from shardify._schema.schema import Schema
 

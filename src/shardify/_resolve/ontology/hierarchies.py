@@ -12,7 +12,6 @@ from typing import Any
 from shardify._core.errors import InputError, listing, note, suggest, warn
 from shardify._core.options import pairs
 from shardify._resolve.inherited import Inherited
-from shardify._resolve.labels.classes import name_parts
 from shardify._resolve.ontology.encoders import (
     BOOKKEEPING_COLUMNS,
     ColumnPair,
@@ -30,6 +29,7 @@ from shardify._resolve.ontology.terms import (
     open_guide,
 )
 from shardify._resolve.options import LabelOptions
+from shardify._schema.classes import name_parts
 from shardify._schema.encoders import Encoder
 from shardify._schema.hierarchy import Hierarchy
 from shardify._schema.schema import Schema
