@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 EMBEDDING = "_embedding_"
 """The prefix of the columns of `var` that hold gene embeddings. 0, 1, ... follow it."""
 
+LOCUS_COLUMNS = ["chromosome", "start", "end", "strand"]
+"""The columns of `var` that say where a gene lies."""
+
+RANK_COLUMNS = ["genomic_order", "position_bin"]
+"""The columns of `var` that order the genes by those positions."""
+
 WITHOUT_GENES = "inputs_without_genes"
 """The finding that counts the inputs with only features that are not genes, such as peaks.
 

@@ -22,9 +22,7 @@ from shardify._resolve.genes.table import (
     most_common,
     or_missing,
 )
-from shardify._schema.genes import matches, organism_groups
-
-LOCUS_COLUMNS = ["chromosome", "start", "end", "strand"]
+from shardify._schema.genes import LOCUS_COLUMNS, matches, organism_groups
 
 _MITOCHONDRION = r"(?i)^(?:(?:chr)?(?:mt?|mito|mtdna)|mitochondrion.*|NC_012920.*|NC_005089.*)$"
 _BY_ID, _BY_SYMBOL = 1, 2

@@ -11,16 +11,14 @@ import pandas as pd
 
 from shardify._core.errors import warn
 from shardify._resolve.genes.table import as_texts, kinds_from_names, kinds_from_var
-from shardify._schema.genes import EMBEDDING, true_genes
+from shardify._schema.genes import EMBEDDING, LOCUS_COLUMNS, RANK_COLUMNS, true_genes
 
 _FLAGS = ("symbol", "organism", "is_gene", "mito", "ribo", "hb")
-_RANKS = ("genomic_order", "position_bin")
-_LOCUS = ("chromosome", "start", "end", "strand")
 
 
 def own_columns(var: pd.DataFrame) -> pd.DataFrame:
     """Return `var` without the columns that are worked out again. Positions stay."""
-    return var.drop(columns=[*_FLAGS, *_RANKS, *_embeddings(var)], errors="ignore")
+    return var.drop(columns=[*_FLAGS, *RANK_COLUMNS, *_embeddings(var)], errors="ignore")
 
 
 def names_kinds_and_organisms(var: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -54,9 +52,9 @@ def with_stored_columns(
         if _embeddings(stored) and not _embeddings(var):
             warn("Some genes have no embedding, so all are left out. Give them with --genes TABLE.")
         return var
-    changed: Sequence[str] = (*_FLAGS, *_RANKS, *_LOCUS) if new_positions else ()
+    changed: Sequence[str] = (*_FLAGS, *RANK_COLUMNS, *LOCUS_COLUMNS) if new_positions else ()
     if not np.array_equal(rows, np.arange(len(stored))):
-        stored, changed = stored.iloc[rows].set_axis(var.index), (*changed, *_RANKS)
+        stored, changed = stored.iloc[rows].set_axis(var.index), (*changed, *RANK_COLUMNS)
     if _embeddings(var):
         stored = stored.drop(columns=_embeddings(stored))
     # Where only the names of repeated genes differ, `_name` would repeat the stored index.

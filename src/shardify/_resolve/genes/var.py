@@ -6,14 +6,13 @@ import pandas as pd
 from shardify._core.errors import listing, note
 from shardify._core.units import by_number
 from shardify._resolve.genes.inputs import INPUT_NAME, InputVarColumns
-from shardify._resolve.genes.positions import LOCUS_COLUMNS
 from shardify._resolve.genes.table import GeneTable, as_texts, or_missing
-from shardify._schema.genes import EMBEDDING, stored_ids
+from shardify._schema.genes import EMBEDDING, LOCUS_COLUMNS, RANK_COLUMNS, stored_ids
 from shardify._tables.frames import merge_frames, with_default_text
 
-_POSITION_COLUMNS = [*LOCUS_COLUMNS, "genomic_order", "position_bin"]
+_POSITION_COLUMNS = [*LOCUS_COLUMNS, *RANK_COLUMNS]
 # The loader would take an input's column of one of these names for ours.
-_RESERVED = ("organism", "genomic_order", "position_bin")
+_RESERVED = ("organism", *RANK_COLUMNS)
 _MATCHED_ID = "_gene_id"
 """`stored_ids` reads this column as it does any that is named for ids."""
 
