@@ -71,7 +71,7 @@ def count_rows(node: Node) -> int | None:
     if not is_group(node):
         return None
     shapes: set[tuple[int, ...]] = set()
-    for name in [_index_name(node), *attribute_list(node, "column-order")]:
+    for name in [index_name(node), *attribute_list(node, "column-order")]:
         column = node[name]
         arrays = [column, *(child(column, key) for key in ("codes", "values", "mask"))]
         shapes |= {array.shape for array in arrays if array is not None and not is_group(array)}
@@ -85,13 +85,14 @@ def read_blocks(node: Node, rows: int) -> Iterator[pd.DataFrame]:
     return (_read_rows(node, block, dtypes) for block in row_blocks(rows))
 
 
-def _index_name(node: Node) -> str:
+def index_name(node: Node) -> str:
+    """The name of the member of a table that holds its index."""
     return attribute(node, "_index") or "_index"
 
 
 def _read_rows(node: Node, rows: Rows, dtypes: dict[str, pd.CategoricalDtype]) -> pd.DataFrame:
     """`dtypes` keeps the categories of each column from one block to the next."""
-    index, order = _index_name(node), attribute_list(node, "column-order")
+    index, order = index_name(node), attribute_list(node, "column-order")
     columns = {name: _column(node, name, rows, dtypes) for name in dict.fromkeys([index, *order])}
     return _frame(node, columns, index, columns[index] if index in order else columns.pop(index))
 

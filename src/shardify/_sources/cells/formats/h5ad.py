@@ -25,6 +25,7 @@ from shardify._sources.cells.formats.elements import (
     attribute_list,
     child,
     count_rows,
+    index_name,
     is_group,
     read_blocks,
     read_frame,
@@ -82,7 +83,7 @@ class StoredAnnData(FileContainer):
     def _stored_names(self) -> Node | None:
         """The index of obs, if it is a plain array."""
         obs = self._root["obs"]
-        index = child(obs, attribute(obs, "_index") or "_index")
+        index = child(obs, index_name(obs))
         return None if index is None or is_group(index) else index
 
     def obsm_keys(self) -> list[str]:

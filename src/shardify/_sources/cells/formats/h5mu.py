@@ -11,7 +11,7 @@ import pandas as pd
 from shardify._core.errors import listing, suggest
 from shardify._sources.cells.arrays import Array, SlicedArray
 from shardify._sources.cells.containers import LAYER, X
-from shardify._sources.cells.formats.elements import attribute, child, read_values
+from shardify._sources.cells.formats.elements import attribute, child, index_name, read_values
 from shardify._sources.cells.formats.h5ad import StoredAnnData
 from shardify._sources.cells.hdf5_arrays import open_with_arrays
 from shardify._sources.cells.modalities import Modality
@@ -147,7 +147,7 @@ class H5muFile(StoredAnnData):
 
 def _count_cells(group: h5py.Group, part: StoredAnnData) -> int:
     """The length of obs, without reading the names where the layout allows it."""
-    index = child(group, "obs", attribute(group["obs"], "_index") or "_index")
+    index = child(group, "obs", index_name(group["obs"]))
     values = child(index, "values") or index
     return len(values if isinstance(values, h5py.Dataset) else part.cell_names(X))
 
