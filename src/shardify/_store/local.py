@@ -228,16 +228,14 @@ class LocalStorage(Storage):
 
     def _is_cached(self, ranges: Ranges) -> bool:
         """Guess whether the ranges are in the page cache, by probing up to six of them."""
-        probes = slice(0, None, -(-len(ranges.sizes) // 6))
-        files, which, offsets, sizes = ranges
-        probed = Ranges(files, which[probes], offsets[probes], sizes[probes])
+        probed = ranges.sliced(slice(0, None, -(-len(ranges.sizes) // 6)))
         middles = (probed.offsets + probed.sizes // 2).tolist()
         with self._handles(probed, 0, len(middles)) as handles:
             for number, handle, middle in zip(probed.which, handles.tolist(), middles, strict=True):
                 fd = handle
                 try:
                     if handle < 0:
-                        fd = os.open(f"{self.root}/{files[number].path}", OPEN_FLAGS)
+                        fd = os.open(f"{self.root}/{ranges.files[number].path}", OPEN_FLAGS)
                     os.preadv(fd, [bytearray(1)], middle, os.RWF_NOWAIT)
                 except (OSError, AttributeError):
                     return False

@@ -54,6 +54,9 @@ class Ranges(NamedTuple):
     def one(cls, file: File, offset: int, size: int) -> "Ranges":
         return cls([file], *(np.array([number], np.int64) for number in (0, offset, size)))
 
+    def sliced(self, part: slice) -> "Ranges":
+        return Ranges(self.files, self.which[part], self.offsets[part], self.sizes[part])
+
 
 Collect = Callable[[int, int, np.ndarray], None]
 """`collect(start, stop, out)` puts the ranges `start:stop` end to end into a uint8 array."""

@@ -97,7 +97,8 @@ class CachedStorage(Storage):
             if ranges.sizes[start:stop].sum() > len(out):
                 raise ValueError("the ranges do not fit the buffer")
             if _IS_RETRY.get():
-                self._fetch(_sliced(ranges, start, stop), use_cached=False)(0, stop - start, out)
+                collect_again = self._fetch(ranges.sliced(slice(start, stop)), use_cached=False)
+                collect_again(0, stop - start, out)
             else:
                 collect_cached(start, stop, out)
 
@@ -107,7 +108,7 @@ class CachedStorage(Storage):
         def visit_ours(group: slice, handles: np.ndarray, offsets: np.ndarray) -> None:
             visit(slice(start + group.start, start + group.stop), handles, offsets)
 
-        on_disk = self._on_disk(_sliced(ranges, start, stop))
+        on_disk = self._on_disk(ranges.sliced(slice(start, stop)))
         # After any failure, the caller collects the rest, which fetches damaged bytes again.
         with suppress(ShardifyError):
             if self._marks(on_disk)[0].all():
@@ -229,8 +230,3 @@ class CachedStorage(Storage):
                 if replaces_damage:
                     self.folder.forget(extents)  # There may be no room to write them again.
                 self.folder.write(extents)
-
-
-def _sliced(ranges: Ranges, start: int, stop: int) -> Ranges:
-    files, which, offsets, sizes = ranges
-    return Ranges(files, which[start:stop], offsets[start:stop], sizes[start:stop])

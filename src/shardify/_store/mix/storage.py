@@ -56,8 +56,9 @@ class MixedStorage(Storage):
         raise NotImplementedError("a mix has no manifest of its own")
 
     def fetch(self, ranges: Ranges) -> Collect:
+        own = self._own_ranges(ranges)
         started = [
-            (first, stop, member.fetch(self._own_ranges(ranges, slice(first, stop))))
+            (first, stop, member.fetch(own.sliced(slice(first, stop))))
             for member, first, stop in self._by_member(ranges, 0, len(ranges.sizes))
         ]
 
@@ -70,7 +71,7 @@ class MixedStorage(Storage):
         return collect
 
     def visit_descriptors(self, ranges: Ranges, start: int, stop: int, visit: Visit) -> None:
-        own = self._own_ranges(ranges, slice(None))
+        own = self._own_ranges(ranges)
         for member, first, last in self._by_member(ranges, start, stop):
             member.visit_descriptors(own, first, last, visit)
 
@@ -109,11 +110,11 @@ class MixedStorage(Storage):
             yield self._members[number], start, end
             start = end
 
-    def _own_ranges(self, ranges: Ranges, which: slice) -> Ranges:
+    def _own_ranges(self, ranges: Ranges) -> Ranges:
         # A storage is faster if it gets the same list each time, so keep that of all tars.
         (files, *arrays), own = ranges, self._longest_files
         if files is not own.files:
             own = _OwnFiles(files)
             if len(own) >= len(self._longest_files):
                 self._longest_files = own
-        return Ranges(own, *(array[which] for array in arrays))
+        return Ranges(own, *arrays)
