@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import rows_where
 from shardify._core.errors import InputError, note, warn
 from shardify._core.units import by_number, counted
 from shardify._schema.schema import Schema
@@ -20,8 +21,6 @@ from shardify._store.obs import codes as obs_codes
 from shardify._store.obs.positions import by_position
 from shardify._store.obs.table import StoredObs
 from shardify._store.reader import block_samples, read_block, read_totals, stored_blocks
-
-_POSITIONS_AT_ONCE = 1 << 16
 
 
 def statistics_suffice(statistics: pd.DataFrame | None, batch: str | None) -> bool:
@@ -98,9 +97,9 @@ def _batch_codes(
 
 def _chosen_blocks(chosen: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """Yield the positions at which `chosen` is true, `size` at a time."""
-    waiting, step = np.empty(0, np.int64), max(size, _POSITIONS_AT_ONCE)
-    for start in range(0, len(chosen), step):
-        waiting = np.append(waiting, start + np.flatnonzero(chosen[start : start + step]))
+    waiting = np.empty(0, np.int64)
+    for positions in rows_where(chosen):
+        waiting = np.append(waiting, positions)
         while len(waiting) >= size:
             yield waiting[:size]
             waiting = waiting[size:]
