@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from shardify._core.blocks import row_blocks
+from shardify._core.blocks import code_type, row_blocks
 from shardify._tables.arrow import TEXT
 
 Piece: TypeAlias = pd.Series | int
@@ -135,14 +135,14 @@ def _merge_categories(pieces: Sequence[Piece]) -> pd.Series:
     if len({values.dtype for values in filled}) > 1:
         filled = list(map(widened, filled))
     new_codes, categories = pd.factorize(merge_values(filled))
-    code_type = np.min_scalar_type(-len(categories) - 1)
+    narrow = code_type(len(categories))
     # Each list gets a lookup from its own codes to the merged ones. A last entry maps -1 to -1.
     ends = np.cumsum([len(values) for values in lists])[:-1]
-    lookups = [np.append(part, -1).astype(code_type) for part in np.split(new_codes, ends)]
+    lookups = [np.append(part, -1).astype(narrow) for part in np.split(new_codes, ends)]
     recoded = (
         lookups[at][column.codes] for at, column in zip(list_numbers, categoricals, strict=True)
     )
-    codes = [np.full(p, -1, code_type) if isinstance(p, int) else next(recoded) for p in pieces]
+    codes = [np.full(p, -1, narrow) if isinstance(p, int) else next(recoded) for p in pieces]
     # The result is ordered only if every piece is, and the merged order agrees with each.
     ordered = all(column.ordered for column in categoricals) and all(
         (np.diff(lookup[:-1].astype(np.int64)) > 0).all() for lookup in lookups

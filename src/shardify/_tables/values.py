@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shardify._core.blocks import code_type
 from shardify._core.placeholders import is_placeholder
 
 
@@ -55,8 +56,7 @@ def text_of(series: pd.Series) -> pd.Categorical:
     if all(re.fullmatch("-?[0-9]{1,100}", name) for name in names):
         names.sort(key=int)
     code_of = {name: code for code, name in enumerate(names)}
-    smallest_type = np.min_scalar_type(-len(names) - 1)
-    recode = np.array([*(code_of.get(name, -1) for name in texts), -1], smallest_type)
+    recode = np.array([*(code_of.get(name, -1) for name in texts), -1], code_type(len(names)))
     return pd.Categorical.from_codes(recode[codes], pd.Index(names, dtype=object), validate=False)
 
 
