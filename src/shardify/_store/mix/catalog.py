@@ -7,7 +7,7 @@ keep their own set's rows, neighbours, class codes and columns, which are transl
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 SHARD_SET = "_shard_set"
 """The obs column that holds each row's place in the list of shard sets."""
-
-F = TypeVar("F", bound=StoredFile)
 
 
 class MixedCatalog(Catalog):
@@ -124,5 +122,5 @@ class MixedCatalog(Catalog):
         return replace(shard, url=mixed_path(number, shard.url), label=label)
 
 
-def _in_set(number: int, file: F) -> F:
+def _in_set(number: int, file: StoredFile) -> StoredFile:
     return replace(file, url=mixed_path(number, file.url))
