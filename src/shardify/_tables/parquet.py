@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardify._core.errors import InputError, listing, suggest
+from shardify._core.lazy import cached_property
 from shardify._tables.arrow import Layout, from_arrow, layout_of, to_arrow
 from shardify._tables.constants import ConstantColumns, is_cheap_to_compare
 
@@ -231,8 +232,7 @@ class FrameReader:
                 batch[name].take(_between(rows, at, at + len(batch)) - at)
                 for at, batch in self._batches([name], lambda *ends: len(_between(rows, *ends)))
             ]
-            kind = self._parquet.schema_arrow.field(name).type
-            return self._series(pa.chunked_array(chunks, kind), layout)
+            return self._series(pa.chunked_array(chunks, self._schema.field(name).type), layout)
 
         return self._frame(read_column, columns, index, len(self if rows is None else rows))
 
@@ -256,6 +256,11 @@ class FrameReader:
             return None
         with FrameReader(io.BytesIO(base64.b64decode(stored))) as reader:
             return reader.read(columns, index=False) if {*columns} <= {*reader.layouts} else None
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        """pyarrow converts the schema of all columns each time that it is asked for it."""
+        return self._parquet.schema_arrow
 
     def _block(
         self, batch: pa.RecordBatch, start: int, stop: int, columns: Any, index: bool
