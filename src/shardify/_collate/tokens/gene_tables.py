@@ -58,11 +58,15 @@ class FrozenMapping(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<{len(self):,} entries, {self._digest[:12]}>"
 
-    def keys_by_id(self) -> dict[str, str]:
-        """Return the keys that hold a stable id, by that id."""
-        ids = dict(zip(self, stable_ids(list(self)), strict=True))
-        # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
-        return {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
+    def ids_by_key(self) -> dict[str, str]:
+        """Return the stable id that each key holds, or an empty text."""
+        return dict(zip(self, stable_ids(list(self)), strict=True))
+
+
+def keys_by_id(ids: dict[str, str]) -> dict[str, str]:
+    """Invert a mapping's `ids_by_key()`, leaving out the keys that hold no id."""
+    # Where several keys hold one id, as with _PAR_Y, the shortest is the gene itself.
+    return {ids[key]: key for key in sorted(ids, key=len, reverse=True) if ids[key]}
 
 
 class GeneMapping(FrozenMapping):
@@ -119,7 +123,8 @@ class GeneMapping(FrozenMapping):
 
     def _keys_of(self, genes: GeneNames) -> list[str | None]:
         """Return the key in this mapping of each gene, or None."""
-        ids, by_id = dict(zip(self, stable_ids(list(self)), strict=True)), self.keys_by_id()
+        ids = self.ids_by_key()
+        by_id = keys_by_id(ids)
         keys = []
         for name, id_, symbol in zip(*genes, strict=True):
             spellings = (name,) if ids.get(name) else (by_id.get(id_), name, symbol)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardify._collate.tokens.gene_tables import FrozenMapping, GeneNames
+from shardify._collate.tokens.gene_tables import FrozenMapping, GeneNames, keys_by_id
 from shardify._core.errors import InputError, listing, note, warn
 from shardify._core.units import by_number, counted
 from shardify._native.kernels import inner_kernel
@@ -31,7 +31,8 @@ def rename(
     A gene that has a stable id is looked up by that alone, as Geneformer does. One that the map
     lacks keeps its names. `wanted` genes that now have the same id are summed in the first of them.
     """
-    by_id, renamed = gene_map.keys_by_id(), GeneNames(*(names.copy() for names in genes))
+    by_id = keys_by_id(gene_map.ids_by_key())
+    renamed = GeneNames(*(names.copy() for names in genes))
     mapped = np.zeros(len(wanted), bool)
     for column, (name, id_, symbol) in enumerate(zip(*genes, strict=True)):
         spellings = (by_id.get(id_),) if id_ else (name, symbol)
