@@ -1,17 +1,17 @@
 """Whatever no option changes is kept, and what a filter drops leaves no trace."""
 
-import json
 import logging
 import shutil
 import warnings
-from pathlib import Path
 
 import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
 from builders import files_of, make_adata, run_cli
+from obs_sources import class_names
 from other_inputs import write_chunk, write_files
+from stock import manifest_of
 from stored_cases import assert_same_schema, by_name, quietly, rich_adata, tars_and_tables
 
 from shardify import DamageError, InputError, ShardifyWarning, annotate, convert, open_shards
@@ -23,19 +23,15 @@ def notes(caplog):
     return caplog
 
 
-def manifest_of(shards):
-    return json.loads(Path(shards.path, "manifest.json").read_text())
-
-
 def test_without_options_every_byte_is_kept_also_through_the_other_encoding(atlas, tmp_path, notes):
     plain = convert(atlas.shards, tmp_path / "plain", encoding="plain")
-    assert manifest_of(plain)["parts"][0]["encoding"] == "plain"
+    assert manifest_of(plain.path)["parts"][0]["encoding"] == "plain"
     packed = convert(plain.path, tmp_path / "packed", encoding="packed", from_="shards")
     for new in packed, convert(packed, tmp_path / "same"):
         assert tars_and_tables(new) == tars_and_tables(atlas.shards)
         assert (
-            manifest_of(new)["parts"][0]["sources"]
-            == (manifest_of(atlas.shards)["parts"][0]["sources"])
+            manifest_of(new.path)["parts"][0]["sources"]
+            == manifest_of(atlas.shards.path)["parts"][0]["sources"]
         )
     assert "renumbered" not in notes.text and "replaced" not in notes.text
 
@@ -117,7 +113,7 @@ def test_a_donor_is_removed_in_place_and_all_codes_stay(atlas, tmp_path, notes):
     gone = atlas.shards.obs.index.difference(new.obs.index)
     assert set(gone) == set(atlas.shards.obs.query(f"not ({where})").index)
     files = files_of(out)
-    listed = manifest_of(new)["shardlist"] + list(manifest_of(new)["parts"][0]["files"].values())
+    listed = manifest_of(out)["shardlist"] + list(manifest_of(out)["parts"][0]["files"].values())
     assert files.keys() == {"manifest.json", *(file["url"] for file in listed)}
     everything = b"".join(files.values())
     assert f'"{new.obs.index[0]}"'.encode() in everything
@@ -172,10 +168,6 @@ def test_only_corrected_labels_change_class_and_label_reads_obs_again(tmp_path, 
     assert undone.classes == [f"type {n}" for n in range(4)] and "renumbered" in notes.text
 
 
-def classes_of(shards):
-    return [shards.classes[code] if code >= 0 else None for code in shards.labels]
-
-
 @pytest.fixture(scope="module")
 def half_swapped(tmp_path_factory):
     """A merge in which only one set has two of its labels swapped."""
@@ -192,7 +184,7 @@ def half_swapped(tmp_path_factory):
 def test_a_correction_is_taken_as_written_and_moves_no_other_sample(
     half_swapped, tmp_path, copy_of, route
 ):
-    old, expected = half_swapped, classes_of(half_swapped)
+    old, expected = half_swapped, class_names(half_swapped)
     labels = old.obs["cell_type"].tolist() if copy_of == "column" else list(expected)
     corrections = {expected.index("type 2"): "type 0"}
     if copy_of == "classes":
@@ -209,7 +201,7 @@ def test_a_correction_is_taken_as_written_and_moves_no_other_sample(
         adata.write_h5ad(path)
     with pytest.warns(ShardifyWarning, match="--rename-labels or --roll-up"):
         new = convert(out=tmp_path / "new", quiet=True, **arguments)
-    assert classes_of(new) == expected and new.classes == old.classes
+    assert class_names(new) == expected and new.classes == old.classes
 
 
 @pytest.mark.parametrize("values", [["a ", "b", "c "], [0.0, 1.0, 2.5]])
@@ -217,11 +209,11 @@ def test_what_saving_a_table_changes_is_no_correction(tmp_path, values):
     adata = make_adata((6,))
     adata.obs["kind"] = values * 2
     old = quietly(adata, tmp_path / "old", label="kind")
-    expected, table = classes_of(old), old.obs[["kind"]].copy()
+    expected, table = class_names(old), old.obs[["kind"]].copy()
     expected[1], table.iloc[1] = expected[0], values[0]
     table.to_csv(tmp_path / "fixed.csv")
     new = quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")
-    assert classes_of(new) == expected and new.classes == old.classes
+    assert class_names(new) == expected and new.classes == old.classes
 
 
 def test_a_sample_gets_a_joint_class_when_its_missing_value_is_filled_in(tmp_path):
@@ -230,7 +222,7 @@ def test_a_sample_gets_a_joint_class_when_its_missing_value_is_filled_in(tmp_pat
     expected = list(zip(adata.obs["cell_type"], adata.obs["donor_id"], strict=True))
     adata.obs.loc["cell0", "cell_type"] = None
     old = quietly(adata, tmp_path / "old", label=["cell_type", "donor_id"])
-    assert classes_of(quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")) == expected
+    assert class_names(quietly(old, tmp_path / "new", labels=tmp_path / "fixed.csv")) == expected
 
 
 def test_a_screens_seen_follows_what_is_left_in_train(tmp_path):
