@@ -1,10 +1,10 @@
 """Grouping by blocks must give the population that a sort of all samples gives."""
 
 import hashlib
-import tracemalloc
 
 import numpy as np
 import pytest
+from loader_cases import peak_of
 
 from shardify._core import blocks
 from shardify._sampling.kernels import key_of, shuffle
@@ -37,10 +37,8 @@ def test_grouping_takes_few_bytes_a_sample(run_starts, bytes_each, monkeypatch):
     monkeypatch.setattr(blocks, "ROWS", 2048)
     labels = np.random.default_rng(0).integers(0, 100, 300_000, np.int8)
     Population.from_labels(range(100), labels[:10], run_starts=run_starts)  # Compile first.
-    tracemalloc.start()
-    try:
+
+    def group():
         assert Population.from_labels(range(100), labels, run_starts=run_starts).digest
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < bytes_each * len(labels)
+
+    assert peak_of(group) < bytes_each * len(labels)

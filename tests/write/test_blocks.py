@@ -1,6 +1,5 @@
 """A conversion works on blocks of rows. The result must not show where they end."""
 
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from builders import files_of
 from cell_inputs import counts, written
+from loader_cases import peak_of
 from obs_sources import Rows
 from scipy import sparse
 
@@ -138,12 +138,10 @@ def test_deciding_classes_and_splits_takes_under_24_bytes_a_sample(monkeypatch):
     options = {"where": "score > 9", "val": 0.1, "test": 0.1, "test_by": "donor"}
 
     def peak(size):
-        tracemalloc.start()
-        try:
+        def decide():
             assert preview(Many(size), label="kind", **options)["problems"] == []
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+
+        return peak_of(decide)
 
     peak(100)  # What is imported on first use must not count.
     assert peak(170_000) - peak(50_000) < 24 * 120_000
