@@ -1,5 +1,6 @@
 """What the tests of remote shards share."""
 
+import re
 import threading
 from typing import NamedTuple
 
@@ -58,6 +59,17 @@ def read_noise(storage, offsets=(1000,), sizes=(5000,)):
     """
     ranges = noise_ranges(offsets, sizes)
     return collected(storage.fetch(ranges), ranges)
+
+
+def tar_bytes(requests):
+    """How many bytes of tars these requests ask for."""
+    spans = [re.findall(r"\d+", r.headers["Range"]) for r in requests if ".tar" in r.target]
+    return sum(int(last) + 1 - int(first) for first, last in spans)
+
+
+def sample_bytes(folder):
+    """The bytes of the folder's tars, without the two empty blocks that end each."""
+    return sum(path.stat().st_size - 1024 for path in folder.rglob("*.tar"))
 
 
 def left_open(port):

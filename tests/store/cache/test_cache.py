@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import re
 import resource
 import shutil
 import signal
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 from cache_cases import checked_rows, disk_bytes, loader_of, write_shards
 from loader_cases import open_under
+from remote_cases import sample_bytes, tar_bytes
 from servers import Proxy, from_folder
 
 from shardify import DamageError, InputError, ShardifyWarning, open_shards, wds_loader
@@ -52,19 +52,13 @@ class Site:
         return self.fetched()
 
     def fetched(self):
-        ranges = [r.headers["Range"] for r in self.proxy.requests if ".tar" in r.target]
-        spans = [re.findall(r"\d+", text) for text in ranges]
-        return sum(int(last) + 1 - int(first) for first, last in spans)
+        return tar_bytes(self.proxy.requests)
 
 
 @pytest.fixture
 def site(root, counts, tmp_path):
     with Proxy(from_folder(root)) as proxy:
         yield Site(proxy, counts, tmp_path / "cache")
-
-
-def sample_bytes(folder):
-    return sum(path.stat().st_size - 1024 for path in folder.rglob("*.tar"))
 
 
 def in_processes(*works):

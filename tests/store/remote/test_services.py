@@ -12,7 +12,15 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
-from remote_cases import NAME, NOISE, assert_right_batches, loader_of, read_noise
+from remote_cases import (
+    NAME,
+    NOISE,
+    assert_right_batches,
+    loader_of,
+    read_noise,
+    sample_bytes,
+    tar_bytes,
+)
 from servers import BUCKET, Answer, Proxy, from_folder
 
 from shardify import RemoteError, convert, open_shards
@@ -22,15 +30,6 @@ from shardify._store.remote import s3_client
 from shardify._store.remote.storage import RemoteStorage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
-
-
-def tar_bytes(requests):
-    spans = [re.findall(r"\d+", r.headers["Range"]) for r in requests if ".tar" in r.target]
-    return sum(int(last) + 1 - int(first) for first, last in spans)
-
-
-def sample_bytes(root):
-    return sum(path.stat().st_size - 1024 for path in (root / NAME).rglob("*.tar"))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_one_whole_file_in_answer_to_a_range_costs_one_more_request(served, root
     proxy.misbehave = lambda r: ".tar" in r.target and not proxy.faults and "ignore range"
     assert_right_batches(served.shards(request_retries=0), root, adata)
     once = [request for request in proxy.requests if not request.is_repeat]
-    assert proxy.faults and tar_bytes(once) == sample_bytes(root)
+    assert proxy.faults and tar_bytes(once) == sample_bytes(root / NAME)
     assert sum(".tar" in r.target for r in proxy.requests if r.is_repeat) == 1
 
 
@@ -191,7 +190,8 @@ def test_the_hub_is_asked_once_a_file_and_its_cdn_for_the_needed_bytes(hub, root
     hub.server.requests.clear()
     hub.cdn.requests.clear()
     list(loader_of(shards))
-    assert tar_bytes(r for r in hub.cdn.requests if "Range" in r.headers) == sample_bytes(root)
+    ranged = [request for request in hub.cdn.requests if "Range" in request.headers]
+    assert tar_bytes(ranged) == sample_bytes(root / NAME)
     resolves = [request.target for request in hub.server.requests if ".tar" in request.target]
     assert len(resolves) == len(set(resolves)) == 3
     assert all(f"/resolve/main/{quote(NAME)}/" in r.target for r in hub.server.requests)
