@@ -37,6 +37,10 @@ def steps_of(plan, progress, world_size):
     return list(zip(*ranks, strict=True))
 
 
+def as_lists(steps):
+    return [[batch.tolist() for batch in step] for step in steps]
+
+
 def joined(steps):
     return np.concatenate([np.empty(0, np.int64), *(batch for step in steps for batch in step)])
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from plan_cases import batches_of, joined, plan_of, shareable_cases, steps_of
+from plan_cases import as_lists, batches_of, joined, plan_of, shareable_cases, steps_of
 
 from shardify import InputError
 from shardify._sampling.steps import Progress
@@ -20,10 +20,6 @@ def samples_a_read(windows):
     """A read is a range of consecutive positions in one window."""
     distinct = [np.unique(window.positions) for window in windows]
     return sum(map(len, distinct)) / sum(1 + (np.diff(one) > 1).sum() for one in distinct)
-
-
-def as_lists(steps):
-    return [[batch.tolist() for batch in step] for step in steps]
 
 
 @pytest.mark.slow

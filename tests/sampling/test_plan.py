@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from plan_cases import (
+    as_lists,
     batches_of,
     joined,
     plan_of,
@@ -23,10 +24,6 @@ from shardify._sampling.options import SamplingOptions
 from shardify._sampling.plan import Plan
 from shardify._sampling.population import Population
 from shardify._sampling.steps import Progress, Unshareable
-
-
-def as_lists(steps):
-    return [[batch.tolist() for batch in step] for step in steps]
 
 
 @pytest.mark.slow
