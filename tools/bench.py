@@ -14,10 +14,9 @@ from benchmark.child import RunFailed
 from benchmark.results import Results
 from benchmark.table import report
 from benchmark.trials import SECTIONS, Trial, trials_of
-from benchmark.workspace import PROJECT, SHARED, Workspace, default_generator
+from benchmark.workspace import PROJECT, SCREEN_SCRIPT, SHARED, Workspace, default_generator
 
 REAL_CELLS = SHARED / "data" / "h5ad" / "scp1884.h5ad"
-SCREEN_SCRIPT = SHARED / "tools" / "screen.py"
 INPUTS = "synthetic", "real", "screen"
 TUNED = "balanced", "cold", "natural", "tokens", "npz", "images"
 LEAST_CELLS = 1_000

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from benchmark.child import RunFailed, call, check_call
 from benchmark.results import describe_machine
-from benchmark.workspace import PROJECT
+from benchmark.workspace import PROJECT, SCREEN_SCRIPT
 
-SCREEN = PROJECT.parent / "shared" / "tools" / "screen.py"
 LABEL = "cell_line_id"
 
 
@@ -25,7 +24,7 @@ def main() -> None:
     add("--cells", type=int, default=200_000, help="default: 200000")
     add("--repeats", type=int, default=3, help="default: 3")
     add("--work", type=Path, default=PROJECT / ".bench", help="needs 5 GB; default: .bench")
-    add("--screen", type=Path, default=SCREEN, help="default: ../shared/tools/screen.py")
+    add("--screen", type=Path, default=SCREEN_SCRIPT, help="default: ../shared/tools/screen.py")
     add("--encoding", choices=["packed", "plain"], default="packed", help="default: packed")
     args = parser.parse_args()
 

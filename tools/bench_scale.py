@@ -21,7 +21,7 @@ from benchmark.child import RunFailed
 from benchmark.results import describe_machine
 from benchmark.screen import reports
 from benchmark.screen.inputs import Screens
-from benchmark.workspace import PROJECT, SHARED, Workspace, default_generator
+from benchmark.workspace import PROJECT, SCREEN_SCRIPT, Workspace, default_generator
 
 CONVERSIONS = "dry-run", "one-file", "dask", "convert"
 ON_THE_SCREEN = *CONVERSIONS, "append", "train", "ranks", "commands"
@@ -37,7 +37,7 @@ def main() -> None:
     add("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     add("--cells", type=int, default=20_000_000, help="default: 20000000")
     add("--small", type=int, help="the cells of the smaller screen; default: a tenth")
-    add("--screen", type=Path, default=SHARED / "tools/screen.py", help="the screen's generator")
+    add("--screen", type=Path, default=SCREEN_SCRIPT, help="the screen's generator")
     add("--encoding", choices=("packed", "plain"), default="packed", help="for growth and cuts")
     add("--repeats", type=int, default=2, help="warm runs of each cut; default: 2")
     add("--work", type=Path, default=PROJECT / ".bench", help="needs 80 GB; default: .bench")

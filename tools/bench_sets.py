@@ -16,9 +16,8 @@ from benchmark.child import RunFailed, call, check_call, usable_cores
 from benchmark.environments import python_of
 from benchmark.results import describe_machine
 from benchmark.table import markdown
-from benchmark.workspace import PROJECT
+from benchmark.workspace import PROJECT, SCREEN_SCRIPT
 
-SCREEN = PROJECT.parent / "shared" / "tools" / "screen.py"
 SIZES = [32, 512]
 STORES = {"all": "shards of all genes, with `genes=`", "chosen": "shards of the 2,000 genes"}
 CONTROLS = {"controls": "drug == 'DMSO_TF'", "match": ["cell_line_id", "plate"]}
@@ -43,9 +42,8 @@ def rates(args: argparse.Namespace) -> None:
 
     def prepare() -> None:
         options = [str(args.cells), "--plates=1", "--lines=3"]
-        prepared(
-            screen, lambda: check_call([sys.executable, SCREEN, screen, *options], "screen.py")
-        )
+        command = [sys.executable, SCREEN_SCRIPT, screen, *options]
+        prepared(screen, lambda: check_call(command, "screen.py"))
         call("sets.prepare", screen=screen, work=work)
 
     prepared(work, prepare)

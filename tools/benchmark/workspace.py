@@ -15,6 +15,7 @@ from benchmark.environments import OFFLINE, python_of
 PROJECT = Path(__file__).resolve().parents[2]
 SHARED = PROJECT.parent / "shared"
 OUR_GENERATOR = PROJECT / "tools" / "atlas.py"
+SCREEN_SCRIPT = SHARED / "tools" / "screen.py"
 MANY_CLASSES = 50_000
 LABEL, DONOR = "cell_type", "donor_id"
 """Every input has these obs columns, and its cells are in the order of their donors."""
