@@ -10,7 +10,7 @@ from dataclasses import replace
 from shardify._core.errors import InputError, listing, suggest
 from shardify._core.units import counted
 from shardify._resolve.inherited import Inherited
-from shardify._schema.fields import Field, merge_fields
+from shardify._schema.fields import Field, graph_field_names, graph_fields, merge_fields
 from shardify._sources.base import Source
 from shardify._sources.cells.source import CellSource
 from shardify._sources.options import ReadOptions
@@ -18,15 +18,11 @@ from shardify._sources.read_errors import Unusable
 from shardify._sources.stored.base import StoredInput
 
 
-def field_names(key: str) -> tuple[str, str]:
-    return f"{key}_rows", f"{key}_weights"
-
-
 def with_graph_fields(
     fields: Sequence[Field], sources: Sequence[Source], options: ReadOptions, inherited: Inherited
 ) -> tuple[Field, ...]:
     """Check every source's graphs, and add their fields to the other `fields`."""
-    names = [name for key in options.obsp for name in field_names(key)]
+    names = [name for key in options.obsp for name in graph_field_names(key)]
     if taken := [name for name in (*options.obsm, *options.layer) if name in names]:
         raise InputError(f"--obsp would make a second field named {listing(taken)}. Rename one.")
     owners = [(source.name, _declared_by(source, options.obsp)) for source in sources]
@@ -43,7 +39,8 @@ def with_graph_fields(
 
 def _declared_by(source: Source, keys: Sequence[str]) -> list[Field]:
     if isinstance(source, StoredInput):
-        names = [name for key in keys if key in source.origin.graphs for name in field_names(key)]
+        stored = [key for key in keys if key in source.origin.graphs]
+        names = [name for key in stored for name in graph_field_names(key)]
         return [field for field in source.fields() if field.name in names]
     if not isinstance(source, CellSource):
         raise InputError(f"{source.name} has no obsp. Leave out --obsp, or this input.")
@@ -60,6 +57,5 @@ def _declared_by(source: Source, keys: Sequence[str]) -> list[Field]:
                     "Write it again."
                 )
             graph.check()
-            for name, dtype in zip(field_names(key), ("int64", graph.dtype.name), strict=True):
-                fields.append(Field(name, "ragged", dtype, (None,), on_request=True))
+            fields += graph_fields(key, graph.dtype.name)
     return fields

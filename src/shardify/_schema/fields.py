@@ -199,3 +199,13 @@ def _free_stem(field: Field, taken_stems: set[str]) -> str:
         suffix += 1
         stem = f"{base}_{suffix}"
     return stem
+
+
+def graph_field_names(key: str) -> tuple[str, str]:
+    """Return the names of the fields that hold a graph of `--obsp`: neighbours, and weights."""
+    return f"{key}_rows", f"{key}_weights"
+
+
+def graph_fields(key: str, weight_dtype: str) -> list[Field]:
+    pairs = zip(graph_field_names(key), ("int64", weight_dtype), strict=True)
+    return [Field(name, "ragged", dtype, (None,), on_request=True) for name, dtype in pairs]

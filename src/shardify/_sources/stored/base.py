@@ -16,7 +16,7 @@ import pandas as pd
 from shardify._core.errors import listing, note, warn
 from shardify._core.lazy import cached_property
 from shardify._schema.columns import SparseRows
-from shardify._schema.fields import MATRIX, Field
+from shardify._schema.fields import MATRIX, Field, graph_field_names
 from shardify._schema.schema import Schema
 from shardify._sources.base import Genes, Source
 from shardify._store.manifest import InputRecord
@@ -87,7 +87,7 @@ class Origin(ABC):
     def graph_fields(self, key: str) -> list[Field]:
         """Return the field of the neighbours' rows, and that of their weights."""
         by_name = {field.name: field for field in self.fields}
-        return [by_name[f"{key}_rows"], by_name[f"{key}_weights"]]
+        return [by_name[name] for name in graph_field_names(key)]
 
     def fields_without_graphs(self) -> list[Field]:
         graphs = [field for key in self.graphs for field in self.graph_fields(key)]

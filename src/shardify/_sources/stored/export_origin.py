@@ -11,7 +11,7 @@ import pandas as pd
 
 from shardify._core.errors import InputError, suggest
 from shardify._schema.columns import Arrays, SparseRows
-from shardify._schema.fields import Field, is_pairs
+from shardify._schema.fields import Field, graph_fields, is_pairs
 from shardify._schema.schema import Schema
 from shardify._sources.base import Block, Workspace
 from shardify._sources.cells.containers import NO_MATRIX, RAW, Container, X
@@ -208,8 +208,7 @@ class ExportOrigin(Origin):
             if not isinstance(graph, RowMatrix) or graph.shape != (cells, cells):
                 raise EditedError(f"its graph {key!r} is not a square matrix that is stored by row")
             graph.check()
-            for name, dtype in ((f"{key}_rows", "int64"), (f"{key}_weights", graph.dtype.name)):
-                fields.append(Field(name, "ragged", dtype, (None,), on_request=True))
+            fields += graph_fields(key, graph.dtype.name)
         return fields
 
     def _examine_obs(self) -> None:

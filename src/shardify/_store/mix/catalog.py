@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from shardify._schema.fields import graph_field_names
 from shardify._store.catalog import Catalog, ObsChanges
 from shardify._store.codec.column_maps import ColumnMaps, SampleMaps
 from shardify._store.manifest import Manifest, Part, Shard, StoredFile
@@ -56,7 +57,8 @@ class MixedCatalog(Catalog):
         super().__init__(MixedStorage([member.storage for member in members]), manifest)
         self.width = 0 if common.var is None else len(common.var)
         options = (part.provenance.get("options", {}) for part in parts)
-        self.row_fields = frozenset(f"{key}_rows" for own in options for key in own.get("obsp", ()))
+        graphs = (key for own in options for key in own.get("obsp", ()))
+        self.row_fields = frozenset(graph_field_names(key)[0] for key in graphs)
         self._member_edges = np.cumsum([0, *map(len, members)])
 
         # The sets that are stored on disk, which are the members unless some of those are mixes.

@@ -15,7 +15,7 @@ import numpy as np
 from shardify._core.errors import DamageError, InputError, ShardifyError
 from shardify._core.units import counted
 from shardify._resolve.outcome import MITOCHONDRIAL, ColumnMap
-from shardify._schema.fields import column_orders
+from shardify._schema.fields import column_orders, graph_field_names
 from shardify._sources.base import Block, Source
 from shardify._sources.stored.shards import ShardsInput
 from shardify._store.codec.decode import SLACK
@@ -91,7 +91,7 @@ def _read_records(
     declared = source.fields()
     orders = column_orders(declared, job.fields)
     # The fields of `--obsp` are added later, once it is known which cells are kept.
-    later = [name for key in job.options.read.obsp for name in (f"{key}_rows", f"{key}_weights")]
+    later = [name for key in job.options.read.obsp for name in graph_field_names(key)]
     fields = [field for field in job.fields if field.name not in later]
     if isinstance(source, ShardsInput):
         blocks = stored_inputs.read_positions(job, number, source, start, stop)

@@ -13,10 +13,9 @@ import numpy as np
 
 from shardify._core.blocks import row_type, rows_where
 from shardify._core.errors import DamageError, ShardifyError
-from shardify._resolve.graphs import field_names
 from shardify._resolve.outcome import Assignment
 from shardify._schema.columns import Arrays, SparseRows
-from shardify._schema.fields import Field
+from shardify._schema.fields import Field, graph_field_names
 from shardify._sources.base import Source
 from shardify._sources.cells.matrices import RowMatrix, ScatteredMatrix
 from shardify._sources.cells.source import CellSource
@@ -51,7 +50,8 @@ def save_graph(
     new_rows, row = np.full(size, -1, row_type(first_row + size)), first_row
     for kept in rows_where(assignment.kept()):
         new_rows[kept], row = np.arange(row, row + len(kept)), row + len(kept)
-    fields = [field for name in field_names(key) for field in job.fields if field.name == name]
+    names = graph_field_names(key)
+    fields = [field for name in names for field in job.fields if field.name == name]
     with create_file(job.work / _file_name(number)) as stream:
         for source, (start, stop) in zip(sources, pairwise(edges_of(job.sizes)), strict=True):
             if isinstance(source, StoredInput):
