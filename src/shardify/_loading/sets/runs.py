@@ -17,7 +17,7 @@ from shardify._core.shared import node_shared
 from shardify._loading.selection import Selection
 from shardify._loading.sets.options import Sets
 from shardify._sampling.population import Population
-from shardify._schema.classes import SPLITS, UNKNOWN, ClassName
+from shardify._schema.classes import SPLITS, UNKNOWN, ClassName, name_parts
 from shardify._schema.schema import Schema
 from shardify._store.obs.codes import codes, combinations
 from shardify._store.obs.positions import by_position
@@ -72,7 +72,7 @@ class SampleRuns:
     def class_values(self) -> pd.DataFrame:
         """Each run's class, as its values of the label's columns."""
         label = list(self.label) or ["class"]
-        names = [(name,) if isinstance(name, str) else name for name in self.classes]
+        names = map(name_parts, self.classes)
         by_class = pd.DataFrame([*names, (None,) * len(label)], columns=label, dtype=object)
         return by_class.astype("category").iloc[self.labels]
 

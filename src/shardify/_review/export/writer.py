@@ -20,6 +20,7 @@ from shardify._core.errors import InputError, note
 from shardify._review.export.fields import check_fields, field_writers
 from shardify._review.export.hdf5_output import whole_hdf5
 from shardify._review.export.tables import write_table
+from shardify._schema.classes import name_parts
 from shardify._sources.stored import export_record
 from shardify._sources.stored.export_record import ExportRecord
 from shardify._sources.stored.shards import ShardsOrigin
@@ -96,7 +97,7 @@ def _label_copies(shards: ShardSet) -> dict[str, str]:
     """Name a copy of each of the label's columns, if some cell's class is not its value there."""
     schema, obs = shards.schema, obs_of(shards)
     label = [name for name in schema.label if name in obs.columns]
-    names = [[name] if isinstance(name, str) else name for name in schema.classes]
+    names = map(name_parts, schema.classes)
     classes = pd.DataFrame([*names, [None] * len(schema.label)] if label else [], dtype=object)
     for _, block in obs.blocks([*label, "_label"]) if label else ():
         for name in label:

@@ -20,7 +20,7 @@ from shardify._sampling.policies import (
     Temperature,
 )
 from shardify._sampling.population import Population
-from shardify._schema.classes import SPLITS, display
+from shardify._schema.classes import SPLITS, display, name_parts
 from shardify._schema.hierarchy import Hierarchy, canonical_id, count_terms, outline
 from shardify._schema.schema import Schema
 from shardify._store.catalog import Catalog
@@ -36,7 +36,7 @@ def sizes(manifest: Manifest, schema: Schema) -> dict[str, Any] | None:
         return None
     table, names = class_sizes(manifest), [display(name) for name in manifest.classes]
     # Split the names by label column, so that an ontology id in any of them can be replaced.
-    joint = [(name,) if isinstance(name, str) else name for name in manifest.classes]
+    joint = list(map(name_parts, manifest.classes))
     columns = [list(values) for values in zip(*joint, strict=True)]
     for column, hierarchy in _label_hierarchies(schema).items():
         values = columns[manifest.label.index(column)]
